@@ -1,0 +1,251 @@
+"""The one schema of a run's settings. Validation, overrides, help and the saved config all come from it."""
+
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from kgtrain.errors import InputError, suggestion
+
+DATA_SET_NAMES = ("geo",)
+
+
+def _whole_number(value: Any) -> Any:
+    """Accept `1e6` where an integer is expected."""
+    if isinstance(value, str):
+        try:
+            number = Decimal(value)
+            if number.is_finite() and number.adjusted() < 30 and number == number.to_integral_value():
+                return int(number)
+        except InvalidOperation:
+            pass
+    return value
+
+
+def _paths(value: Any) -> Any:
+    """Accept one path where a list is expected, and `Path` objects."""
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _numbers(value: Any) -> Any:
+    """Accept `0`, `0,1` and `[0, 1]`, and leave a keyword as it is."""
+    if isinstance(value, int):
+        return [value]
+    if isinstance(value, str) and not value.isalpha():
+        return [item.strip() for item in value.strip("[] ").split(",") if item.strip()]
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**63)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
+Keyword = BeforeValidator(_lower)
+
+
+def setting(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+def automatic(placeholder: Any, description: str) -> Any:
+    """A setting that, unless it is given, is chosen from the graph or the machine when a run starts."""
+    return Field(placeholder, description=description, json_schema_extra={"automatic": True})
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class DataConfig(Section):
+    """Where the triples are and how to read them."""
+
+    path: Annotated[str, BeforeValidator(str)] | None = setting(None, "A folder, one file, or a data set's name.")
+    train: Paths = setting((), "Training files or globs, instead of `data.path`.")
+    valid: Paths = setting((), "Validation files or globs.")
+    test: Paths = setting((), "Test files or globs.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.path and (self.train or self.valid or self.test):
+            raise ValueError("set data.path, or data.train with data.valid and data.test, but not both")
+        return self
+
+
+class ModelConfig(Section):
+    """The score function."""
+
+    name: Annotated[str, Keyword] = setting(
+        "complex", "`transe_l1`, `transe_l2`, `transr`, `rescal`, `distmult`, `complex`, `rotate` or `simple`."
+    )
+    dim: Count = automatic(200, "Floats in an entity row, for every model.")
+    relation_dim: Count | None = setting(None, "TransR's projected width; `model.dim` unless set.")
+    gamma: float = automatic(0.0, "Added to the score of a distance model. The others ignore it.")
+    reciprocal: bool = automatic(True, "Give each relation a second row, for head queries.")
+    init: NonNegative = automatic(1e-3, "Scale of the initial values.")
+    init_distribution: Annotated[Literal["normal", "uniform"], Keyword] = setting(
+        "normal", "`model.init` is the deviation of a normal distribution, or the bound of a uniform one."
+    )
+    phase_scale: Positive = automatic(1.0, "RotatE: radians per unit of a relation row. Larger turns faster.")
+    dropout: Annotated[float, Field(ge=0, lt=1)] = automatic(0.0, "Share of looked-up values zeroed in training.")
+    score_clamp: Positive | None = setting(None, "Bound on the size of a score. DGL-KE's SimplE has 20.")
+
+
+class LossConfig(Section):
+    """How an answer's score is set against those of its negatives."""
+
+    name: Annotated[Literal["softmax", "logsigmoid", "hinge"], Keyword] = setting("softmax", "The loss.")
+    pairwise: bool = setting(False, "Take the loss of each difference between the answer and one negative.")
+    margin: float = setting(1.0, "The hinge's margin.")
+    adversarial_temperature: NonNegative = automatic(
+        0.0, "Weight negatives by the softmax of their scores times this. 0 is off."
+    )
+    relation_weight: NonNegative = automatic(0.0, "Weight of a second loss that predicts the relation.")
+
+
+class PenaltyConfig(Section):
+    """A penalty on the rows of each example, as a mean over the batch."""
+
+    name: Annotated[Literal["n3", "lp", "none"], Keyword] = automatic(
+        "n3", "`n3` cubes moduli, which are complex where the model's numbers are; `lp` is the sum of `abs(x)^p`."
+    )
+    weight: NonNegative = automatic(0.0, "The penalty's weight.")
+    p: Annotated[float, Field(ge=1)] = setting(3.0, "The power of `lp`.")
+    negatives: bool = setting(False, "Penalise the rows of the negatives too, as DGL-KE does.")
+
+
+class NegativesConfig(Section):
+    """The candidates that an answer is compared with."""
+
+    count: Count | Annotated[Literal["all"], Keyword] = automatic(256, "Negatives drawn per positive, or `all`.")
+    chunk: Count = automatic(256, "Positives that share one draw of negatives.")
+    degree_fraction: Share = automatic(0.0, "Share of the negatives drawn by degree. The rest are uniform.")
+    in_batch: bool = automatic(False, "Also use the chunk's own answers as negatives.")
+    typed: bool = automatic(False, "Draw negatives from the answer's type. On where entities have types.")
+
+
+class TrainConfig(Section):
+    """The length of a run and its optimiser."""
+
+    epochs: Positive | None = automatic(None, "An epoch is each triple once on each side, over all workers.")
+    steps: Count | None = setting(None, "Batches over all workers, instead of `train.epochs`.")
+    batch_size: Count = automatic(256, "Examples in a step. Rounded up to whole chunks.")
+    lr: Positive = automatic(0.1, "Adagrad's rate.")
+    schedule: Annotated[Literal["constant", "linear"], Keyword] = setting("linear", "`linear` falls to 0 at the end.")
+    seed: Natural = setting(0, "Decides the initial values, the batches and any split.")
+    patience: Count | None = setting(None, "Stop after this many validations without a better MRR.")
+    optimizer: Annotated[Literal["row_adagrad", "adagrad"], Keyword] = setting(
+        "row_adagrad", "One accumulator a row, or one a coordinate, which doubles the tables' memory."
+    )
+    repeats: Annotated[Literal["sum", "separate"], Keyword] = setting(
+        "sum", "For a row used several times in a step: square the summed gradient, or add each square."
+    )
+    precision: Annotated[Literal["auto", "fp32", "bf16"], Keyword] = setting(
+        "auto", "Of the matrix products in training. Tables and ranking stay fp32."
+    )
+    kernels: Annotated[Literal["auto", "reference"], Keyword] = setting("auto", "`reference` is plain torch.")
+    checkpoint_seconds: Positive = setting(600.0, "Time between checkpoints.")
+    time_limit_seconds: Positive | None = setting(None, "Save a checkpoint and stop after this long.")
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("set train.epochs or train.steps, but not both")
+        return self
+
+
+class ParallelConfig(Section):
+    """Processes and devices."""
+
+    devices: Annotated[
+        Literal["auto", "cpu"] | Annotated[tuple[Natural, ...], Field(min_length=1)], BeforeValidator(_numbers), Keyword
+    ] = setting("auto", "`auto`, `cpu`, or a list of GPU numbers such as `[0,1]`.")
+    workers: Count = automatic(1, "Worker processes.")
+    threads: Count = automatic(1, "Threads of each worker.")
+
+
+class EvalConfig(Section):
+    """Ranking during and after training."""
+
+    every: NonNegative = automatic(0.0, "Epochs between validations; 0 for none.")
+    final: bool = setting(True, "Rank the valid and test triples at the end.")
+    sample: Natural = automatic(0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all.")
+    final_sample: Natural = automatic(0, "The same for the ranking at the end.")
+
+
+# Giving one of these keys drops its rivals from a lower layer, so that an override can replace a file's choice.
+_RIVALS = {
+    "train.epochs": ("train.steps",),
+    "train.steps": ("train.epochs",),
+    "data.path": ("data.train", "data.valid", "data.test"),
+    "data.train": ("data.path",),
+}
+
+
+class Config(Section):
+    """All settings of a run, as in `Config(model={"name": "rotate"}, train={"epochs": 10})`."""
+
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    penalty: PenaltyConfig = PenaltyConfig()
+    negatives: NegativesConfig = NegativesConfig()
+    train: TrainConfig = TrainConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    eval: EvalConfig = EvalConfig()
+
+    def flat(self, *, given_only: bool = False) -> dict[str, Any]:
+        """The settings by dotted key: all of them, or only those that were set."""
+        sections = self.model_dump(mode="json", exclude_unset=given_only)
+        return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+
+    def updated(self, changes: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> "Config":
+        """A validated copy with settings changed by dotted key. `None` unsets one.
+
+        `origins` says where each key was written, for error messages.
+        """
+        origins = origins or {}
+        values = self.flat(given_only=True)
+        for key, value in changes.items():
+            if key not in KEYS:
+                raise InputError(f"{origins.get(key, 'settings')}: {unknown_key(key)}")
+            for rival in _RIVALS.get(key, ()) if value else ():
+                values.pop(rival, None)
+        sections: dict[str, dict[str, Any]] = {}
+        for key, value in {**values, **changes}.items():
+            if value is not None:
+                section, name = key.split(".")
+                sections.setdefault(section, {})[name] = value
+        try:
+            return Config.model_validate(sections)
+        except ValidationError as error:
+            raise InputError(_explain(error, changes, origins)) from None
+
+
+SECTIONS: dict[str, type[Section]] = {name: type(field.default) for name, field in Config.model_fields.items()}
+KEYS = {f"{section}.{name}": field for section, kind in SECTIONS.items() for name, field in kind.model_fields.items()}
+
+
+def unknown_key(key: str) -> str:
+    same_name = [known for known in KEYS if known.endswith("." + key.rpartition(".")[2].lower())]
+    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else suggestion(key.lower(), [*KEYS, *SECTIONS])
+    return f"there is no setting {key!r}.{hint or ' `kgtrain settings` lists them all.'}"
+
+
+def _explain(error: ValidationError, changes: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    """One sentence on the first bad setting, with every form that it could take."""
+    location = error.errors()[0]["loc"][:2]
+    problems = [problem["msg"] for problem in error.errors() if problem["loc"][:2] == location]
+    key = ".".join(map(str, location))
+    if key not in KEYS:
+        where = next((origin for name, origin in origins.items() if name.startswith(f"{key}.")), "settings")
+        return f"{where}: {problems[0].removeprefix('Value error, ')}."
+    forms = (problem.removeprefix("Value error, ").removeprefix("Input should be ") for problem in problems)
+    expected = " or ".join(dict.fromkeys(form.split(", unable")[0] for form in forms))
+    return f"{origins.get(key, 'settings')}: {key} cannot be {changes.get(key)!r:.80}. It should be {expected}."

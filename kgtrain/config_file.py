@@ -1,0 +1,156 @@
+"""Reading a `Config` from a YAML file and `section.key=value` overrides, and writing one.
+
+Every scalar is read as text and converted by the schema. YAML's own rules would make `1e-3` a string and `010` eight.
+"""
+
+import codecs
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kgtrain.config import DATA_SET_NAMES, KEYS, SECTIONS, Config, unknown_key
+from kgtrain.errors import InputError
+
+MAX_BYTES = 256 * 1024
+MAX_NESTING = 8
+_FILE_LISTS = ("data.train", "data.valid", "data.test")
+_PATH_KEYS = ("data.path", *_FILE_LISTS)
+
+
+def load_config(
+    file: str | os.PathLike[str] | None = None,
+    overrides: Sequence[str] = (),
+    data: str | os.PathLike[str] | None = None,
+) -> Config:
+    """The settings of `file`, then `overrides` such as `"train.lr=0.1"`, then `data` in place of every input."""
+    config = Config()
+    if file is not None:
+        values, origins = _read_file(Path(file))
+        config = config.updated(_anchored(values, Path(file).absolute().parent), origins)
+    values = _parse_overrides(overrides)
+    if data is not None:
+        values = {key: value for key, value in values.items() if key not in _FILE_LISTS} | {"data.path": str(data)}
+    return config.updated(_anchored(values, Path.cwd()), dict.fromkeys(values, "command line"))
+
+
+def config_text(config: Config) -> str:
+    """YAML that `load_config` reads back as the same settings."""
+    sections = config.model_dump(mode="json", exclude_none=True)
+    return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(
+                f"command line: {override!r} is not of the form section.key=value. "
+                "A config file follows --config, and the input follows --data."
+            )
+        if key in values:
+            raise InputError(f"command line: {key} is given twice. Keep one.")
+        if key in _FILE_LISTS and text.startswith("[") and text.endswith("]"):
+            values[key] = [item.strip() for item in text[1:-1].split(",") if item.strip()]
+        else:
+            values[key] = None if text in ("", "null") else text
+    return values
+
+
+def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The same values with relative paths made absolute against `base`."""
+
+    def anchor(key: str, text: str) -> str:
+        path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on an unknown ~user
+        if key == "data.path" and text.lower() in DATA_SET_NAMES and not (base / path).exists():
+            return text.lower()
+        # A folder named `run[1]` must not turn into a pattern when the rest of the path is one.
+        is_pattern = glob.has_magic(text) and not (base / path).exists()
+        return str((Path(glob.escape(str(base))) if is_pattern else base) / path)
+
+    anchored = dict(values)
+    for key in _PATH_KEYS:
+        if value := values.get(key):
+            anchored[key] = [anchor(key, item) for item in value] if isinstance(value, list) else anchor(key, value)
+    return anchored
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's values by dotted key, and the place where each stands."""
+    root = _compose(path, _read_text(path))
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for key, node, where in _entries(path, root, "") if root and not _is_null(root) else ():
+        if key in origins:
+            raise InputError(f"{where}: {key} is given twice; the first is at {origins[key]}. Keep one.")
+        origins[key] = where
+        if key in KEYS:
+            values[key] = _value(node, key, where)
+        elif key not in SECTIONS:
+            raise InputError(f"{where}: {unknown_key(key)}")
+    return values, origins
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the config file {path}: {error.strerror}. Check the path.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a config file. Data follows --data.")
+    try:
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _compose(path: Path, text: str) -> yaml.Node | None:
+    try:
+        depth = 0
+        for event in yaml.parse(text, Loader=yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise InputError(f"{path} nests more than {MAX_NESTING} levels deep. Settings are section: key: value.")
+        return yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}, line {line}: not valid YAML: {error.problem}. "
+            "Indent with spaces, and put quotes around a value that starts with punctuation."
+        ) from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+
+
+def _entries(path: Path, mapping: yaml.Node, prefix: str) -> Iterator[tuple[str, yaml.Node, str]]:
+    """Each section and setting of a mapping: its dotted key, its value and its place."""
+    if not isinstance(mapping, yaml.MappingNode):
+        what = f"{prefix.rstrip('.')} is a section, and" if prefix else "a config file"
+        example = next(key for key in KEYS if key.startswith(prefix)).split(".")
+        raise InputError(
+            f"{path}, line {mapping.start_mark.line + 1}: {what} holds `key: value` lines, "
+            f"such as `{example[1]}: ...` indented under `{example[0]}:`."
+        )
+    for name, node in mapping.value:
+        key = prefix + (name.value if isinstance(name, yaml.ScalarNode) else "?")
+        yield key, node, f"{path}, line {name.start_mark.line + 1}"
+        if key in SECTIONS and not _is_null(node):
+            yield from _entries(path, node, f"{key}.")
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _value(node: yaml.Node, key: str, where: str) -> str | list[str] | None:
+    if isinstance(node, yaml.ScalarNode):
+        return None if _is_null(node) else node.value
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    raise InputError(f"{where}: {key} takes one value or a plain list, not nested settings.")

@@ -1,0 +1,41 @@
+"""Notes and progress. Both go to standard error, so that standard output holds results alone."""
+
+import logging
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("kgtrain")
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def show_notes() -> None:
+    """Print notes as well as warnings. The command line does; a library caller sets up `logging` itself."""
+    log.handlers = [_AboveProgressBars()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def progress(description: str, total: int | None, unit: str, **options: Any) -> tqdm:
+    """A progress bar that is drawn only on a terminal, and only where notes are shown."""
+    quiet = not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty())
+    return tqdm(desc=description, total=total, unit=unit, unit_scale=True, leave=False, disable=quiet, **options)
+
+
+def counted(count: int, singular: str, plural: str | None = None) -> str:
+    """`counted(1200, "triple")` is "1,200 triples"."""
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def byte_size(count: float) -> str:
+    """A size in decimal units, such as "1.5 GB"."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"

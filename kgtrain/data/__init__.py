@@ -1,0 +1,1 @@
+"""From files to a graph of integer triples and names."""

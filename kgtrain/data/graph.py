@@ -1,0 +1,90 @@
+"""A knowledge graph in memory: integer triples, and the names behind the integers."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+SPLITS = ("train", "valid", "test")
+HEAD, RELATION, TAIL = range(3)
+# Work over all triples goes in pieces of this many, so that its temporaries stay small.
+TRIPLES_PER_PIECE = 2**21
+
+
+def pieces(triples: np.ndarray) -> Iterator[np.ndarray]:
+    return (triples[start : start + TRIPLES_PER_PIECE] for start in range(0, len(triples), TRIPLES_PER_PIECE))
+
+
+def no_triples() -> np.ndarray:
+    return np.empty((0, 3), np.int32)
+
+
+def entity_degrees(triples: np.ndarray, entities: int) -> np.ndarray:
+    """(entities,) how often each is a head or a tail."""
+    degrees = np.zeros(entities, np.int64)
+    for piece in pieces(triples):
+        np.add.at(degrees, piece[:, HEAD], 1)
+        np.add.at(degrees, piece[:, TAIL], 1)
+    return degrees
+
+
+def relation_counts(triples: np.ndarray, relations: int) -> np.ndarray:
+    """(relations,) how many triples each has."""
+    counts = (np.bincount(piece[:, RELATION], minlength=relations) for piece in pieces(triples))
+    return sum(counts, np.zeros(relations, np.int64))
+
+
+class EntityTypes(NamedTuple):
+    names: list[str]
+    ids: np.ndarray  # (entities,) int32, into `names`
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """An id is a position in `entities` or `relations`. Each split is (n, 3) int32: head, relation, tail."""
+
+    entities: pa.LargeStringArray
+    relations: pa.LargeStringArray
+    train: np.ndarray
+    valid: np.ndarray = field(default_factory=no_triples)
+    test: np.ndarray = field(default_factory=no_triples)
+    weights: np.ndarray | None = None  # (len(train),) float32
+    types: EntityTypes | None = None
+
+    @property
+    def splits(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in SPLITS}
+
+    @cached_property
+    def degrees(self) -> np.ndarray:
+        """(entities,) in the training triples."""
+        return entity_degrees(self.train, len(self.entities))
+
+    @cached_property
+    def relation_counts(self) -> np.ndarray:
+        """(relations,) in the training triples."""
+        return relation_counts(self.train, len(self.relations))
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """A SHA-256 of each part. It follows the content, and not the files' names or dialect."""
+        parts: dict[str, list[np.ndarray]] = {name: [triples] for name, triples in self.splits.items()}
+        parts["entities"], parts["relations"] = _name_bytes(self.entities), _name_bytes(self.relations)
+        parts["weights"] = [] if self.weights is None else [self.weights]
+        parts["types"] = [] if self.types is None else [self.types.ids]
+        digests = {name: hashlib.sha256() for name in parts}
+        for name, arrays in parts.items():
+            for array in arrays:
+                digests[name].update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return {name: digest.hexdigest() for name, digest in digests.items()}
+
+
+def _name_bytes(names: pa.LargeStringArray) -> list[np.ndarray]:
+    """The lengths of the names and their joined UTF-8 text."""
+    _, offset_buffer, text = names.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64)[names.offset : names.offset + len(names) + 1]
+    return [np.diff(offsets), np.frombuffer(text, np.uint8)[offsets[0] : offsets[-1]]]

@@ -1,0 +1,159 @@
+"""numba kernels that take a loss and its gradients in one visit to each row of (C, S, N) scores."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+from numpy import float32, int32, ndarray
+
+from kgtrain.kernels.cpu.jit import helper, kernel
+from kgtrain.kernels.types import MASKED
+
+_MASKED = float32(MASKED)
+_ZERO, _ONE = float32(0), float32(1)
+# Below this an exponential counts as 0. It keeps gradients clear of denormal numbers, which are slow on some CPUs.
+_UNDERFLOW = float32(-45)
+
+
+@intrinsic
+def _reinterpret(typing_context: Any, value: Any) -> Any:
+    """The bits of a float32 as an int32, or the reverse."""
+    result = types.int32 if value == types.float32 else types.float32
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    return result(value), generate
+
+
+@helper
+def _exp(x: float32) -> float32:
+    """e^x for x <= 0, to rounding. The C library's is a call, which stops a loop from vectorising."""
+    bounded = _UNDERFLOW if x < _UNDERFLOW else x
+    exponent = np.floor(bounded * float32(1.442695041) + float32(0.5))
+    r = bounded - exponent * float32(0.6931471806)
+    series = float32(1 / 24) + r * (float32(1 / 120) + r * float32(1 / 720))
+    series = _ONE + r * (_ONE + r * (float32(1 / 2) + r * (float32(1 / 6) + r * series)))
+    power = _reinterpret(int32((int32(exponent) + int32(127)) << int32(23)))
+    return _ZERO if x < _UNDERFLOW else series * power
+
+
+@helper
+def _log1p(x: float32) -> float32:
+    """log(1 + x) for 0 <= x <= 1, as twice the series of artanh(x / (2 + x))."""
+    z = x / (float32(2) + x)
+    s = z * z
+    series = float32(1 / 7) + s * (float32(1 / 9) + s * float32(1 / 11))
+    return float32(2) * z * (_ONE + s * (float32(1 / 3) + s * (float32(1 / 5) + s * series)))
+
+
+@helper
+def _ordered(bits: int32) -> int32:
+    """Map a float's bits to an integer that sorts as the float does, or back."""
+    return int32(bits ^ int32(int32(bits >> int32(31)) & int32(0x7FFFFFFF)))
+
+
+@helper
+def _largest(values: ndarray, least: float32) -> float32:
+    """An integer maximum vectorises without assuming that no value is NaN."""
+    best = _ordered(_reinterpret(least))
+    for j in range(len(values)):
+        best = max(best, _ordered(_reinterpret(values[j])))
+    return _reinterpret(_ordered(best))
+
+
+@helper
+def _exponentiate(values: ndarray, shift: float32) -> float32:
+    total = _ZERO
+    for j in range(len(values)):
+        values[j] = _exp(values[j] - shift)
+        total += values[j]
+    return total
+
+
+@kernel
+def softmax(
+    positive: ndarray,
+    negative: ndarray,
+    answer_ids: ndarray,
+    candidate_ids: ndarray,
+    log_draws: ndarray,
+    weights: ndarray,
+    d_positive: ndarray,
+    d_negative: ndarray,
+) -> float:
+    loss = 0.0
+    for chunk in range(len(positive)):
+        ids, corrections = candidate_ids[chunk], log_draws[chunk]
+        for i in range(positive.shape[1]):
+            scores, grad, answer = negative[chunk, i], d_negative[chunk, i], answer_ids[chunk, i]
+            for j in range(len(grad)):
+                logit = scores[j] - corrections[j]
+                grad[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
+            own, weight = positive[chunk, i], weights[chunk, i]
+            shift = _largest(grad, own)
+            rivals = _exponentiate(grad, shift)
+            total = rivals + _exp(own - shift)
+            scale = weight / total
+            for j in range(len(grad)):
+                grad[j] *= scale
+            d_positive[chunk, i] = -rivals * scale
+            loss += weight * (np.log(total) + (shift - own))
+    return loss
+
+
+@helper
+def _hinge(violation: float32) -> tuple[float32, float32]:
+    """The cost and its slope."""
+    return _ZERO if violation < 0 else violation, _ONE if violation > 0 else _ZERO
+
+
+@helper
+def _softplus(x: float32) -> tuple[float32, float32]:
+    """The cost and its slope."""
+    small = _exp(-abs(x))
+    return (_ZERO if x < 0 else x) + _log1p(small), (small if x < 0 else _ONE) / (_ONE + small)
+
+
+@kernel
+def per_negative(
+    is_hinge: bool,
+    pairwise: bool,
+    margin: float,
+    temperature: float,
+    positive: ndarray,
+    negative: ndarray,
+    answer_ids: ndarray,
+    candidate_ids: ndarray,
+    weights: ndarray,
+    d_positive: ndarray,
+    d_negative: ndarray,
+) -> float:
+    """The hinge and log-sigmoid losses, which add up a cost for each negative."""
+    loss, sharpness, gap = 0.0, float32(temperature), float32(margin if is_hinge else 0)
+    for chunk in range(len(positive)):
+        ids = candidate_ids[chunk]
+        for i in range(positive.shape[1]):
+            scores, grad, answer = negative[chunk, i], d_negative[chunk, i], answer_ids[chunk, i]
+            own, weight = positive[chunk, i], weights[chunk, i] * (_ONE if pairwise else float32(0.5))
+            # `grad` first holds each negative's share, up to a common factor.
+            for j in range(len(grad)):
+                logit = sharpness * scores[j]
+                grad[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
+            total = _exponentiate(grad, _largest(grad, _MASKED / float32(2)))
+            scale = _ZERO if total == 0 else weight / total
+            offset = gap - own if pairwise else gap
+            costs = slopes = _ZERO
+            for j in range(len(grad)):
+                cost, slope = _hinge(scores[j] + offset) if is_hinge else _softplus(scores[j] + offset)
+                share = grad[j] * scale
+                costs += share * cost
+                slopes += share * slope
+                grad[j] = share * slope
+            if not pairwise:
+                cost, slope = _hinge(gap - own) if is_hinge else _softplus(-own)
+                costs, slopes = costs + weight * cost, weight * slope
+            d_positive[chunk, i] = -slopes
+            loss += costs
+    return loss

@@ -1,0 +1,54 @@
+"""Comparators, losses and penalties as differentiable torch expressions: the definitions that kernels must match."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import relu, softplus
+
+from kgtrain.kernels.types import MASKED, TINY_SQUARE, Comparator, Contrast, Loss
+
+
+def _root(square: Tensor) -> Tensor:
+    return square.clamp(min=TINY_SQUARE).sqrt()
+
+
+def compare(comparator: Comparator, queries: Tensor, candidates: Tensor) -> Tensor:
+    """(..., width) against (..., width), broadcast, gives (...)."""
+    if comparator is Comparator.DOT:
+        return (queries * candidates).sum(-1)
+    difference = queries - candidates
+    if comparator is Comparator.L1:
+        return -difference.abs().sum(-1)
+    if comparator is Comparator.L2:
+        return -_root(difference.square().sum(-1))
+    real, imaginary = difference.chunk(2, dim=-1)
+    return -_root(real.square() + imaginary.square()).sum(-1)
+
+
+def loss(kind: Loss, positive: Tensor, negative: Tensor, contrast: Contrast) -> Tensor:
+    """The weighted total for answer scores (C, S) and candidate scores (C, S, N)."""
+    candidate_ids = contrast.candidate_ids[:, None, :]
+    kept = (candidate_ids != contrast.answer_ids[:, :, None]) & (candidate_ids >= 0)
+    if kind.is_softmax:
+        logits = torch.where(kept, negative - contrast.log_draws[:, None, :], MASKED)
+        each = torch.cat([positive[..., None], logits], dim=-1).logsumexp(-1) - positive
+        return (each * contrast.weights).sum()
+
+    def cost(score: Tensor) -> Tensor:
+        return relu(kind.margin - score) if kind.name == "hinge" else softplus(-score)
+
+    shares = torch.where(kept, kind.temperature * negative.detach(), MASKED).softmax(-1) * kept
+    if kind.pairwise:
+        each = (shares * cost(positive[..., None] - negative)).sum(-1)
+    else:
+        each = (cost(positive) + (shares * cost(-negative)).sum(-1)) / 2
+    return (each * contrast.weights).sum()
+
+
+def penalty(rows: Tensor, weights: Tensor, power: float, is_complex: bool) -> Tensor:
+    """The sum of moduli to a power in each of (n, width) rows, totalled with (n,) weights."""
+    if is_complex:
+        real, imaginary = rows.chunk(2, dim=-1)
+        powers = (real.square() + imaginary.square()) ** (power / 2)
+    else:
+        powers = rows.abs() ** power
+    return (powers.sum(-1) * weights).sum()

@@ -1,0 +1,34 @@
+"""What the processor is good at. Choices follow its features and never a timing, so that a seed stays repeatable."""
+
+from functools import cache
+from pathlib import Path
+
+import threadpoolctl
+import torch
+
+
+@cache
+def _description() -> frozenset[str]:
+    """The words that Linux lists for the first core: its vendor and feature flags among them."""
+    try:
+        return frozenset(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    except OSError:
+        return frozenset()
+
+
+def prefers_openblas() -> bool:
+    """torch's MKL leaves AMD's wide vector units unused, and NumPy's OpenBLAS does not."""
+    return "AuthenticAMD" in _description()
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Without hardware support, bf16 products are slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and not _description().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def use_threads(count: int) -> None:
+    """Limit both thread pools: torch's setting does not reach NumPy's BLAS."""
+    torch.set_num_threads(count)
+    threadpoolctl.threadpool_limits(count, user_api="blas")

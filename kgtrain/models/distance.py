@@ -1,0 +1,78 @@
+"""Models that score a candidate by gamma less its distance from the query."""
+
+import torch
+from torch import Tensor
+
+from kgtrain.kernels.types import Comparator, QueryForm
+from kgtrain.models.base import Model, complex_product
+
+
+class _Translation(Model):
+    fused_query = QueryForm.SUM
+
+    def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
+        return head + relation
+
+    def head_query(self, tail: Tensor, relation: Tensor) -> Tensor:
+        return tail - relation
+
+
+class TransEL1(_Translation):
+    """gamma - |h + r - t| in the L1 norm. Bordes et al., 2013."""
+
+    name = "transe_l1"
+    comparator = Comparator.L1
+
+    def relation_query(self, head: Tensor, tail: Tensor) -> Tensor:
+        return tail - head
+
+
+class TransEL2(TransEL1):
+    """The same in the L2 norm, not squared."""
+
+    name = "transe_l2"
+    comparator = Comparator.L2
+
+
+class TransR(_Translation):
+    """gamma - |h M + r - t M| in the L1 norm, with a (dim, relation_dim) matrix M per relation. Lin et al., 2015."""
+
+    name = "transr"
+    comparator = Comparator.L1
+
+    @property
+    def relation_width(self) -> int:
+        return self.config.relation_dim or self.dim
+
+    @property
+    def projection_width(self) -> int:
+        return self.dim * self.relation_width
+
+    def project(self, entities: Tensor, projection: Tensor) -> Tensor:
+        return entities @ projection.view(-1, self.dim, self.relation_width)
+
+    def initial_projection(self) -> Tensor:
+        return torch.eye(self.dim, self.relation_width).flatten()
+
+
+class RotatE(Model):
+    """gamma - sum(|h * exp(i * phase) - t|), over complex coordinates. Sun et al., 2019."""
+
+    name = "rotate"
+    comparator = Comparator.MODULUS
+    fused_query = QueryForm.COMPLEX_PRODUCT
+    has_halves = is_complex = has_phase_relations = True
+
+    @property
+    def relation_width(self) -> int:
+        return self.dim // 2
+
+    def relation_operand(self, rows: Tensor) -> Tensor:
+        phases = rows * self.config.phase_scale
+        return torch.cat([phases.cos(), phases.sin()], dim=-1)
+
+    def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
+        return complex_product(head, relation)
+
+    def head_query(self, tail: Tensor, relation: Tensor) -> Tensor:
+        return complex_product(tail, relation, conjugate_right=True)

@@ -1,0 +1,1 @@
+"""One scoring routine, and what is built on it."""

@@ -1,0 +1,1 @@
+"""Training: the sampler, the one step and the one loop."""

@@ -1,0 +1,86 @@
+"""What the sampler draws from, worked out once from the training triples. Example 2i + side is triple i on that side."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.config import Config
+from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
+from kgtrain.models import Model
+
+
+class Pools(NamedTuple):
+    """The entities that negatives come from: those seen in training, in one pool or in one pool a type."""
+
+    starts: Tensor  # (pools + 1,) positions in `members`
+    members: Tensor | None  # entity ids, pool after pool; None where the position is the id
+    # The next two are None where no negative is drawn by degree.
+    degree_totals: Tensor | None  # (members + 1,) running total of their degrees
+    degrees: Tensor | None  # (entities,)
+
+
+class Groups(NamedTuple):
+    """One worker's examples. A chunk never mixes groups, so it can have one relation or one type of answer."""
+
+    examples: Tensor | None  # example ids, group after group; None for all of them, in order
+    sizes: Tensor  # (groups,)
+    pools: Tensor  # (groups,) where each group's negatives come from
+
+    def chunks(self, chunk_size: int) -> Tensor:
+        """(groups,) how many chunks each group fills in an epoch. The last of them may be padded."""
+        return (self.sizes + chunk_size - 1) // chunk_size
+
+
+class TrainingSet(NamedTuple):
+    triples: Tensor  # (n, 3) int32
+    weights: Tensor | None  # (n,)
+    pools: Pools
+    relations: int  # up to the last one seen in training
+
+
+def training_set(graph: Graph, config: Config) -> TrainingSet:
+    members = np.flatnonzero(graph.degrees)
+    starts = np.array([0, len(members)])
+    if config.negatives.typed and graph.types is not None:
+        members = members[np.argsort(graph.types.ids[members], kind="stable")]
+        starts = np.searchsorted(graph.types.ids[members], np.arange(len(graph.types.names) + 1))
+    pools = Pools(torch.from_numpy(starts), None, None, None)
+    if not np.array_equal(members, np.arange(len(members))):
+        pools = pools._replace(members=torch.from_numpy(members))
+    if config.negatives.degree_fraction or config.negatives.in_batch:
+        totals = np.concatenate([[0], graph.degrees[members].cumsum()])
+        pools = pools._replace(degree_totals=torch.from_numpy(totals), degrees=torch.tensor(graph.degrees).float())
+    weights = None if graph.weights is None else torch.from_numpy(graph.weights)
+    relations = int(np.flatnonzero(graph.relation_counts)[-1]) + 1
+    return TrainingSet(torch.from_numpy(graph.train), weights, pools, relations)
+
+
+def example_groups(graph: Graph, config: Config, model: Model, triples: np.ndarray | None = None) -> Groups:
+    """The groups of all training triples, or of those at the (n,) positions `triples`."""
+    types = graph.types if config.negatives.typed else None
+    id_type = np.int32 if 2 * len(graph.train) < 2**31 else np.int64
+    examples = None if triples is None else (2 * triples.astype(id_type)[:, None] + np.arange(2, dtype=id_type)).ravel()
+    if types is None and not model.one_relation_per_chunk:
+        size = 2 * len(graph.train if triples is None else triples)
+        return Groups(None if examples is None else torch.from_numpy(examples), torch.tensor([size]), torch.tensor([0]))
+
+    chosen = graph.train if triples is None else graph.train[triples]
+    pools = 1 if types is None else len(types.names)
+    keys = np.zeros((len(chosen), 2), np.min_scalar_type(2 * len(graph.relations) * pools))
+    for head_side, answer in enumerate((TAIL, HEAD)):
+        if model.one_relation_per_chunk:
+            rows = model.relation_rows(torch.tensor(chosen[:, RELATION], dtype=torch.int64), torch.tensor(head_side))
+            keys[:, head_side] = rows.numpy() * pools
+        if types is not None:
+            keys[:, head_side] += types.ids[chosen[:, answer]].astype(keys.dtype)
+    order = np.argsort(keys.ravel(), kind="stable").astype(id_type)
+    distinct, sizes = np.unique(keys, return_counts=True)
+    examples = order if examples is None else examples[order]
+    return Groups(torch.from_numpy(examples), torch.from_numpy(sizes), torch.from_numpy(distinct.astype(int) % pools))
+
+
+def steps_per_epoch(groups: Groups, config: Config) -> int:
+    chunks = int(groups.chunks(config.negatives.chunk).sum())
+    return -(-chunks // (config.train.batch_size // config.negatives.chunk))
