@@ -1,15 +1,32 @@
 """Reused scratch tensors. A fresh large temporary costs page faults on every step."""
 
 import math
+import mmap
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from kgtrain.kernels.types import Flow
 
+_HUGE_PAGE = 2**21
+
+
+def zeros(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`torch.zeros`, but in huge pages on a CPU. Random rows of a large tensor otherwise wait on address translation."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE // 4 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # The kernel was built without them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    raw = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -raw.data_ptr() % _HUGE_PAGE
+    return raw[start : start + size].view(dtype).view(shape)
+
 
 class Buffers:
-    """Uninitialised tensors by name. Asking for a name again gives the same memory, grown if need be."""
+    """Tensors by name, with whatever they last held. Asking for a name again gives the same memory, grown if need be."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -22,7 +39,7 @@ class Buffers:
             size = math.prod(shape)
             memory = self._memory.get(name)
             if memory is None or memory.numel() < size or memory.dtype != dtype:
-                memory = self._memory[name] = torch.empty(size, dtype=dtype, device=self.device)
+                memory = self._memory[name] = zeros((size,), self.device, dtype)
             view = self._views[name] = memory[:size].view(shape)
         return view
 

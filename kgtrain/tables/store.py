@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kgtrain.kernels import Kernels
+from kgtrain.kernels.buffers import zeros
 from kgtrain.kernels.types import MergedGradients
 
 BLOCK_FLOATS = 2**22
@@ -27,11 +27,7 @@ class TableData(NamedTuple):
 
     @classmethod
     def zeros(cls, rows: int, width: int, per_coordinate: bool, device: torch.device) -> "TableData":
-        shapes = (rows, width), (rows, width if per_coordinate else 1)
-        if device.type == "cpu":
-            # NumPy asks for huge pages and torch does not; random rows of a large table need them.
-            return cls(*(torch.from_numpy(np.zeros(shape, np.float32)) for shape in shapes))
-        return cls(*(torch.zeros(shape, device=device) for shape in shapes))
+        return cls(zeros((rows, width), device), zeros((rows, width if per_coordinate else 1), device))
 
 
 class RowStore(Protocol):
