@@ -1,0 +1,43 @@
+"""kgtrain trains knowledge-graph embeddings. `__all__` is the public API, and the rest is internal.
+
+Names load on first use, so that `kgtrain --help` does not wait for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from kgtrain.api.trained_model import TrainedModel, load
+    from kgtrain.api.training import train
+    from kgtrain.config import Config
+    from kgtrain.config_file import load_config
+    from kgtrain.errors import InputError, KgtrainError, RunError, RunInterrupted
+    from kgtrain.tables.embedding import EmbeddingTable
+
+__all__ = [
+    "Config",
+    "EmbeddingTable",
+    "InputError",
+    "KgtrainError",
+    "RunError",
+    "RunInterrupted",
+    "TrainedModel",
+    "load",
+    "load_config",
+    "train",
+]
+# Lightest first: the search stops at the first module that has the name.
+_MODULES = ("errors", "config", "config_file", "tables.embedding", "api.trained_model", "api.training")
+
+
+def __getattr__(name: str) -> Any:
+    for module_name in _MODULES if name in __all__ else ():
+        if value := getattr(importlib.import_module(f"kgtrain.{module_name}"), name, None):
+            return value
+    raise AttributeError(f"module 'kgtrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -167,7 +167,16 @@ class ParallelConfig(Section):
         Literal["auto", "cpu"] | Annotated[tuple[Natural, ...], Field(min_length=1)], BeforeValidator(_numbers), Keyword
     ] = setting("auto", "`auto`, `cpu`, or a list of GPU numbers such as `[0,1]`.")
     workers: Count = automatic(1, "Worker processes.")
-    threads: Count = automatic(1, "Threads of each worker.")
+    threads: Count = setting(1, "Threads for each worker's matrix products. More workers use cores better.")
+    updaters: Natural = automatic(0, "Updater processes; 0 for updates in place.")
+    queue_depth: Annotated[Natural, Field(le=256)] = setting(
+        1, "Steps whose gradients may wait in a worker's queue. With 0 it waits for each update."
+    )
+    sync_interval: Natural = setting(0, "Steps of each worker between extra barriers; 0 for none.")
+    partition_relations: bool = setting(False, "Deal triples to workers by relation, and keep relations on them.")
+    table: Annotated[Literal["auto", "device", "host", "disk"], Keyword] = setting("auto", "Where the rows live.")
+    stall_seconds: Positive = setting(300.0, "End the run when a process makes no progress for this long.")
+    cuda_graph: bool = setting(False, "Replay the step as a CUDA graph. Not yet run on a real card.")
 
 
 class EvalConfig(Section):
@@ -175,7 +184,9 @@ class EvalConfig(Section):
 
     every: NonNegative = automatic(0.0, "Epochs between validations; 0 for none.")
     final: bool = setting(True, "Rank the valid and test triples at the end.")
-    sample: Natural = automatic(0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all.")
+    sample: Natural = automatic(
+        0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all."
+    )
     final_sample: Natural = automatic(0, "The same for the ranking at the end.")
 
 

@@ -1,7 +1,9 @@
 """The failures that reach a user as one message and an exit status, never as a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+from typing import Any
 
 
 class KgtrainError(Exception):
@@ -20,7 +22,47 @@ class RunError(KgtrainError, RuntimeError):
     """The input was acceptable, but the work failed."""
 
 
+class DivergedError(RunError):
+    """Values stopped being finite."""
+
+    def __init__(self, symptom: str) -> None:
+        super().__init__(f"training diverged: {symptom}. Lower train.lr or model.init, or raise penalty.weight.")
+
+
+class RunInterrupted(KgtrainError):
+    """Training stopped early on request, and its checkpoint is saved. `result` describes the run so far."""
+
+    def __init__(self, message: str, exit_status: int, result: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+        self.result = result
+
+
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, with the choices closest to a misspelt word. Empty when none is close."""
     close = difflib.get_close_matches(wrong, list(choices), n=3, cutoff=0.6)
     return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def describe_failure(error: BaseException) -> str | None:
+    """The message for a failure that is no fault of the code, or None for one that deserves its traceback."""
+    if isinstance(error, KgtrainError):
+        return str(error)
+    if (
+        isinstance(error, MemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or "allocate memory" in str(error)
+    ):
+        return "out of memory. Lower model.dim, train.batch_size or negatives.count, or set parallel.table=disk."
+    if type(error).__name__ == "OutOfMemoryError" or "CUDA error: out of memory" in str(error):
+        return (
+            "the GPU is out of memory. Lower train.batch_size, negatives.count or model.dim, "
+            "set parallel.table=host, or choose a free card with parallel.devices."
+        )
+    if isinstance(error, OSError) and error.strerror:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = (
+            " What was saved before is intact. Make room and run again; training continues with --resume." * is_full
+        )
+        return f"{error.filename or 'the system reports'}: {error.strerror}.{remedy}"
+    return None

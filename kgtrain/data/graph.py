@@ -1,8 +1,9 @@
 """A knowledge graph in memory: integer triples, and the names behind the integers."""
 
+import copy
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -58,6 +59,16 @@ class Graph:
     @property
     def splits(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in SPLITS}
+
+    def with_train(self, train: np.ndarray) -> "Graph":
+        """The same graph, with its training triples at another address. What is cached stays valid."""
+        moved = copy.copy(self)
+        vars(moved)["train"] = train
+        return moved
+
+    def in_memory(self) -> "Graph":
+        """For training, which reads at random and may not use read-only files."""
+        return replace(self, train=self.train.copy(), weights=None if self.weights is None else self.weights.copy())
 
     @cached_property
     def degrees(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """What the processor is good at. Choices follow its features and never a timing, so that a seed stays repeatable."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -28,7 +30,13 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and not _description().isdisjoint({"avx512_bf16", "amx_bf16"})
 
 
-def use_threads(count: int) -> None:
-    """Limit both thread pools: torch's setting does not reach NumPy's BLAS."""
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Size both thread pools: torch's setting does not reach NumPy's BLAS."""
+    before = torch.get_num_threads()
     torch.set_num_threads(count)
-    threadpoolctl.threadpool_limits(count, user_api="blas")
+    try:
+        with threadpoolctl.threadpool_limits(count, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kgtrain.kernels import formulas
 from kgtrain.kernels.buffers import Buffers
+from kgtrain.kernels.devices import bus_for
 from kgtrain.kernels.hashing import random_words
 from kgtrain.kernels.types import (
     ADAGRAD_EPSILON,
@@ -45,6 +46,7 @@ class Kernels:
         self.device = device
         self.bf16 = bf16
         self.buffers = Buffers(device)
+        self.bus = bus_for(device)
 
     # Table rows
 
@@ -112,7 +114,9 @@ class Kernels:
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         """A batch of matrix products, in the chosen precision. The inputs may be transposed views."""
-        if self.bf16:
+        if self.bf16 and self.device.type == "cuda":
+            out.copy_(torch.bmm(left.bfloat16(), right.bfloat16(), out_dtype=torch.float32))
+        elif self.bf16:
             out.copy_(torch.bmm(left.bfloat16(), right.bfloat16()))
         else:
             torch.bmm(left, right, out=out)
@@ -187,7 +191,9 @@ class Kernels:
 
     def loss(self, kind: Loss, positive: Flow, negative: Flow, contrast: Contrast) -> Tensor | float:
         """The total loss of answer scores (C, S) and candidate scores (C, S, N). Sets the gradients of both."""
-        value, backward = differentiate(lambda p, n: formulas.loss(kind, p, n, contrast), positive.value, negative.value)
+        value, backward = differentiate(
+            lambda p, n: formulas.loss(kind, p, n, contrast), positive.value, negative.value
+        )
         for scores, grad in zip((positive, negative), backward(), strict=True):
             scores.grad.copy_(grad)
         return value

@@ -1,7 +1,7 @@
 """Ranking held-out triples on both sides, and the metrics of those ranks."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,10 +64,10 @@ class Evaluation:
         else:
             self.excluded = KnownAnswers.only(self.answers)
 
-    def run(self, scorer: Scorer, by: Sequence[str] = ()) -> dict[str, Any]:
-        """The metrics, as `kgtrain eval --json` prints them."""
+    def run(self, scorer: Scorer, by: Sequence[str] = (), poll: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """The metrics, as `kgtrain eval --json` prints them. `poll` is called often, and may raise to give up."""
         started = time.perf_counter()
-        return self.report(self.ranks(scorer), by) | {"seconds": time.perf_counter() - started}
+        return self.report(self.ranks(scorer, poll), by) | {"seconds": time.perf_counter() - started}
 
     def groups(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
         """Queries that share their candidates, and those: ascending, or None for all entities."""
@@ -81,7 +81,7 @@ class Evaluation:
             chosen = _sample(len(candidates), size)
             yield np.flatnonzero(answer_types == kind), candidates if chosen is None else candidates[chosen]
 
-    def ranks(self, scorer: Scorer) -> np.ndarray:
+    def ranks(self, scorer: Scorer, poll: Callable[[], None] = lambda: None) -> np.ndarray:
         """(2n,) in the order of `Queries.both_sides`."""
         counts = np.zeros((len(self.answers), 3), np.int64)
         with progress(f"ranking {self.split}", len(self.answers), " queries") as bar:
@@ -93,6 +93,7 @@ class Evaluation:
                     known = map(scorer.tensor, excluded.pairs(queries, piece.start, piece.stop))
                     counts[queries] += _count_rivals(scorer, block.scores, block.lead, *known)
                     bar.update(len(queries) * (piece.stop - piece.start) / total)
+                    poll()
         if counts[:, 2].any():
             raise NonFiniteScoreError
         return self.rank_of(counts[:, 0], counts[:, 1])
@@ -152,3 +153,9 @@ def _count_rivals(
     counts = scorer.kernels.count_rivals(scores, lead, answer_scores)
     counts[:, 2] += ~answer_scores.isfinite()
     return counts.cpu().numpy()
+
+
+def summary(result: dict[str, Any]) -> str:
+    """A result's metrics on one line."""
+    hits = "  ".join(f"Hits@{k} {result[f'hits@{k}']:.4f}" for k in (1, 3, 10))
+    return f"MRR {result['mrr']:.4f}  MR {result['mr']:.1f}  {hits}"

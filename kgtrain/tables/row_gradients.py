@@ -37,7 +37,9 @@ class RowGradients:
 
     def to_sparse(self) -> Tensor:
         """A coalesced sparse COO tensor, as `torch.nn.Embedding(sparse=True)` gives."""
-        return torch.sparse_coo_tensor(self.ids[None], self.values, self.shape, is_coalesced=True, check_invariants=True)
+        return torch.sparse_coo_tensor(
+            self.ids[None], self.values, self.shape, is_coalesced=True, check_invariants=True
+        )
 
     def to_dense(self) -> Tensor:
         return self.values.new_zeros(self.shape).index_copy_(0, self.ids, self.values)

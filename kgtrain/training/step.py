@@ -45,7 +45,9 @@ class Step:
             loss = self._relation_loss(batch, anchors, answers, all_relations)
         if self.model.projection_width:
             anchors, answers, candidates = self.stages.project(rows["projection"], anchors, answers, candidates)
-        loss = loss + self._entity_loss(batch, self.stages.query(anchors, relations, batch.head_side), answers, candidates)
+        loss = loss + self._entity_loss(
+            batch, self.stages.query(anchors, relations, batch.head_side), answers, candidates
+        )
         self.stages.backward()
         return loss + self._penalty(batch, rows["entity"], rows["relation"])
 

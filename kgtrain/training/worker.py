@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kgtrain.config import Config
 from kgtrain.kernels import Kernels
+from kgtrain.kernels.devices import accelerator
 from kgtrain.models import Model
 from kgtrain.tables.store import RowStore
 from kgtrain.tables.traced import TracedTable
@@ -26,7 +27,13 @@ class Totals:
     examples: int = 0
     loss: float = 0.0  # summed over the examples
     seconds: float = 0.0
-    counters: dict[str, float] = field(default_factory=dict)  # whatever else the worker's mode measures
+    # What a queue or a network measures: "blocked_seconds", "staleness" summed over the steps, and the like.
+    counters: dict[str, float] = field(default_factory=dict)
+
+    def describe(self) -> dict[str, float]:
+        """For the log."""
+        fields = {"steps": self.steps, "examples_per_second": self.examples / (self.seconds or 1), **self.counters}
+        return fields | ({"staleness": fields["staleness"] / max(1, self.steps)} if "staleness" in fields else {})
 
     def __add__(self, other: "Totals") -> "Totals":
         names = self.counters | other.counters
@@ -44,6 +51,9 @@ class Team(Protocol):
 
     def run(self, steps: range) -> list[Totals]:
         """Train these steps. On return every update is in the tables, and no worker is running."""
+
+    def check(self) -> None:
+        """Raise if a member has failed. For long work between runs."""
 
 
 class Worker:
@@ -65,7 +75,8 @@ class Worker:
         on_step: Callable[[], Any] = lambda: None,
     ) -> None:
         """With `own_examples`, the sampler holds only this worker's examples, and so counts only its steps."""
-        self.config, self.sampler, self.stores, self.device = config, sampler, stores, kernels.device
+        self.config, self.sampler, self.stores = config, sampler, stores
+        self.kernels, self.device = kernels, kernels.device
         self.total_steps, self.rank, self.size = total_steps, rank, size
         self.own_examples, self.on_step = own_examples, on_step
         masks = {name: mask.to(self.device) for name, mask in (frozen or {}).items()}
@@ -74,7 +85,8 @@ class Worker:
             name: TracedTable(store, kernels, separate=separate, frozen=masks.get(name))
             for name, store in stores.items()
         }
-        self.step: Callable[[Batch, Batch, Any], Tensor | float] = Step(config, model, tables, kernels)
+        self.step = Step(config, model, tables, kernels)
+        self._replay: Callable[..., Tensor] | None = None
 
     def lr(self, step: int) -> float:
         train = self.config.train
@@ -86,6 +98,12 @@ class Worker:
         batch = batch._replace(present=batch.present * 0, weights=batch.weights * 0)
         self.step(self._on_device(batch), batch, 0.0)
         self._flush()
+        if self.config.parallel.cuda_graph:
+
+            def step(lr: Tensor, *parts: Tensor) -> Tensor:
+                return torch.as_tensor(self.step(Batch(*parts), Batch(*parts), lr))
+
+            self._replay = accelerator().capture(step, torch.zeros((), device=self.device), *batch)
 
     def run(self, steps: range) -> list[Totals]:
         started = time.perf_counter()
@@ -98,7 +116,8 @@ class Worker:
             for name, store in self.stores.items() if following is not None else ():
                 store.prefetch(following.ids(name))
             batch = self._on_device(stored)
-            loss += self.step(batch, stored, self.lr(step))
+            lr = self.lr(step)
+            loss += self._replay(lr, *batch) if self._replay else self.step(batch, stored, lr)
             examples += batch.present.sum()
             self.on_step()
         self._flush()
@@ -107,8 +126,11 @@ class Worker:
         seconds = time.perf_counter() - started
         return [Totals(len(mine), round(total_examples), total_loss * self.config.train.batch_size, seconds)]
 
+    def check(self) -> None:
+        pass
+
     def _on_device(self, batch: Batch) -> Batch:
-        return batch if batch.present.device == self.device else Batch(*(part.to(self.device) for part in batch))
+        return batch if batch.present.device == self.device else Batch(*self.kernels.bus.upload(*batch)())
 
     def _flush(self) -> None:
         for store in self.stores.values():

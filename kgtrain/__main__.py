@@ -1,0 +1,3 @@
+from kgtrain.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""Results and plans as text for people."""
+
+from typing import Any
+
+from kgtrain.config import KEYS, SECTIONS, Config
+from kgtrain.config_file import config_text
+from kgtrain.console import byte_size, counted, table
+from kgtrain.ranking.evaluation import summary
+from kgtrain.training.plan import Plan
+
+_METRICS = {"mrr": ".4f", "mr": ".1f", "hits@1": ".4f", "hits@3": ".4f", "hits@10": ".4f", "queries": ","}
+
+
+def describe_plan(plan: Plan) -> str:
+    """The graph, the settings that are chosen or not at their defaults, and the placement."""
+    graph, parallel, given = plan.graph, plan.config.parallel, plan.config.flat()
+    sizes = ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
+    names = f"{counted(len(graph.entities), 'entity', 'entities')}, {counted(len(graph.relations), 'relation')}"
+    lines = [f"Graph: {names}; triples: {sizes}", "Settings:"]
+    for section in (name for name in SECTIONS if name not in ("data", "parallel")):
+        words = [
+            f"{key}={value:g}" if isinstance(value, float) else f"{key}={str(value).lower()}"
+            for key, value in given.items()
+            if key.startswith(f"{section}.")
+            and (value != KEYS[key].default or key.endswith(".name") or (value and KEYS[key].json_schema_extra))
+        ]
+        lines += ["  " + " ".join(words)] * bool(words)
+    devices = "the CPU" if parallel.devices == "cpu" else "GPU " + ", ".join(map(str, parallel.devices))
+    updaters = f" and {counted(parallel.updaters, 'updater')}" * bool(parallel.updaters)
+    lines.append(
+        f"{counted(plan.total_steps, 'step')} by {counted(parallel.workers, 'worker')} on {devices}{updaters}, "
+        f"with a {parallel.table} table ({plan.placement_reason})"
+    )
+    return "\n".join(lines)
+
+
+def _describe_protocol(result: dict[str, Any]) -> str:
+    protocol = result["protocol"]
+    triples = counted(protocol["triples"], "triple")
+    if protocol["sampled"]:
+        triples = f"a sample of {protocol['triples']:,} of {protocol['triples_in_split']:,} triples"
+    candidates = {
+        "all": "all entities of the answer's type" if protocol["typed"] else f"all {protocol['entities']:,} entities",
+        "sampled": f"a sample of {protocol['entities']:,} entities" + " of the answer's type" * protocol["typed"],
+        "given": "the given candidates",
+    }[protocol["candidates"]]
+    sides = "both sides" if protocol["sides"] == "both" else f"{protocol['sides']} side"
+    filtering = "filtered by all splits" if protocol["filtered"] else "raw"
+    return f"{triples}, {sides}, against {candidates}, {filtering}, {protocol['ties']} rank for ties"
+
+
+def describe_ranking(result: dict[str, Any]) -> str:
+    lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {_describe_protocol(result)}"]
+    if (unseen := result["unseen"])["triples"]:
+        lines.append(
+            f"  kept: {counted(unseen['triples'], 'triple')} with {counted(unseen['entities'], 'entity', 'entities')} "
+            f"and {counted(unseen['relations'], 'relation')} that training never saw"
+        )
+    if "baseline" in result:
+        lines.append(f"  by degree alone: {summary(result['baseline'])}")
+    for kind in ("side", "relation"):
+        if breakdown := result.get(f"by_{kind}"):
+            rows = [
+                [name, *(format(row[key], spec) for key, spec in _METRICS.items())] for name, row in breakdown.items()
+            ]
+            lines += ["", table([[kind, *_METRICS], *rows])]
+    return "\n".join(lines)
+
+
+def describe_training(result: dict[str, Any]) -> str:
+    speed = f"{result['train_seconds']:.1f} s, {result['examples_per_second']:,.0f} examples/s"
+    best = f"; the best model is that of step {result['best_step']:,}" if result["best_step"] != result["steps"] else ""
+    rankings = [describe_ranking(result[split]) for split in ("valid", "test") if result[split]]
+    return "\n".join(
+        [f"run: {result['run']}", f"trained {counted(result['steps'], 'step')} in {speed}{best}", *rankings]
+    )
+
+
+def describe_dry_run(result: dict[str, Any]) -> str:
+    """A config file that holds the resolved settings, with the estimates as comments."""
+    places = {"memory": "memory", "gpu_memory": "memory on each GPU", "disk": "disk space"}
+    needs = [f"{byte_size(size)} of {place}" for key, place in places.items() if (size := result[f"{key}_bytes"])]
+    settings = config_text(Config.model_validate(result["settings"]))
+    return f"{settings}# {counted(result['steps'], 'step')}, which need about {' and '.join(needs)}"

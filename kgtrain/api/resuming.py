@@ -1,0 +1,55 @@
+"""Deciding whether a command continues the run that is already in its folder."""
+
+from kgtrain.config import KEYS, Config
+from kgtrain.data.graph import Graph
+from kgtrain.data.loading import load_graph
+from kgtrain.errors import InputError
+from kgtrain.runs.folder import RunFolder
+
+_LENGTH = ("train.epochs", "train.steps")
+# These say where and for how long at a time a run goes on, and not what it learns.
+_MAY_CHANGE = (
+    *(key for key in KEYS if key.startswith("parallel.")),
+    "train.checkpoint_seconds",
+    "train.time_limit_seconds",
+)
+_REMEDY = "Restore it, or start a new run with another --out."
+
+
+def resumed_settings(given: Config, run: RunFolder) -> Config:
+    """The run's saved settings under those given now. The machine's part is chosen afresh unless it was ever set."""
+    saved, now = run.config().flat(), given.flat(given_only=True)
+    changed = [
+        f"{key} was {saved[key]} and is now {value}"
+        for key, value in now.items()
+        if value != saved[key]
+        and value != run.manifest["given"].get(key, saved[key])
+        and key not in (*_LENGTH, *_MAY_CHANGE)
+        and not key.startswith("data.")  # Judged by the triples that they give, so that files may move.
+    ]
+    if changed:
+        raise InputError(f"cannot resume {run.path}: {'; '.join(changed)}. {_REMEDY}")
+    kept = {key: value for key, value in saved.items() if key not in _MAY_CHANGE}
+    # A time limit is for one command, and the rest of what was set by hand stays in force.
+    earlier = {key: value for key, value in run.manifest["given"].items() if key != "train.time_limit_seconds"}
+    free = {key: value for key, value in (earlier | now).items() if key in _MAY_CHANGE}
+    now_allowed = {key: value for key, value in now.items() if key in _LENGTH or key.startswith("data.")}
+    return Config().updated(kept | free).updated(now_allowed)
+
+
+def resumed_graph(given: Config, settings: Config, run: RunFolder) -> Graph:
+    """The data that the command names, if it is unchanged, or the run's own copy where it names none."""
+    if not any(key.startswith("data.") for key in given.flat(given_only=True)):
+        return run.graph().in_memory()
+    graph = load_graph(settings.data, settings.train.seed)
+    if changed := [part for part, digest in run.manifest["digests"].items() if graph.digests[part] != digest]:
+        raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
+    return graph
+
+
+def check_length(total_steps: int, run: RunFolder) -> None:
+    if total_steps < (before := run.manifest["total_steps"]):
+        raise InputError(
+            f"cannot resume {run.path}: train.epochs or train.steps now gives {total_steps:,} steps, "
+            f"fewer than its {before:,}. A run can only be extended. {_REMEDY}"
+        )

@@ -1,0 +1,1 @@
+"""Worker and updater processes, the memory that they share, and their supervision."""

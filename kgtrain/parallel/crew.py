@@ -1,0 +1,130 @@
+"""Setting up a run's tables and its team: one worker in this process, or supervised workers and updaters."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.kernels.devices import CPU, using
+from kgtrain.parallel.jobs import UpdaterJob, WorkerJob
+from kgtrain.parallel.memory import SharedMemory
+from kgtrain.parallel.partition import CROSS, partition_relations
+from kgtrain.parallel.queue import RowFormat, make_ring
+from kgtrain.parallel.supervisor import Child, Supervisor
+from kgtrain.tables.store import TableData
+from kgtrain.training.examples import example_groups, training_set
+from kgtrain.training.placement import worker_device
+from kgtrain.training.plan import Plan
+from kgtrain.training.sampler import Sampler
+from kgtrain.training.worker import Team, Totals
+
+
+class Crew:
+    """A `Team` of child processes. The end of each `run` is a barrier with an empty queue."""
+
+    def __init__(self, supervisor: Supervisor, workers: list[Child]) -> None:
+        self.supervisor, self.workers, self.size = supervisor, workers, len(workers)
+
+    def run(self, steps: range) -> list[Totals]:
+        return self.supervisor.ask(self.workers, steps)
+
+    def check(self) -> None:
+        self.supervisor.check()
+
+
+def _has_children(plan: Plan) -> bool:
+    return plan.config.parallel.workers + plan.config.parallel.updaters > 1
+
+
+def allocate_tables(plan: Plan, memory: SharedMemory, folder: Path) -> dict[str, TableData]:
+    """Zeroed tables, in the place that the plan has for them."""
+    config, tables = plan.config, {}
+    per_coordinate = config.train.optimizer == "adagrad"
+    disk = folder if config.parallel.table == "disk" else None
+    device = worker_device(config, 0) if config.parallel.table == "device" else CPU
+    for name, (rows, width) in plan.table_shapes.items():
+        if disk or _has_children(plan):
+            shapes = (rows, width), (rows, width if per_coordinate else 1)
+            tables[name] = TableData(*(memory.zeros(shape, disk=disk) for shape in shapes))
+        else:
+            tables[name] = TableData.zeros(rows, width, per_coordinate, device)
+    return tables
+
+
+@contextmanager
+def start_team(
+    plan: Plan, tables: dict[str, TableData], memory: SharedMemory, frozen: Mapping[str, Tensor]
+) -> Iterator[tuple[Team, dict[str, int]]]:
+    """A team that is ready for its first step, and the process id of each child by name."""
+    config = plan.config
+    if _has_children(plan):
+        # The parent swaps its triples for the shared ones, so that there is one copy in all.
+        plan.graph = plan.graph.with_train(memory.share(torch.from_numpy(plan.graph.train)).numpy())
+    job = WorkerJob(
+        config, plan.model, training_set(plan.graph, config), plan.groups, tables, plan.total_steps, {**frozen}
+    )
+    if not _has_children(plan):
+        with using(device := worker_device(config, 0)):
+            worker, _ = _worker_jobs(plan, job)[0].build(device)
+            yield worker, {}
+        return
+    if worker_device(config, 0) == CPU:
+        job.build(CPU)  # numba's cache takes no lock, so the kernels are compiled once, before any child needs them.
+    with Supervisor(memory, config.parallel.workers + config.parallel.updaters, config.parallel.stall_seconds) as boss:
+        workers = _start_children(boss, _worker_jobs(plan, job))
+        boss.wait_until_ready()
+        yield Crew(boss, workers), {child.name: child.process.pid for child in boss.children}
+
+
+def _worker_jobs(plan: Plan, job: WorkerJob) -> list[WorkerJob]:
+    config, workers = plan.config, plan.config.parallel.workers
+    if not config.parallel.partition_relations or config.parallel.table == "device":
+        return [replace(job, rank=rank) for rank in range(workers)]
+    owners, shares = partition_relations(plan.graph, workers, config.train.seed)
+    if config.loss.relation_weight:
+        owners[:] = CROSS  # Every example then has a gradient for every relation.
+    row_owners = torch.from_numpy(np.repeat(owners, 2 if config.model.reciprocal else 1))
+    groups = (example_groups(plan.graph, config, plan.model, share) for share in shares)
+    return [replace(job, rank=rank, groups=own, row_owners=row_owners) for rank, own in enumerate(groups)]
+
+
+def _start_children(supervisor: Supervisor, jobs: list[WorkerJob]) -> list[Child]:
+    """Start workers and updaters, and give the workers."""
+    first, parallel = jobs[0], jobs[0].config.parallel
+    batch = next(Sampler(first.data, first.groups, first.config, first.model).batches(range(1)))
+    formats = [
+        RowFormat(data.weights.shape[1], data.accumulators.shape[1], min(len(batch.ids(name)), len(data.weights)))
+        for name, data in first.tables.items()
+    ]
+    with ExitStack() as spare_ends:  # A pipe reports its peer's death only once the parent has let go of it.
+        rings = [
+            [
+                make_ring(supervisor.memory, formats, parallel.updaters, parallel.queue_depth)
+                for _ in range(parallel.updaters)
+            ]
+            for _ in jobs
+        ]
+        for end in (end for of_worker in rings for ring in of_worker for end in ring):
+            spare_ends.callback(os.close, end.incoming)
+            spare_ends.callback(os.close, end.outgoing)
+
+        def start(name: str, job: WorkerJob | UpdaterJob, threads: int) -> Child:
+            pipes = [descriptor for end in job.rings for descriptor in (end.incoming, end.outgoing)]
+            return supervisor.start(name, job, pipes, threads)
+
+        for number in range(parallel.updaters):
+            ends = [of_worker[number][1] for of_worker in rings]
+            start(f"updater {number}", UpdaterJob(first.config, first.tables, ends, supervisor.next_heartbeat()), 1)
+        return [
+            start(
+                f"worker {job.rank}",
+                replace(job, rings=[ring[0] for ring in rings[job.rank]], heartbeat=supervisor.next_heartbeat()),
+                parallel.threads,
+            )
+            for job in jobs
+        ]

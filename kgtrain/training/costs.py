@@ -1,0 +1,70 @@
+"""Estimates of the time and the memory that settings need. They follow from the settings alone, never from a timing."""
+
+from typing import NamedTuple
+
+from kgtrain.config import Config
+from kgtrain.data.graph import Graph
+from kgtrain.kernels.types import Comparator
+from kgtrain.models import Model
+
+# A nominal core: multiply-adds a second in a matrix product, and what other work costs in multiply-adds.
+CORE_RATE = 45e9
+COMPARISON_COST = {Comparator.DOT: 1.0, Comparator.L2: 1.05, Comparator.L1: 3.0, Comparator.MODULUS: 5.0}
+_ROW_COST = 90  # to look up one float, build a query from it and update it
+_SCORE_COST = 40  # the loss of one score
+PROCESS_BYTES = 350 * 10**6  # Python with torch and numba loaded
+RANKING_BYTES = 400 * 10**6
+GPU_RANKING_BYTES = 2 * 10**9
+
+
+def candidates_per_chunk(config: Config, graph: Graph) -> int:
+    negatives = config.negatives
+    return len(graph.entities) if negatives.count == "all" else negatives.count + negatives.in_batch * negatives.chunk
+
+
+def example_seconds(config: Config, model: Model, graph: Graph) -> float:
+    """The time of one example on the nominal core."""
+    candidates, chunk = candidates_per_chunk(config, graph), config.negatives.chunk
+    cost = candidates * (3 * model.dim * COMPARISON_COST[model.comparator] + _SCORE_COST)
+    cost += (3 + candidates / chunk) * model.dim * _ROW_COST / 2
+    if model.one_relation_per_chunk:
+        matrix = max(model.relation_width, model.projection_width)
+        cost += matrix * (3 * (2 + candidates / chunk) + _ROW_COST / chunk)
+    if config.loss.relation_weight:
+        cost += 3 * 2 * len(graph.relations) * model.relation_width + model.dim * _ROW_COST
+    return cost / CORE_RATE
+
+
+def ranking_seconds(model: Model, graph: Graph) -> float:
+    """The time to rank one triple, on both sides, on the nominal core."""
+    return 2 * len(graph.entities) * (model.dim * COMPARISON_COST[model.comparator] + 20) / CORE_RATE
+
+
+class Sizes(NamedTuple):
+    """In bytes."""
+
+    weights: int
+    accumulators: int
+    graph: int  # the triples, the names and what the sampler derives from them
+    step: int  # one worker's buffers
+
+    @property
+    def tables(self) -> int:
+        return self.weights + self.accumulators
+
+
+def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
+    shapes = model.table_shapes(len(graph.entities), len(graph.relations)).values()
+    weights = 4 * sum(rows * width for rows, width in shapes)
+    accumulators = weights if config.train.optimizer == "adagrad" else 4 * sum(rows for rows, _ in shapes)
+    is_ordered = model.one_relation_per_chunk or config.negatives.typed or config.parallel.partition_relations
+    graph_bytes = sum(triples.nbytes for triples in graph.splits.values()) + 8 * is_ordered * len(graph.train)
+    graph_bytes += graph.entities.nbytes + 28 * len(graph.entities)
+    batch, candidates = config.train.batch_size, candidates_per_chunk(config, graph)
+    chunks = batch // config.negatives.chunk
+    floats = (6 * batch + chunks * candidates) * model.dim + batch * candidates
+    floats += chunks * (model.relation_width + model.projection_width)
+    if config.loss.relation_weight:
+        floats += (batch + 2 * len(graph.relations)) * model.relation_width + batch * 2 * len(graph.relations)
+    # Each value has a gradient, and about as much again goes to temporaries.
+    return Sizes(weights, accumulators, graph_bytes, 4 * 4 * floats)

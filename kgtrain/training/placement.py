@@ -1,0 +1,129 @@
+"""Choosing devices, processes and the tables' place from the machine, and refusing a run that cannot fit."""
+
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from kgtrain.config import Config
+from kgtrain.console import byte_size, counted, log
+from kgtrain.data.graph import Graph
+from kgtrain.errors import InputError
+from kgtrain.kernels.devices import CPU, accelerator, check_gpus
+from kgtrain.machine import usable_cores, usable_memory
+from kgtrain.models import Model
+from kgtrain.training import costs
+from kgtrain.training.refusals import is_importable
+
+# Starting a process takes seconds, so each worker should have at least this much to do.
+_SECONDS_PER_WORKER = 10
+# Workers miss each other's latest updates. That is harmless while they hold a small share of an epoch between them.
+_STEPS_PER_WORKER_AND_EPOCH = 16
+SMALLER_TABLES = "Lower model.dim, or use train.optimizer=row_adagrad"
+SMALLER_STEPS = "Lower train.batch_size or negatives.count, or raise negatives.chunk"
+
+
+class Needs(NamedTuple):
+    """Estimates in bytes."""
+
+    memory: int
+    gpu_memory: int  # on each GPU
+    disk: int
+
+
+def check_devices(config: Config) -> None:
+    if isinstance(config.parallel.devices, tuple):
+        check_gpus(config.parallel.devices, "parallel.devices")
+
+
+def worker_device(config: Config, rank: int) -> torch.device:
+    """For resolved settings. Workers take the listed GPUs in turn."""
+    devices = config.parallel.devices
+    return accelerator().device(devices[rank % len(devices)]) if isinstance(devices, tuple) else CPU
+
+
+def place(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple[Config, str]:
+    """The settings with the `parallel` section resolved, and the reason for the choice."""
+    on_gpu = config.parallel.devices != "cpu" and accelerator().count() > 0
+    sizes = costs.sizes(config, model, graph)
+    choices, reason = _on_gpus(config, model, sizes) if on_gpu else _on_cores(config, model, graph, total_steps)
+    processes, cores = choices["workers"] + choices["updaters"], usable_cores()
+    choices["threads"] = min(config.parallel.threads, max(1, (cores - choices["updaters"]) // choices["workers"]))
+    if choices["threads"] < config.parallel.threads:
+        log.warning("parallel.threads is lowered to %d, to fit %s.", choices["threads"], counted(cores, "core"))
+    if processes > cores:
+        log.warning("%d processes share %s, which slows them all.", processes, counted(cores, "core"))
+    return config.updated({f"parallel.{name}": value for name, value in choices.items()}), reason
+
+
+def _on_cores(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple[dict[str, Any], str]:
+    parallel, cores, batch = config.parallel, usable_cores(), config.train.batch_size
+    workers, reason = parallel.workers, "as set"
+    if "workers" not in parallel.model_fields_set:
+        seconds = total_steps * batch * costs.example_seconds(config, model, graph)
+        useful = min(int(seconds / _SECONDS_PER_WORKER), 2 * len(graph.train) // (batch * _STEPS_PER_WORKER_AND_EPOCH))
+        free = (cores - parallel.updaters) // parallel.threads
+        workers = max(1, min(free, useful)) if is_importable(model) else 1
+        reason = f"{counted(cores, 'usable core')}" + (", but too little work for more" if workers < free else "")
+    table = "disk" if parallel.table == "disk" else "host"
+    return {"devices": "cpu", "workers": workers, "updaters": parallel.updaters, "table": table}, reason
+
+
+def _on_gpus(config: Config, model: Model, sizes: costs.Sizes) -> tuple[dict[str, Any], str]:
+    parallel, given = config.parallel, config.parallel.model_fields_set
+    listed = isinstance(parallel.devices, tuple)
+    devices = list(parallel.devices if isinstance(parallel.devices, tuple) else range(accelerator().count()))
+    need, free = _whole_run_on_gpu(sizes), accelerator().free_memory(devices[0])
+    fit = f"{byte_size(need)} of the {byte_size(free)} free on GPU {devices[0]} ({accelerator().name(devices[0])})"
+    alone = (parallel.workers == 1 if "workers" in given else len(devices) == 1 or not listed) and not parallel.updaters
+    if alone and (parallel.table == "device" or (parallel.table == "auto" and need <= free)):
+        return {"devices": devices[:1], "workers": 1, "updaters": 0, "table": "device"}, f"the whole run takes {fit}"
+    workers = parallel.workers if "workers" in given else len(devices) if listed or is_importable(model) else 1
+    can_queue = config.negatives.count != "all" and is_importable(model)
+    updaters = parallel.updaters if "updaters" in given else workers * can_queue
+    table = "host" if parallel.table == "auto" else parallel.table
+    reason = "as set" if parallel.table != "auto" else f"the run would take {fit}" if alone else "processes share it"
+    return {"devices": devices[:workers], "workers": workers, "updaters": updaters, "table": table}, reason
+
+
+def _whole_run_on_gpu(sizes: costs.Sizes) -> int:
+    return sizes.tables + sizes.graph + sizes.step + costs.GPU_RANKING_BYTES
+
+
+def needs(config: Config, model: Model, graph: Graph) -> Needs:
+    """For resolved settings."""
+    parallel, sizes = config.parallel, costs.sizes(config, model, graph)
+    processes = parallel.workers + parallel.updaters
+    memory = sizes.graph + costs.RANKING_BYTES + costs.PROCESS_BYTES * (processes + (processes > 1))
+    memory += sizes.tables * (parallel.table == "host")
+    gpu_memory = 0
+    if not isinstance(parallel.devices, tuple):
+        memory += parallel.workers * sizes.step
+    elif parallel.table == "device":
+        gpu_memory = _whole_run_on_gpu(sizes)
+    else:
+        gpu_memory = -(-parallel.workers // len(parallel.devices)) * sizes.step + costs.GPU_RANKING_BYTES
+    # Two checkpoints, the best model, and its successor while that is written.
+    disk = sizes.graph + (2 + (parallel.table == "disk")) * sizes.tables + sizes.weights * (1 + (config.eval.every > 0))
+    return Needs(memory, gpu_memory, disk)
+
+
+def check_fit(config: Config, model: Model, graph: Graph, out: Path) -> None:
+    """Refuse a run that needs more than the machine has. Files already in `out` are its own, and count as room."""
+    need, sizes, parallel = needs(config, model, graph), costs.sizes(config, model, graph), config.parallel
+    smaller = SMALLER_STEPS if sizes.step > sizes.tables or parallel.table == "disk" else SMALLER_TABLES
+    # The graph and this process are in memory already.
+    free = usable_memory() + sizes.graph + costs.PROCESS_BYTES
+    limits = [("memory", need.memory, free, smaller + ", or set parallel.table=disk" * (smaller == SMALLER_TABLES))]
+    for number in parallel.devices if isinstance(parallel.devices, tuple) else ():
+        options = f"Set parallel.table=host. {smaller}" if parallel.table == "device" else SMALLER_STEPS
+        limits.append((f"memory on GPU {number}", need.gpu_memory, accelerator().free_memory(number), options))
+    existing = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    room = shutil.disk_usage(existing).free + sum(path.stat().st_size for path in out.glob("*/*/*.npy"))
+    limits.append((f"disk space in {existing}", need.disk, room, f"Choose another --out. {SMALLER_TABLES}"))
+    for what, needed, available, options in limits:
+        if needed > available:
+            raise InputError(
+                f"this run needs about {byte_size(needed)} of {what}, and {byte_size(available)} is free. {options}."
+            )

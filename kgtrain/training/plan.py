@@ -1,0 +1,68 @@
+"""From the settings that a user gave, and a graph, to everything that is decided before the first step."""
+
+from dataclasses import dataclass
+
+from kgtrain.config import Config
+from kgtrain.console import log
+from kgtrain.data.graph import Graph
+from kgtrain.kernels.types import Comparator
+from kgtrain.models import Model, model_class
+from kgtrain.training.defaults import with_defaults
+from kgtrain.training.examples import Groups, example_groups, steps_per_epoch
+from kgtrain.training.placement import place
+from kgtrain.training.refusals import Case, refuse_conflicts
+
+
+@dataclass
+class Plan:
+    config: Config  # with nothing left to choose
+    graph: Graph
+    model: Model
+    groups: Groups  # of all examples
+    steps_per_epoch: int
+    total_steps: int
+    placement_reason: str
+
+    @property
+    def table_shapes(self) -> dict[str, tuple[int, int]]:
+        return self.model.table_shapes(len(self.graph.entities), len(self.graph.relations))
+
+
+def make_plan(given: Config, graph: Graph) -> Plan:
+    config = _whole_chunks(with_defaults(given, graph))
+    model = model_class(config.model.name)(config.model)
+    groups = example_groups(graph, config, model)
+    per_epoch = steps_per_epoch(groups, config)
+    total_steps = config.train.steps or max(1, round((config.train.epochs or 1) * per_epoch))
+    config, reason = place(config, model, graph, total_steps)
+    refuse_conflicts(Case(config, model, graph))
+    return Plan(config, graph, model, groups, per_epoch, total_steps, reason)
+
+
+def _whole_chunks(config: Config) -> Config:
+    batch = config.train.batch_size
+    chunk = min(config.negatives.chunk, batch)
+    if batch % chunk:
+        batch += -batch % chunk
+        log.warning("train.batch_size is rounded up to %d, a multiple of negatives.chunk.", batch)
+    return config.updated({"train.batch_size": batch, "negatives.chunk": chunk})
+
+
+def note_ignored_settings(given: Config, plan: Plan) -> None:
+    """Say which of the user's settings have no effect beside the others."""
+    config, model, chosen = plan.config, plan.model, given.flat(given_only=True)
+    draws_none = config.negatives.count == "all" and "with negatives.count=all"
+    no_valid = not len(plan.graph.valid) and "without validation triples"
+    other_model = f"on {model.name}"
+    reasons = {
+        "model.gamma": model.comparator is Comparator.DOT and other_model,
+        "model.relation_dim": not model.projection_width and other_model,
+        "loss.adversarial_temperature": config.loss.name == "softmax" and not config.loss.pairwise and "on softmax",
+        "negatives.degree_fraction": draws_none,
+        "negatives.in_batch": draws_none,
+        "eval.every": no_valid,
+        "train.patience": no_valid or (not config.eval.every and "with eval.every=0"),
+    }
+    for key, reason in reasons.items():
+        if reason and chosen.get(key):
+            log.warning("%s has no effect %s.", key, reason)

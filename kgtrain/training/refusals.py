@@ -1,0 +1,87 @@
+"""Settings that cannot go together. Every other combination works, and automatic settings never choose one of these."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kgtrain.config import Config
+from kgtrain.data.graph import Graph
+from kgtrain.errors import InputError
+from kgtrain.models import Model
+
+
+class Case(NamedTuple):
+    """Resolved settings, with what they apply to."""
+
+    config: Config
+    model: Model
+    graph: Graph
+
+    @property
+    def ranks_all(self) -> bool:
+        return self.config.negatives.count == "all"
+
+    @property
+    def processes(self) -> int:
+        return self.config.parallel.workers + self.config.parallel.updaters
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.config.parallel.devices != "cpu"
+
+
+class Refusal(NamedTuple):
+    applies: Callable[[Case], object]
+    message: str  # may use {model} and {dim}
+
+
+REFUSALS = {
+    "odd width": Refusal(
+        lambda case: case.model.has_halves and case.model.dim % 2,
+        "model.dim={dim} is odd, and a row of {model} is two halves. Choose an even width.",
+    ),
+    "no relation query": Refusal(
+        lambda case: case.config.loss.relation_weight and not case.model.overrides("relation_query"),
+        "{model} has no relation query, so it cannot predict relations. Set loss.relation_weight=0.",
+    ),
+    "all with updaters": Refusal(
+        lambda case: case.ranks_all and case.config.parallel.updaters,
+        "negatives.count=all changes every row in every step, which no queue can carry. "
+        "Set a number of negatives, or parallel.updaters=0.",
+    ),
+    "all on disk": Refusal(
+        lambda case: case.ranks_all and case.config.parallel.table == "disk",
+        "negatives.count=all reads every row in every step, so it cannot use parallel.table=disk. "
+        "Set a number of negatives.",
+    ),
+    "typed without types": Refusal(
+        lambda case: case.config.negatives.typed and case.graph.types is None,
+        "negatives.typed needs entity types. Set data.type_separator or data.types.",
+    ),
+    "shared device table": Refusal(
+        lambda case: case.config.parallel.table == "device" and case.on_gpu and case.processes > 1,
+        "parallel.table=device keeps the rows in one process on one GPU. "
+        "Use parallel.table=host with several parallel.workers or with parallel.updaters.",
+    ),
+    "capture": Refusal(
+        lambda case: (
+            case.config.parallel.cuda_graph
+            and (not case.on_gpu or case.config.parallel.table != "device" or case.model.projection_width)
+        ),
+        "parallel.cuda_graph needs parallel.table=device on a GPU, and a model other than TransR.",
+    ),
+    "model in a script": Refusal(
+        lambda case: case.processes > 1 and not is_importable(case.model),
+        "other processes cannot import the class of {model}. Define it at the top of a module, "
+        "or set parallel.workers=1 and parallel.updaters=0.",
+    ),
+}
+
+
+def is_importable(model: Model) -> bool:
+    return type(model).__module__ != "__main__" and "<locals>" not in type(model).__qualname__
+
+
+def refuse_conflicts(case: Case) -> None:
+    for refusal in REFUSALS.values():
+        if refusal.applies(case):
+            raise InputError(refusal.message.format(model=case.model.name, dim=case.model.dim))
