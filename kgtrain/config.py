@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from kgtrain.errors import InputError, suggestion
 
-DATA_SET_NAMES = ("geo",)
+DATA_SET_NAMES = ("geo", "fb15k-237", "wn18rr", "codex-s", "codex-m", "umls", "kinship")
+DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
 
 def _whole_number(value: Any) -> Any:
@@ -23,8 +25,8 @@ def _whole_number(value: Any) -> Any:
     return value
 
 
-def _paths(value: Any) -> Any:
-    """Accept one path where a list is expected, and `Path` objects."""
+def _texts(value: Any) -> Any:
+    """Accept one value where a list is expected, and `Path` objects."""
     return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
@@ -37,6 +39,27 @@ def _numbers(value: Any) -> Any:
     return value
 
 
+def _words(value: Any) -> Any:
+    """Accept `a,b` and `[a, b]` for a list, and numbers as text."""
+    items = value.strip("[] ").split(",") if isinstance(value, str) else value
+    return [str(item).strip() for item in items] if isinstance(items, list | tuple) else items
+
+
+def _delimiter(text: str) -> str:
+    text = DELIMITER_WORDS.get(text.lower(), text)
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError("one character, or tab, comma, semicolon, pipe or space")
+    return text
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("the name of a text encoding, such as utf-8, utf-16, cp1252 or latin-1") from None
+    return name
+
+
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -46,7 +69,8 @@ Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**63)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | PurePath) else value)]
 Keyword = BeforeValidator(_lower)
 
 
@@ -66,15 +90,45 @@ class Section(BaseModel):
 class DataConfig(Section):
     """Where the triples are and how to read them."""
 
-    path: Annotated[str, BeforeValidator(str)] | None = setting(None, "A folder, one file, or a data set's name.")
-    train: Paths = setting((), "Training files or globs, instead of `data.path`.")
-    valid: Paths = setting((), "Validation files or globs.")
-    test: Paths = setting((), "Test files or globs.")
+    path: Text | None = setting(None, "A folder, one file, or a data set's name.")
+    train: Texts = setting((), "Training files or globs, instead of `data.path`.")
+    valid: Texts = setting((), "Validation files or globs.")
+    test: Texts = setting((), "Test files or globs.")
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = automatic(
+        None, "One character, or `tab`, `comma`, `semicolon`, `pipe` or `space`."
+    )
+    columns: Annotated[tuple[str, ...], BeforeValidator(_words)] = automatic(
+        (), "The head, relation and tail columns, by header name or by position from 1. Or an order such as `htr`."
+    )
+    header: bool | None = automatic(None, "Whether the first row names the columns.")
+    skip: Natural = setting(0, "Lines to skip at the top of each file.")
+    quoting: bool | None = automatic(None, "Whether double quotes enclose fields, as in CSV, or are part of names.")
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = automatic(None, "Such as `latin-1` or `cp1252`.")
+    weight: Text | None = automatic(None, "The column of edge weights, by name or position; `none` for no weights.")
+    duplicates: Annotated[Literal["merge", "keep"], Keyword] = setting(
+        "merge", "What to do with a triple that a split repeats. Merging adds up its weights."
+    )
+    entities: Text | None = automatic(None, "A file that maps ids to entity names, for triples that hold ids.")
+    relations: Text | None = automatic(None, "The same for relations.")
+    ids: bool | None = automatic(None, "Whether the triples hold the maps' ids, or their names.")
+    type_separator: Text | None = setting(None, "An entity's type is the part of its name before this, such as `::`.")
+    types: Text | None = setting(None, "A file with an entity and its type on each line.")
+    split: bool | None = automatic(None, "Hold out valid and test triples. On for a single file; off trains on all.")
+    valid_share: Share = setting(0.05, "Share of the triples held out for validation.")
+    test_share: Share = setting(0.05, "Share held out for testing.")
+    split_relations: Texts = setting((), "Hold out triples of these relations only. The shares are then of those.")
+    split_pairs: bool = setting(False, "Keep all triples between two entities in one split.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.path and (self.train or self.valid or self.test):
             raise ValueError("set data.path, or data.train with data.valid and data.test, but not both")
+        if self.type_separator and self.types:
+            raise ValueError("set data.type_separator or data.types, but not both")
+        if bool(self.entities) != bool(self.relations):
+            raise ValueError("data.entities and data.relations go together: set both")
+        if self.valid_share + self.test_share >= 1:
+            raise ValueError("data.valid_share and data.test_share leave nothing to train on")
         return self
 
 
@@ -187,7 +241,8 @@ class EvalConfig(Section):
     sample: Natural = automatic(
         0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all."
     )
-    final_sample: Natural = automatic(0, "The same for the ranking at the end.")
+    typed: bool = automatic(False, "Rank against the answer's type alone. On where `negatives.typed` is.")
+    final_sample: Natural = automatic(0, "Like `eval.sample`, for the ranking at the end.")
 
 
 # Giving one of these keys drops its rivals from a lower layer, so that an override can replace a file's choice.

@@ -18,7 +18,8 @@ from kgtrain.errors import InputError
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
 _FILE_LISTS = ("data.train", "data.valid", "data.test")
-_PATH_KEYS = ("data.path", *_FILE_LISTS)
+_LISTS = (*_FILE_LISTS, "data.split_relations")
+_PATH_KEYS = ("data.path", *_FILE_LISTS, "data.entities", "data.relations", "data.types")
 
 
 def load_config(
@@ -54,7 +55,7 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             )
         if key in values:
             raise InputError(f"command line: {key} is given twice. Keep one.")
-        if key in _FILE_LISTS and text.startswith("[") and text.endswith("]"):
+        if key in _LISTS and text.startswith("[") and text.endswith("]"):
             values[key] = [item.strip() for item in text[1:-1].split(",") if item.strip()]
         else:
             values[key] = None if text in ("", "null") else text

@@ -47,8 +47,9 @@ def printable(name: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in name)
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns: the first to the left and the others to the right."""
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Aligned columns: the first `left` of them to the left, and the others to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = ([*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])] for row in cells)
+    return "\n".join("  ".join(row).rstrip() for row in aligned)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from kgtrain.errors import InputError
+
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -43,6 +45,19 @@ def atomic(target: Path) -> Iterator[Path]:
         raise OSError(error.errno, os.strerror(error.errno) if error.errno else str(error), str(target)) from error
     finally:
         remove(partial)
+
+
+@contextmanager
+def new_output(target: Path) -> Iterator[Path]:
+    """Like `atomic`, for a path that a user chose. One that holds anything is refused before the work begins."""
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise InputError(f"{target} already exists. Remove it, or choose another --out.")
+    try:
+        target.absolute().parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {error.filename}: {error.strerror}. Choose another --out.") from None
+    with atomic(target.resolve()) as partial:
+        yield partial
 
 
 def write_text(target: Path, text: str) -> None:

@@ -48,14 +48,16 @@ class TrainedModel:
         raw: bool = False,
         ties: str = "mean",
         by: Sequence[str] = (),
-        typed: bool = False,
+        typed: bool | None = None,
         sample: int = 0,
         sample_candidates: int = 0,
     ) -> dict[str, Any]:
         """Rank a split, and give what `kgtrain eval --json` prints."""
         if split not in self._graph.splits:
             raise InputError(f"the split cannot be {split!r}. It should be test, valid or train.")
-        protocol = Protocol(not raw, ties, typed, sample, sample_candidates)
+        protocol = Protocol(
+            not raw, ties, self.config.eval.typed if typed is None else typed, sample, sample_candidates
+        )
         with self._scoring() as scorer:
             return Evaluation(self._graph, self._graph.splits[split], split, protocol).run(scorer, by)
 

@@ -1,6 +1,7 @@
 """`kgtrain train`: plan a run, train it and rank the result."""
 
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from kgtrain.api import resuming
 from kgtrain.api.descriptions import describe_plan
 from kgtrain.config import Config
 from kgtrain.console import log
+from kgtrain.data.inspection import column_warnings
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import DivergedError, RunInterrupted, describe_failure
 from kgtrain.kernels import select_kernels
@@ -83,7 +85,10 @@ def train(
 
 def _plan(config: Config, previous: RunFolder | None) -> Plan:
     if previous is None:
-        return make_plan(config, load_graph(config.data, config.train.seed))
+        graph = load_graph(config.data, config.train.seed)
+        for warning in column_warnings(graph) if not config.data.columns else ():
+            log.warning("%s", warning)
+        return make_plan(config, graph)
     settings = resuming.resumed_settings(config, previous)
     plan = make_plan(settings, resuming.resumed_graph(config, settings, previous))
     resuming.check_length(plan.total_steps, previous)
@@ -98,7 +103,7 @@ def _run(plan: Plan, folder: RunFolder, stop: StopRequest) -> dict[str, Any]:
         if results["status"] == "interrupted":
             raise RunInterrupted(
                 f"stopped by {stop.cause} at step {results['steps']:,} of {plan.total_steps:,}. "
-                f"The checkpoint is saved: continue with --resume --out {folder.path}",
+                f"The checkpoint is saved: continue with --resume --out {shlex.quote(str(folder.path))}",
                 stop.exit_status,
                 results,
             )
@@ -125,7 +130,7 @@ def _train(plan: Plan, folder: RunFolder, stop: StopRequest) -> dict[str, Any]:
             setup = {"setup_seconds": time.perf_counter() - started, "processes": {"main": os.getpid(), **processes}}
             folder.log("start", step=state.step, total_steps=plan.total_steps, **setup)
             loop = Loop(plan, team, tables, folder, _validator(plan, weights_of(tables)), stop, state)
-            is_complete = loop.run()
+            is_complete = loop.run() and not stop.is_signalled
     best = best_models(folder).newest()
     return {
         "run": str(folder.path),
@@ -161,7 +166,9 @@ def _fill(plan: Plan, folder: RunFolder, tables: Mapping[str, TableData]) -> Pro
 def _ranker(plan: Plan, weights: Mapping[str, Tensor], split: str, sample: int) -> Validate:
     """Ranks on the first worker's device, and with every core, since no worker runs meanwhile."""
     device = worker_device(plan.config, 0)
-    evaluation = Evaluation(plan.graph, plan.graph.splits[split], split, Protocol(sample=sample))
+    evaluation = Evaluation(
+        plan.graph, plan.graph.splits[split], split, Protocol(typed=plan.config.eval.typed, sample=sample)
+    )
     scorer = Scorer(plan.model, weights, select_kernels(device, reference=plan.config.train.kernels == "reference"))
 
     def rank(poll: Callable[[], None]) -> dict[str, Any]:

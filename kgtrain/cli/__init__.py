@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from kgtrain import __version__
-from kgtrain.cli import training
+from kgtrain.cli import data, training
 from kgtrain.errors import KgtrainError, RunInterrupted, describe_failure
 
 
@@ -26,7 +26,7 @@ def cli() -> None:
     show_notes()
 
 
-for command in training.COMMANDS:
+for command in (*training.COMMANDS, *data.COMMANDS):
     cli.add_command(command)
 
 

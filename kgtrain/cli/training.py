@@ -43,7 +43,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 @click.option("--raw", is_flag=True, help="Let other true answers compete, instead of filtering them out.")
 @click.option("--ties", type=click.Choice(["mean", "pessimistic", "optimistic"]), default="mean", show_default=True)
 @click.option("--by", type=click.Choice(["relation", "side"]), multiple=True, help="Add metrics for each of these.")
-@click.option("--typed", is_flag=True, help="Rank against the entities of the answer's type alone.")
+@click.option("--typed/--untyped", default=None, help="Rank within the answer's type.  [default: as the run did]")
 @click.option("--sample", type=click.IntRange(0), default=0, metavar="N", help="Rank a fixed sample of N triples.")
 @click.option("--sample-candidates", type=click.IntRange(0), default=0, metavar="N", help="Rank against N entities.")
 @options.device

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -43,6 +43,11 @@ class EntityTypes(NamedTuple):
     names: list[str]
     ids: np.ndarray  # (entities,) int32, into `names`
 
+    @classmethod
+    def of(cls, type_of_each: pa.Array) -> "EntityTypes":
+        encoded = type_of_each.dictionary_encode()
+        return cls(encoded.dictionary.to_pylist(), encoded.indices.to_numpy().copy())
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -59,6 +64,11 @@ class Graph:
     @property
     def splits(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in SPLITS}
+
+    def names_of(self, triples: np.ndarray) -> list[pa.LargeStringArray]:
+        """The head, relation and tail names of (n, 3) triples."""
+        tables = self.entities, self.relations, self.entities
+        return [names.take(ids) for names, ids in zip(tables, triples.T, strict=True)]
 
     def with_train(self, train: np.ndarray) -> "Graph":
         """The same graph, with its training triples at another address. What is cached stays valid."""
@@ -83,8 +93,8 @@ class Graph:
     @cached_property
     def digests(self) -> dict[str, str]:
         """A SHA-256 of each part. It follows the content, and not the files' names or dialect."""
-        parts: dict[str, list[np.ndarray]] = {name: [triples] for name, triples in self.splits.items()}
-        parts["entities"], parts["relations"] = _name_bytes(self.entities), _name_bytes(self.relations)
+        parts: dict[str, Sequence[np.ndarray]] = {name: [triples] for name, triples in self.splits.items()}
+        parts["entities"], parts["relations"] = offsets_and_text(self.entities), offsets_and_text(self.relations)
         parts["weights"] = [] if self.weights is None else [self.weights]
         parts["types"] = [] if self.types is None else [self.types.ids]
         digests = {name: hashlib.sha256() for name in parts}
@@ -94,8 +104,8 @@ class Graph:
         return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
-def _name_bytes(names: pa.LargeStringArray) -> list[np.ndarray]:
-    """The lengths of the names and their joined UTF-8 text."""
+def offsets_and_text(names: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:
+    """(n + 1,) offsets from 0 into the names' joined UTF-8 bytes, and those."""
     _, offset_buffer, text = names.buffers()
     offsets = np.frombuffer(offset_buffer, np.int64)[names.offset : names.offset + len(names) + 1]
-    return [np.diff(offsets), np.frombuffer(text, np.uint8)[offsets[0] : offsets[-1]]]
+    return offsets - offsets[0], np.frombuffer(text, np.uint8)[offsets[0] : offsets[-1]]

@@ -109,10 +109,7 @@ class RunFolder:
         """With its triples mapped from disk."""
         folder = self.path / GRAPH
         entities, relations = (_read_table(folder / f"{name}.parquet") for name in ("entities", "relations"))
-        types = None
-        if "type" in entities.column_names:
-            encoded = entities["type"].combine_chunks().dictionary_encode()
-            types = EntityTypes(encoded.dictionary.to_pylist(), encoded.indices.to_numpy().copy())
+        types = EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None
         graph = Graph(
             entities["name"].cast(pa.large_string()).combine_chunks(),
             relations["name"].cast(pa.large_string()).combine_chunks(),

@@ -54,8 +54,8 @@ REFUSALS = {
         "Set a number of negatives.",
     ),
     "typed without types": Refusal(
-        lambda case: case.config.negatives.typed and case.graph.types is None,
-        "negatives.typed needs entity types. Set data.type_separator or data.types.",
+        lambda case: (case.config.negatives.typed or case.config.eval.typed) and case.graph.types is None,
+        "negatives.typed and eval.typed need entity types. Set data.type_separator or data.types.",
     ),
     "shared device table": Refusal(
         lambda case: case.config.parallel.table == "device" and case.on_gpu and case.processes > 1,

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32, ndarray
 
-from kgtrain.kernels.cpu.jit import helper, kernel
+from kgtrain.jit import helper, kernel
 from kgtrain.kernels.types import TINY_SQUARE, Comparator
 
 _DOT, _L1, _L2 = Comparator.DOT.value, Comparator.L1.value, Comparator.L2.value

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import float32, int32, ndarray
 
-from kgtrain.kernels.cpu.jit import helper, kernel
+from kgtrain.jit import helper, kernel
 from kgtrain.kernels.types import MASKED
 
 _MASKED = float32(MASKED)

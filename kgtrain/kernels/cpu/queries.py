@@ -2,7 +2,7 @@
 
 from numpy import float32, ndarray
 
-from kgtrain.kernels.cpu.jit import helper, kernel
+from kgtrain.jit import helper, kernel
 from kgtrain.kernels.types import QueryForm
 
 

@@ -1,15 +1,9 @@
 """numba kernels on table rows: gather, merge, Adagrad, dropout and penalties."""
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy import float32, ndarray, uint32
 
-from kgtrain.kernels.cpu.jit import helper, kernel
+from kgtrain.jit import helper, kernel, prefetch
 from kgtrain.kernels.hashing import WORD, WORD_MULTIPLIER
 from kgtrain.kernels.types import ADAGRAD_EPSILON
 
@@ -18,23 +12,12 @@ _ROWS_AHEAD = 4
 _FLOATS_PER_LINE = 16
 
 
-@intrinsic
-def _prefetch(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, pointer = ir.IntType(32), cgutils.voidptr_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
-
-    return types.void(types.uintp), generate
-
-
 @helper
 def _prefetch_row(table: ndarray, ids: ndarray, position: int) -> None:
     if position + _ROWS_AHEAD < len(ids) and ids[position + _ROWS_AHEAD] >= 0:
         address = table[ids[position + _ROWS_AHEAD]].ctypes.data
         for offset in range(0, min(table.shape[1], 8 * _FLOATS_PER_LINE), _FLOATS_PER_LINE):
-            _prefetch(address + np.uintp(4 * offset))
+            prefetch(address + np.uintp(4 * offset))
 
 
 @helper

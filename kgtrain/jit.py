@@ -1,12 +1,16 @@
 """How the numba kernels are compiled.
 
-numba's cache misses edits to a callee in another file, so each kernel module holds all that its kernels call.
+numba's cache misses edits to a callee in another file, so each kernel module holds its own helpers.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 # Everything that lets a loop vectorise, except the assumption that no NaN or infinity occurs.
 _SAFE_FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
@@ -24,3 +28,16 @@ def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """A part of a kernel, always inlined so that the loop around it can vectorise."""
     return kernel(function, forceinline=True)
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Start loading the cache line at an address, which need not be valid."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word, pointer = ir.IntType(32), cgutils.voidptr_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.uintp), generate

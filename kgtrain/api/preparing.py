@@ -1,0 +1,57 @@
+"""`kgtrain inspect` and `kgtrain split`, which need no model and so no torch."""
+
+from pathlib import Path
+from typing import Any
+
+from kgtrain.config import DataConfig
+from kgtrain.console import counted, printable, table
+from kgtrain.data.inspection import inspect_graph
+from kgtrain.data.loading import load_graph, read_graph
+from kgtrain.data.writing import write_splits
+from kgtrain.files import new_output
+
+
+def inspect(config: DataConfig) -> dict[str, Any]:
+    return inspect_graph(read_graph(config))
+
+
+def split(config: DataConfig, seed: int, out: Path) -> dict[str, Any]:
+    """The same split as `train` makes with this seed."""
+    with new_output(out) as folder:
+        graph = load_graph(config.model_copy(update={"split": True}), seed)
+        folder.mkdir()
+        write_splits(graph, folder)
+    return {"out": str(out), **{name: len(triples) for name, triples in graph.splits.items()}}
+
+
+def describe_split(result: dict[str, Any]) -> str:
+    return "{out}: {train:,} train, {valid:,} valid and {test:,} test triples".format_map(result)
+
+
+def _listing(counts: dict[str, Any]) -> str:
+    return ", ".join(f"{printable(name)} {round(count, 2):,}" for name, count in counts.items())
+
+
+def describe_inspection(result: dict[str, Any]) -> str:
+    lines = []
+    for file in result["files"]:
+        how = [str(file[key]) for key in ("format", "compression", "encoding", "delimiter") if file.get(key)]
+        lines.append(f"{file['split']}: {file['path']}: {counted(file['triples'], 'row')} ({', '.join(how)})")
+    lines += ["", table([["head", "relation", "tail"], *result["sample"]], left=3), ""]
+    facts = {
+        "triples": f"{result['triples']:,} ({_listing(result['splits'])})",
+        "entities": f"{result['entities']:,}, of which {result['unseen_entities']:,} are unseen in training",
+        "relations": f"{result['relations']:,}, of which {result['unseen_relations']:,} are unseen in training",
+        "duplicates": f"{result['duplicates']:,}",
+        "self-loops": f"{result['self_loops']:,}",
+        **{
+            key.replace("_", " "): _listing(result[key])
+            for key in ("degrees", "top_entities", "top_relations", "weights", "types")
+            if result[key]
+        },
+    }
+    for split, leaks in result["leaks"].items():
+        facts[f"{split} in train"] = (
+            "{copies:,} copies, {reverses:,} reverses, {reversed_pairs:,} reversed under any relation".format_map(leaks)
+        )
+    return "\n".join([*lines, table(list(facts.items()), left=2), *(f"warning: {text}" for text in result["warnings"])])

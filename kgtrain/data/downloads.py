@@ -1,0 +1,143 @@
+"""Named data sets: the sample that ships with kgtrain, and public benchmarks, fetched once into the user's cache."""
+
+import hashlib
+import http.client
+import os
+import shutil
+import tarfile
+import time
+import urllib.request
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from kgtrain.console import log, progress
+from kgtrain.data.graph import SPLITS
+from kgtrain.errors import InputError
+from kgtrain.files import atomic
+
+_ATTEMPTS = 3
+_TIMEOUT_SECONDS = 30
+_MAX_BYTES = 2**28  # Far above any file listed here, so that a wrong server cannot fill the disk.
+
+
+class Download(NamedTuple):
+    file: str  # its name in the cache and on a mirror
+    url: str
+    sha256: str
+
+
+def _conve(name: str, sha256: str) -> list[Download]:
+    return [Download(f"{name}.tar.gz", f"https://github.com/TimDettmers/ConvE/raw/master/{name}.tar.gz", sha256)]
+
+
+def _codex(name: str, *checksums: str) -> list[Download]:
+    folder = f"https://raw.githubusercontent.com/tsafavi/codex/master/data/triples/{name}"
+    pairs = zip(SPLITS, checksums, strict=True)
+    return [Download(f"{name}/{split}.txt", f"{folder}/{split}.txt", sha256) for split, sha256 in pairs]
+
+
+DOWNLOADS = {
+    "fb15k-237": _conve("FB15k-237", "311df7930f842a02979eaa7a802484a6afe62303c07f915f1e6edbc30cbe05e8"),
+    "wn18rr": _conve("WN18RR", "1eb9152f804c140d163462c0d49f65e5a0b30ab5fbb375c5e3353c11a6249060"),
+    "umls": _conve("umls", "26223aa91f0ec8db2324e0f489b9a4425e04d1d0df72ce5cfd62af4b91aee6fd"),
+    "kinship": _conve("kinship", "a3cb9ca67213eb38133aebc12901195e283d844ebd59f1a6cbf2d4fa12ced4e6"),
+    "codex-s": _codex(
+        "codex-s",
+        "64f93b7f314f3936a6f65739721429db3f6a7c8f5a1e1104ec3bb544f7434f59",
+        "3831c0e57daef03c3a18cdd1a72e370b496f696c5218883d35c7d2ab8a6a772c",
+        "27127fcb34688c4778e88a39ef3c9b540807da846021e9d9685660ac1838aca1",
+    ),
+    "codex-m": _codex(
+        "codex-m",
+        "d99c3437ab51690391a26d96976adf6e5494dba7ef6902e77000551bfa566556",
+        "11c323096367354940846b9ed940c5dabddc1d20a70474222babe7e7fd28b28d",
+        "0575ce05e4ce915e395bb4f708e8df9547989dd4c8c71407cbfd78c19daffcf7",
+    ),
+}
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("KGTRAIN_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kgtrain"
+
+
+def data_set_folder(name: str) -> Path:
+    if name == "geo":
+        installed = Path(__file__).parent / "geo"
+        return installed if installed.is_dir() else Path(__file__).parents[2] / "data" / "geo"
+    folder = cache_folder() / name
+    if not folder.is_dir():
+        try:
+            files = [_fetch(download) for download in DOWNLOADS[name]]
+            with atomic(folder) as partial:
+                partial.mkdir()
+                for file in files:
+                    _unpack(file, partial)
+        except OSError as error:
+            if not folder.is_dir():  # Otherwise another process got there first.
+                raise InputError(f"cannot write {error.filename}: {error.strerror}. Set KGTRAIN_CACHE.") from None
+    return folder
+
+
+def _is_sound(path: Path, download: Download) -> bool:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest() == download.sha256
+
+
+class _FetchError(Exception):
+    pass
+
+
+def _fetch(download: Download) -> Path:
+    target = cache_folder() / "downloads" / download.file
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.exists() and _is_sound(target, download):
+        return target
+    mirror = os.environ.get("KGTRAIN_MIRROR")
+    url = f"{mirror.rstrip('/')}/{download.file}" if mirror else download.url
+    log.info("Downloading %s", url)
+    for attempt in range(_ATTEMPTS):
+        time.sleep(attempt / 2)
+        try:
+            with atomic(target) as partial:
+                _copy(url, partial)
+                if not _is_sound(partial, download):
+                    raise _FetchError("its checksum is wrong")
+        except _FetchError as error:
+            problem = error
+        else:
+            return target
+    misplaced = " The file that is there now has another checksum." * target.exists()
+    raise InputError(
+        f"cannot download {url} in {_ATTEMPTS} attempts: {problem}. Fetch {download.url} elsewhere "
+        f"(SHA-256 {download.sha256}) and put it at {target}.{misplaced}"
+    )
+
+
+def _copy(url: str, target: Path) -> None:
+    with target.open("wb") as stream:
+        try:
+            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+                with progress("downloading", int(response.headers.get("Content-Length", 0)) or None, "B") as bar:
+                    while (chunk := response.read(2**16)) and stream.tell() < _MAX_BYTES:
+                        bar.update(stream.write(chunk))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise _FetchError(getattr(error, "reason", error)) from None
+
+
+def _unpack(file: Path, folder: Path) -> None:
+    """Only the three splits, under names of our own, so that no path in an archive is ever followed."""
+    if not file.name.endswith(".tar.gz"):
+        shutil.copyfile(file, folder / file.name)
+        return
+    with tarfile.open(file) as archive:
+        for member in archive:
+            name = PurePosixPath(member.name).name
+            if (
+                member.isfile()
+                and name in {f"{split}.txt" for split in SPLITS}
+                and (source := archive.extractfile(member))
+            ):
+                with (folder / name).open("wb") as stream:
+                    shutil.copyfileobj(source, stream)

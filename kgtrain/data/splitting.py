@@ -1,0 +1,107 @@
+"""Holding out validation and test triples, so that each of their entities and relations stays in training.
+
+The unit that moves is a triple, or all the triples between two entities. A *cover* is a set of units that stays in
+training and touches every entity and relation.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kgtrain.config import DataConfig
+from kgtrain.console import log
+from kgtrain.data.duplicates import first_equal
+from kgtrain.data.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, Graph
+from kgtrain.data.names import find_ids
+from kgtrain.data.rows import names_array
+from kgtrain.errors import InputError, suggestion
+
+_TRAIN, _VALID, _TEST = range(3)
+
+
+def split_graph(graph: Graph, config: DataConfig, seed: int) -> Graph:
+    triples, is_target = graph.train, _targets(graph, config)
+    # Each triple's unit is named by its first triple.
+    units = first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1) if config.split_pairs else triples)
+    sizes = np.zeros(len(triples), np.int32)  # of each unit, in target triples
+    np.add.at(sizes, units[is_target], np.int32(1))
+    targets = int(is_target.sum())
+    wanted_valid, wanted_test = round(config.valid_share * targets), round(config.test_share * targets)
+    wanted = wanted_valid + wanted_test
+
+    order = np.arange(len(triples), dtype=units.dtype)
+    np.random.default_rng(seed).shuffle(order)
+    is_free = _outside_cover(graph, units, sizes > 0, order)
+    if sizes[is_free].sum() < wanted:
+        is_free = _outside_least_cover(graph, units, sizes, order)
+    # The cover favours the end of the order, so its start is a fair sample.
+    chosen = order[is_free[order]][:wanted]
+    totals = sizes[chosen].cumsum() - sizes[chosen]
+    chosen, totals = chosen[totals < wanted], totals[totals < wanted]
+    held_out = int(sizes[chosen].sum())
+    if held_out < wanted:
+        log.warning(
+            "%s of %s triples (%.1f%%) are held out, not the %s asked for: that is the largest share found possible "
+            "with every entity and relation still in training.",
+            *(f"{held_out:,}", f"{targets:,}", 100 * held_out / targets, f"{wanted:,}"),
+        )
+    places = np.full(len(triples), _TRAIN, np.int8)
+    places[chosen] = np.where(totals < round(held_out * wanted_valid / max(1, wanted)), _VALID, _TEST)
+    places = places[units]
+    train, valid, test = (triples.compress(places == place, axis=0) for place in (_TRAIN, _VALID, _TEST))
+    weights = None if graph.weights is None else graph.weights[places == _TRAIN]
+    return replace(graph, train=train, valid=valid, test=test, weights=weights)
+
+
+def _targets(graph: Graph, config: DataConfig) -> np.ndarray:
+    """(n,) whether each triple is of a relation to hold out."""
+    ids = find_ids(names_array(config.split_relations), graph.relations)
+    if (ids < 0).any():
+        name = config.split_relations[int(np.argmin(ids))]
+        raise InputError(f"there is no relation {name!r} to hold out.{suggestion(name, graph.relations.to_pylist())}")
+    return np.isin(graph.train[:, RELATION], ids) if len(ids) else np.ones(len(graph.train), bool)
+
+
+def _representatives(graph: Graph, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each entity and for each relation, a triple of its own from late in `positions`, or -1."""
+    of_entity, of_relation = np.full(len(graph.entities), -1), np.full(len(graph.relations), -1)
+    for start in range(0, len(positions), TRIPLES_PER_PIECE):
+        piece = positions[start : start + TRIPLES_PER_PIECE]
+        triples = graph.train.take(piece, axis=0)
+        of_entity[triples[:, [HEAD, TAIL]].ravel()] = piece.repeat(2)
+        of_relation[triples[:, RELATION]] = piece
+    return of_entity, of_relation
+
+
+def _outside_cover(graph: Graph, units: np.ndarray, is_movable: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """(n,) the movable units that a random cover leaves free. Triples that stay anyway cover first."""
+    stay = np.flatnonzero(~is_movable[units])
+    kept = np.concatenate(_representatives(graph, np.concatenate([order, stay]) if len(stay) else order))
+    is_free = is_movable.copy()
+    is_free[units[kept[kept >= 0]]] = False
+    return is_free
+
+
+def _outside_least_cover(graph: Graph, units: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Like `_outside_cover`, with the fewest units that touch every entity, and one more for each relation left out."""
+    from kgtrain.data.matching import maximum_matching
+
+    triples, is_free = graph.train, sizes > 0
+    order = order[np.argsort(-sizes[units[order]], kind="stable")]  # The smallest units cover first.
+    # A relation's only triple must stay, and so covers its entities for nothing.
+    is_free[units[graph.relation_counts[triples[:, RELATION]] == 1]] = False
+
+    def uncovered() -> tuple[np.ndarray, np.ndarray]:
+        entities, relations = _representatives(graph, np.flatnonzero(~is_free[units]))
+        return entities < 0, relations < 0
+
+    heads, tails, is_bare = triples[order, HEAD], triples[order, TAIL], uncovered()[0]
+    between = np.flatnonzero(is_bare[heads] & is_bare[tails] & (heads != tails))
+    mates = maximum_matching(np.stack([heads[between], tails[between]], axis=1), len(graph.entities))
+    matched = between[mates[heads[between]] == tails[between]]
+    of_pair = np.full(len(graph.entities), -1)
+    of_pair[np.minimum(heads[matched], tails[matched])] = order[matched]
+    is_free[units[of_pair[of_pair >= 0]]] = False
+    for kind, representatives in enumerate(_representatives(graph, order)):
+        is_free[units[representatives[uncovered()[kind] & (representatives >= 0)]]] = False
+    return is_free
