@@ -1,0 +1,41 @@
+"""A worker on a small graph, for tests that look inside one step."""
+
+import torch
+from support import settings
+
+import kgtrain
+from kgtrain.data.loading import load_graph
+from kgtrain.tables.store import LocalStore, TableData
+from kgtrain.training.examples import training_set
+from kgtrain.training.plan import make_plan
+from kgtrain.training.sampler import Batch, Sampler
+from kgtrain.training.worker import Worker
+
+_BASE = ["model.dim=10", "train.batch_size=15", "negatives.chunk=5", "negatives.count=7", "penalty.weight=0.05"]
+_BASE += ["model.gamma=2", "model.phase_scale=1.5", "train.optimizer=row_adagrad", "loss.relation_weight=0"]
+_BASE += ["model.dropout=0", "model.reciprocal=true", "loss.name=softmax", "loss.adversarial_temperature=0"]
+
+
+def make_sampler(data, *overrides):
+    config = kgtrain.load_config(None, settings(*_BASE, *overrides), data)
+    plan = make_plan(config, load_graph(config.data, 0))
+    return Sampler(training_set(plan.graph, plan.config), plan.groups, plan.config, plan.model), plan
+
+
+def make_worker(data, kernels, *overrides):
+    """Accumulators start above zero, so that rounding cannot flip the direction of a first step."""
+    sampler, plan = make_sampler(data, *overrides)
+    generator, tables = torch.Generator().manual_seed(0), {}
+    for name, (rows, width) in plan.table_shapes.items():
+        weights = torch.randn(rows, width, generator=generator) * 0.4
+        accumulators = torch.full((rows, width if plan.is_per_coordinate(name) else 1), 1e-4)
+        tables[name] = TableData(weights.to(kernels.device), accumulators.to(kernels.device))
+    stores = {name: LocalStore(table, kernels) for name, table in tables.items()}
+    return Worker(plan.config, plan.model, sampler, stores, kernels, plan.total_steps), tables
+
+
+def step_once(worker, lr):
+    batch = next(worker.sampler.batches(range(1)))
+    moved = Batch(*(part.to(worker.device) for part in batch.tensors), batch.neighbourhood)
+    loss = worker.step(moved, moved, lr)
+    return (loss if worker.device.type == "meta" else float(loss)), batch

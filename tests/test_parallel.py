@@ -1,0 +1,168 @@
+"""Workers and updaters as real processes."""
+
+import json
+import os
+import re
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same_model, events, finish, is_alive, saved, settings, start, train, wait_for
+
+import kgtrain
+from kgtrain.data.graph import Graph
+from kgtrain.data.rows import names_array
+from kgtrain.kernels import select_kernels
+from kgtrain.kernels.types import MergedGradients
+from kgtrain.parallel.memory import SharedMemory
+from kgtrain.parallel.partition import CROSS, partition_relations
+from kgtrain.parallel.queue import GradientQueue, PeerLostError, RowFormat, make_ring, receive
+
+
+def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
+    workers, updaters, kernels = 2, 3, select_kernels(torch.device("cpu"))
+    sent, received = torch.zeros(workers, 50, 4), torch.zeros(updaters, 50, 4)
+
+    def update(number):
+        with suppress(PeerLostError):
+            for _, gradients, lr in receive([ring[number][1] for ring in rings], lambda: None):
+                received[number].index_add_(0, gradients.ids, gradients.sums * lr)
+
+    def work(rank):
+        queue = GradientQueue([ring[0] for ring in rings[rank]], 2, kernels, lambda: None)
+        random = torch.Generator().manual_seed(rank)
+        for step in range(100):
+            ids = torch.randperm(51, generator=random)[:30] - 1
+            sums = torch.randint(1, 9, (30, 4), generator=random).float()
+            queue.send(0, MergedGradients(ids, sums, sums[:, :1].clone()), float(step))
+            sent[rank].index_add_(0, ids[ids >= 0], sums[ids >= 0] * step)
+        queue.drain()
+
+    with SharedMemory() as memory:
+        formats = [RowFormat(4, 1, 30)]
+        rings = [[make_ring(memory, formats, updaters, 2, 100) for _ in range(updaters)] for _ in range(workers)]
+        threads = [threading.Thread(target=work, args=[rank]) for rank in range(workers)]
+        threads += [threading.Thread(target=update, args=[number], daemon=True) for number in range(updaters)]
+        for thread in threads:
+            thread.start()
+        for thread in threads[:workers]:
+            thread.join()
+        for number in range(updaters):
+            assert torch.equal(received[number], sent.sum(0) * (torch.arange(50) % updaters == number)[:, None])
+        for ring in rings[0]:
+            os.close(ring[0].outgoing)
+
+
+def test_a_worker_that_waits_for_each_update_matches_training_in_place(small_data):
+    train(small_data, "in place", "model.name=transr")
+    train(small_data, "queued", "model.name=transr", "parallel.updaters=2", "parallel.queue_depth=0")
+    assert_same_model("in place", "queued", "checkpoints")
+
+
+def test_one_worker_with_partitions_writes_back_every_row_and_accumulator(small_data):
+    train(small_data, "plain", "model.name=transr")
+    train(small_data, "partitioned", "model.name=transr", "parallel.partition_relations=true")
+    assert_same_model("plain", "partitioned", "checkpoints")
+
+
+def test_workers_share_the_work_and_their_number_may_change(small_data):
+    length = "train.steps=340", "model.dim=32"
+    with pytest.raises(kgtrain.RunInterrupted):
+        train(small_data, "run", *length, "parallel.workers=2", "train.time_limit_seconds=1e-9")
+    crew = "parallel.workers=2", "parallel.updaters=1", "parallel.queue_depth=2", "parallel.sync_interval=2"
+    result = train(small_data, "run", *length, *crew, resume=True)
+    assert result["examples"] == 10 * 2 * 1080
+    assert result["test"]["mrr"] > 0.9
+    for worker in events("run", "progress")[-1]["workers"]:
+        assert worker["examples_per_second"] > 0
+        assert worker["blocked_seconds"] >= 0
+        assert 0 <= worker["staleness"] <= 2
+
+
+def test_partitions_with_relation_prediction_train_every_relation(small_data):
+    crew = "parallel.workers=2", "parallel.partition_relations=true", "loss.relation_weight=0.2"
+    assert train(small_data, "run", "train.steps=340", "model.dim=32", *crew)["test"]["mrr"] > 0.9
+    assert saved("run", "checkpoints")["relation.accumulators"].all()
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 8])
+@pytest.mark.parametrize("counts", [[100], [10] * 30, [500, 40, 30, *[5] * 40], [3, 4], [1]], ids=str)
+def test_partitions_are_balanced_and_an_owned_relation_has_one_worker(counts, workers):
+    triples = np.zeros((sum(counts), 3), np.int32)
+    triples[:, 1] = np.repeat(np.arange(len(counts)), counts)
+    graph = Graph(names_array(["e"]), names_array([str(r) for r in range(len(counts))]), triples)
+    owners, shares = partition_relations(graph, workers, 0)
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+    assert set(np.concatenate(shares)) == set(range(len(triples)))
+    assert sum(map(len, shares)) == max(len(triples), workers)
+    for rank, share in enumerate(shares):
+        assert set(owners[triples[share, 1]]) <= {rank, CROSS}
+
+
+@pytest.fixture
+def crew(small_data):
+    """A long run with a worker and an updater, and its process ids by name."""
+    overrides = "train.steps=1e8", "parallel.workers=1", "parallel.updaters=1", "parallel.stall_seconds=3"
+    process = start("train", "--data", small_data, *settings(*overrides), "--out", "run")
+    pids = wait_for(lambda: events("run", "start"), process)[0]["processes"]
+    yield process, pids
+    try:
+        wait_for(lambda: not any(map(is_alive, pids.values())), seconds=10)
+        assert json.loads(Path("run/run.json").read_text())["status"] != "finished"
+    finally:
+        for pid in filter(is_alive, pids.values()):
+            os.kill(pid, signal.SIGKILL)
+
+
+def fill_the_queue(pids):
+    os.kill(pids["updater 0"], signal.SIGSTOP)
+    time.sleep(0.3)
+
+
+@pytest.mark.parametrize(("victim", "is_full"), [("worker 0", False), ("worker 0", True), ("updater 0", True)])
+def test_a_killed_child_ends_the_run_by_name(crew, victim, is_full):
+    process, pids = crew
+    if is_full:
+        fill_the_queue(pids)
+    os.kill(pids[victim], signal.SIGKILL)
+    assert f"{victim} (process {pids[victim]}) was killed by SIGKILL" in finish(process, 1, seconds=10).err
+
+
+def test_a_stalled_updater_is_named_and_not_the_worker_that_it_blocks(crew):
+    process, pids = crew
+    fill_the_queue(pids)
+    assert f"updater 0 (process {pids['updater 0']}) stalled" in finish(process, 1, seconds=15).err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_drains_a_full_queue_and_saves(crew, number):
+    process, pids = crew
+    fill_the_queue(pids)
+    for pid in pids.values():
+        os.kill(pid, number)
+    os.kill(pids["updater 0"], signal.SIGCONT)
+    assert "The checkpoint is saved" in finish(process, 128 + number).err
+    assert saved("run", "checkpoints")["entity.accumulators"].any()
+
+
+def test_no_port_or_named_memory_is_used_and_a_killed_parent_leaves_no_process(crew):
+    process, pids = crew
+    listings = "".join(path.read_text() for path in Path("/proc/net").glob("[tu][cd]p*") if path.is_file()).split()
+    for pid in pids.values():
+        assert not re.search("/dev/shm/(?!sem)", Path(f"/proc/{pid}/maps").read_text())
+        links = [str(path.readlink()) for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists()]
+        assert not any(link[8:-1] in listings for link in links if link.startswith("socket:"))
+    process.kill()
+    finish(process, -signal.SIGKILL, seconds=10)
+
+
+def test_a_worker_that_raises_is_named_with_the_cause(small_data):
+    import faulty_model  # noqa: F401 - registers the model
+
+    with pytest.raises(kgtrain.RunError, match=r"(?s)worker \d .* failed.*a planted fault"):
+        train(small_data, "run", "model.name=faulty", "parallel.workers=2")

@@ -1,0 +1,60 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from steps import make_sampler
+from support import planted_triples, write_splits, write_tsv
+
+
+def examples_of(sampler, steps):
+    """(head, relation, tail, side) of each example that is not padding."""
+    for batch in sampler.batches(steps):
+        anchors, answers = batch.entity_ids[: 2 * batch.present.numel()].view(2, -1).tolist()
+        parts = anchors, batch.relation_ids.tolist(), answers, batch.present.flatten().tolist()
+        for anchor, row, answer, is_present in zip(*parts, strict=True):
+            if is_present:
+                yield (answer, row // 2, anchor, 1) if row % 2 else (anchor, row // 2, answer, 0)
+
+
+@pytest.mark.parametrize("overrides", [[], ["model.name=transr"], ["data.type_separator=::"], ["train.batch_size=35"]])
+def test_an_epoch_is_each_training_triple_once_on_each_side(small_data, overrides):
+    sampler, plan = make_sampler(small_data, *overrides)
+    steps = plan.steps_per_epoch
+    first, second = (list(examples_of(sampler, range(start, start + steps))) for start in (0, steps))
+    expected = Counter((*triple, side) for triple in plan.graph.train.tolist() for side in (0, 1))
+    assert Counter(first) == Counter(second) == expected
+    assert first != second
+
+
+def test_a_batch_depends_on_its_step_alone(small_data):
+    sampler, _ = make_sampler(small_data)
+    torch.testing.assert_close(list(sampler.batches(range(30)))[17], next(sampler.batches(range(17, 90, 5))))
+
+
+@pytest.mark.parametrize(("fraction", "in_batch"), [(0, False), (0.5, False), (1, False), (0, True)])
+def test_negatives_are_drawn_as_often_as_the_correction_says(tmp_path, fraction, in_batch):
+    write_tsv(tmp_path / "train.tsv", [(f"e{i % 3}", "r", f"e{i}") for i in range(3, 18)])
+    sampler, _ = make_sampler(
+        tmp_path, "negatives.count=8", f"negatives.degree_fraction={fraction}", f"negatives.in_batch={in_batch}"
+    )
+    batches = list(sampler.batches(range(2000)))
+    ids, log_draws = (torch.cat([getattr(b, name) for b in batches]) for name in ("candidate_ids", "log_draws"))
+    stated = torch.zeros(18).index_put_((ids.flatten(),), log_draws.flatten().exp())
+    np.testing.assert_allclose(ids.flatten().bincount() / len(ids), stated, rtol=0.12)
+
+
+def test_an_entity_outside_training_is_never_a_negative(tmp_path):
+    folder = write_splits(tmp_path, [("stranger", "r0", "g0::0"), *planted_triples()])
+    for count in (50, "all"):
+        sampler, plan = make_sampler(folder, f"negatives.count={count}")
+        stranger = plan.graph.entities.to_pylist().index("stranger")
+        assert all(stranger not in batch.entity_ids for batch in sampler.batches(range(50)))
+
+
+def test_typed_negatives_have_the_type_of_the_answer(small_data):
+    sampler, plan = make_sampler(small_data, "data.type_separator=::")
+    names = plan.graph.entities.to_pylist()
+    for batch in sampler.batches(range(40)):
+        for answers, candidates in zip(batch.entity_ids[15:30].view(3, 5), batch.candidate_ids, strict=True):
+            assert len({names[entity].partition("::")[0] for entity in (*answers, *candidates)}) == 1

@@ -1,0 +1,64 @@
+import itertools
+import random
+from pathlib import Path
+
+import pytest
+from support import planted_triples, read_tsv, train, write_tsv
+
+from kgtrain import load_config
+from kgtrain.data.loading import load_graph
+from kgtrain.runs.folder import RunFolder
+
+
+def names_in(triples):
+    return {(column == 1, name) for triple in triples for column, name in enumerate(triple)}
+
+
+def named_splits(graph):
+    return [list(zip(*(n.to_pylist() for n in graph.names_of(part)), strict=True)) for part in graph.splits.values()]
+
+
+def split(cli, triples, *options, out="out"):
+    finished = cli("split", write_tsv("graph.tsv", triples), "--out", out, *options)
+    parts = [read_tsv(f"{out}/{name}.tsv") for name in ("train", "valid", "test")]
+    assert sorted(itertools.chain(*parts)) == sorted(triples)
+    assert names_in(parts[0]) == names_in(triples)
+    return parts, finished.err
+
+
+def test_a_split_is_seeded_and_is_the_one_that_train_makes(cli):
+    first, again, other = (split(cli, planted_triples(), "--seed", seed, out=f"{n}")[0] for n, seed in enumerate("334"))
+    assert list(map(len, first)) == [1080, 60, 60]
+    assert first == again != other
+    train("graph.tsv", "run", "train.seed=3")
+    assert named_splits(RunFolder.open("run").graph()) == first
+    assert train("graph.tsv", "all", "data.split=false")["test"] is None
+
+
+def test_chosen_relations_and_pairs(cli):
+    triples = planted_triples()
+    triples += [(tail, "back", head) for head, relation, tail in triples if relation == "r0"]
+    (training, *held_out), _ = split(cli, triples, "--relation", "r0", "--pairs")
+    for part in held_out:
+        assert sum(relation == "r0" for _, relation, _ in part) == 15
+        assert not {frozenset(triple[::2]) for triple in part} & {frozenset(triple[::2]) for triple in training}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_an_impossible_share_gives_the_largest_possible(cli, seed):
+    chance = random.Random(seed)
+    triples = list({(f"e{chance.randrange(8)}", "r", f"e{chance.randrange(8)}"): 0 for _ in range(10)})
+    covers = (kept for size in itertools.count(1) for kept in itertools.combinations(triples, size))
+    least = len(next(kept for kept in covers if names_in(kept) == names_in(triples)))
+    (training, *_), notes = split(cli, triples, "--valid", 0.45, "--test", 0.45)
+    assert len(training) == least
+    assert "largest share" in notes
+
+
+def test_awkward_names_and_weights_read_back_from_a_split(cli):
+    rows = [f'"a\tb {i % 5}",r," ""q"" {i // 5}",{i + 0.5}\n' for i in range(40)]
+    Path("graph.csv").write_text("head,relation,tail,weight\n" + "".join(rows))
+    cli("split", "graph.csv", "--out", "out")
+    direct, written = (load_graph(load_config(None, (), path).data, 0) for path in ("graph.csv", "out"))
+    assert named_splits(direct) == named_splits(written)
+    assert direct.weights.tolist() == written.weights.tolist()

@@ -1,0 +1,114 @@
+"""One step of every model, loss and penalty, against autograd on the plain formulas."""
+
+import numpy as np
+import oracles
+import pytest
+import torch
+from steps import make_worker, step_once
+from support import MODEL_NAMES
+
+from kgtrain.kernels import select_kernels
+from kgtrain.models import MODELS
+
+CPU = torch.device("cpu")
+VARIANTS = {
+    "softmax": ["penalty.name=n3", "negatives.in_batch=true", "negatives.degree_fraction=0.4"],
+    "adversarial": [
+        *("loss.name=logsigmoid", "loss.adversarial_temperature=0.7", "model.reciprocal=false"),
+        *("penalty.name=lp", "penalty.negatives=true", "train.optimizer=adagrad"),
+    ],
+    "pairwise hinge": ["loss.name=hinge", "loss.pairwise=true", "loss.margin=0.5", "penalty.name=lp", "penalty.p=2"],
+    "hinge": ["loss.name=hinge", "model.score_clamp=1.2", "penalty.name=lp", "penalty.p=2.5"],
+    "pairwise logsigmoid": ["loss.name=logsigmoid", "loss.pairwise=true", "penalty.name=none"],
+    "all": ["negatives.count=all", "model.reciprocal=false", "data.type_separator=::"],
+}
+
+
+def expected_loss(config, tables, batch, weights):
+    given = config.model_dump()
+    model, penalty = given["model"], given["penalty"]
+    chunks, size = batch.present.shape
+    anchors, answers = batch.entity_ids[: 2 * chunks * size].view(2, chunks, size)
+    is_complex, total = model["name"] in ("complex", "rotate"), 0
+    for c, i in batch.present.nonzero().tolist():
+        anchor, answer, side = anchors[c, i], answers[c, i], batch.head_side[c, i]
+        row = batch.relation_ids[c if model["name"] == "rescal" else c * size + i]
+        kept = (batch.candidate_ids[c] != answer) & (batch.candidate_ids[c] >= 0)
+        positive = oracles.query_scores(model, tables, anchor, row, side, answer)
+        negatives = oracles.query_scores(model, tables, anchor, row, side, batch.candidate_ids[c][kept])
+        loss = oracles.example_loss(given["loss"], positive, negatives, batch.log_draws[c][kept])
+        ends = [tables["entity"][anchor], tables["entity"][answer]]
+        if config.loss.relation_weight:
+            head, tail = ends[::-1] if side and not model["reciprocal"] else ends
+            scores = oracles.triple_score(model, head, tables["relation"], tail)
+            loss = loss - config.loss.relation_weight * scores.log_softmax(0)[row]
+        penalised = ends + [tables["relation"][row]] * (model["name"] != "rotate")
+        if penalty["negatives"] and i == 0:
+            penalised += list(tables["entity"][batch.candidate_ids[c]])
+        cost = penalty["weight"] * sum(oracles.row_penalty(penalty, rows, is_complex) for rows in penalised)
+        total = total + (loss * weights[c, i] + cost) / (chunks * size)
+    return total
+
+
+def check_step(data, overrides, reference):
+    worker, tables = make_worker(data, select_kernels(CPU, reference=reference), *overrides)
+    before = {name: table.weights.double().requires_grad_() for name, table in tables.items()}
+    loss, batch = step_once(worker, lr=0.1)
+    expected = expected_loss(worker.config, before, batch, batch.present)
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    for name, table in tables.items():
+        squares = before[name].grad ** 2
+        squares = squares if worker.config.train.optimizer == "adagrad" else squares.mean(1, keepdim=True)
+        moved = before[name] - 0.1 * before[name].grad / ((squares + 1e-4).sqrt() + 1e-10)
+        np.testing.assert_allclose(table.accumulators, squares + 1e-4, rtol=1e-4)
+        np.testing.assert_allclose(table.weights, moved.detach(), atol=1e-5)
+
+
+def test_every_built_in_model_is_tested():
+    assert set(MODEL_NAMES) == {name for name, kind in MODELS.items() if kind.__module__.startswith("kgtrain.")}
+
+
+@pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("model", MODEL_NAMES)
+def test_step_matches_autograd(small_data, model, variant, reference):
+    check_step(small_data, [f"model.name={model}", *VARIANTS[variant]], reference)
+
+
+@pytest.mark.parametrize("reciprocal", [False, True])
+@pytest.mark.parametrize("model", sorted(set(MODEL_NAMES) - {"rotate", "transr"}))
+def test_relation_prediction_matches_autograd(small_data, model, reciprocal):
+    check_step(small_data, [f"model.name={model}", f"model.reciprocal={reciprocal}", "loss.relation_weight=0.5"], False)
+
+
+@pytest.mark.parametrize("model", MODEL_NAMES)
+def test_tuned_kernels_follow_the_reference_with_dropout_and_separate_repeats(small_data, model):
+    overrides = f"model.name={model}", "model.dim=70", "model.dropout=0.3", "train.repeats=separate"
+    results = []
+    for reference in (False, True):
+        worker, tables = make_worker(small_data, select_kernels(CPU, reference=reference), *overrides)
+        step_once(worker, lr=0.1)
+        results.append(tables)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_bf16_products_stay_near_fp32(small_data):
+    losses = [step_once(make_worker(small_data, select_kernels(CPU, bf16=bf16))[0], 0.1)[0] for bf16 in (False, True)]
+    assert losses[0] != losses[1]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+
+
+@pytest.mark.parametrize("loss", ["softmax", "logsigmoid", "hinge"])
+def test_a_weight_applies_once_to_its_own_triple(tmp_path, loss):
+    weight_of = {(f"e{i}", f"e{(3 * i + 1) % 7}"): 0.5 + i for i in range(7)}
+    lines = [f"{head},r,{tail},{weight}\n" for (head, tail), weight in weight_of.items()]
+    (tmp_path / "train.csv").write_text("head,relation,tail,weight\n" + "".join(lines))
+    worker, tables = make_worker(tmp_path, select_kernels(CPU), f"loss.name={loss}")
+    before = {name: table.weights.double() for name, table in tables.items()}
+    value, batch = step_once(worker, 0.1)
+    names = list(dict.fromkeys(name for pair in weight_of for name in pair))
+    pairs = zip(*batch.entity_ids[: 2 * batch.present.numel()].view(2, -1), batch.head_side.flatten(), strict=True)
+    weights = torch.tensor([weight_of[(names[a], names[b])[:: -1 if side else 1]] for a, b, side in pairs])
+    expected = expected_loss(worker.config, before, batch, weights.view_as(batch.present))
+    assert value == pytest.approx(expected.item(), rel=1e-5)
