@@ -151,6 +151,31 @@ class ModelConfig(Section):
     score_clamp: Positive | None = setting(None, "Bound on the size of a score. DGL-KE's SimplE has 20.")
 
 
+class EncoderConfig(Section):
+    """A graph network between the entity table and the score function."""
+
+    name: Annotated[Literal["none", "rgcn", "compgcn", "gat"], Keyword] = setting("none", "The encoder.")
+    layers: Annotated[Count, Field(le=4)] = setting(1, "Rounds of message passing.")
+    neighbours: Count = setting(16, "Edges sampled into each entity, in each layer of a step.")
+    lr: Positive = setting(0.02, "Adagrad's rate for the encoder's own weights.")
+    own_dropout: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.0, "Share of a step's entities that go without their own row, and so rely on their neighbours."
+    )
+    bases: Count = setting(2, "R-GCN: the matrices that each edge type mixes.")
+    composition: Annotated[Literal["mul", "sub"], Keyword] = setting("mul", "CompGCN: a neighbour and an edge type.")
+    heads: Count = setting(4, "GAT: attention heads, which divide `model.dim`.")
+
+
+class InitConfig(Section):
+    """Starting from rows that are trained already."""
+
+    run: Text | None = setting(None, "A run whose rows are taken over by name. `--init-from` sets it.")
+    vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.")
+    freeze: Annotated[Literal["none", "entities", "all"], Keyword] = setting(
+        "none", "Which of the rows that were taken over never change. `--freeze` sets it."
+    )
+
+
 class LossConfig(Section):
     """How an answer's score is set against those of its negatives."""
 
@@ -181,6 +206,9 @@ class NegativesConfig(Section):
     chunk: Count = automatic(256, "Positives that share one draw of negatives.")
     degree_fraction: Share = automatic(0.0, "Share of the negatives drawn by degree. The rest are uniform.")
     in_batch: bool = automatic(False, "Also use the chunk's own answers as negatives.")
+    local_fraction: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.75, "Under torchrun: share of the uniform negatives that a rank draws from its own rows."
+    )
     typed: bool = automatic(False, "Draw negatives from the answer's type. On where entities have types.")
 
 
@@ -259,6 +287,8 @@ class Config(Section):
 
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    init: InitConfig = InitConfig()
     loss: LossConfig = LossConfig()
     penalty: PenaltyConfig = PenaltyConfig()
     negatives: NegativesConfig = NegativesConfig()

@@ -19,7 +19,7 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
 _FILE_LISTS = ("data.train", "data.valid", "data.test")
 _LISTS = (*_FILE_LISTS, "data.split_relations")
-_PATH_KEYS = ("data.path", *_FILE_LISTS, "data.entities", "data.relations", "data.types")
+_PATH_KEYS = ("data.path", *_FILE_LISTS, "data.entities", "data.relations", "data.types", "init.run", "init.vectors")
 
 
 def load_config(

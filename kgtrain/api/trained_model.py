@@ -11,7 +11,7 @@ from kgtrain.kernels import select_kernels
 from kgtrain.kernels.devices import device_named, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
-from kgtrain.models import model_class
+from kgtrain.models import build_model
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.runs.folder import RunFolder
@@ -32,7 +32,7 @@ class TrainedModel:
             raise InputError(f"{run} holds no model: none was saved, and its status is {status!r}.")
         if status != "finished":
             log.warning("%s is not finished (%s). This is its model of step %d.", run, status, snapshot.state["step"])
-        self._model = model = model_class(self.config.model.name)(self.config.model)
+        self._model = model = build_model(self.config)
         self._tables = snapshot.load(model.table_shapes(len(graph.entities), len(graph.relations)))
 
     @contextmanager

@@ -1,8 +1,11 @@
 """The numeric operations: plain torch as the reference, numba on CPUs and Triton on CUDA."""
 
+from functools import cache
+
 import torch
 
 from kgtrain.console import log
+from kgtrain.kernels.messages import MessageKernels
 from kgtrain.kernels.reference import Kernels
 
 
@@ -26,3 +29,16 @@ def select_kernels(device: torch.device, *, reference: bool = False, bf16: bool 
         else:
             return kernels
     return Kernels(device, bf16=bf16)
+
+
+@cache
+def select_message_kernels(fused: bool) -> MessageKernels:
+    """Fused ones are for a CPU."""
+    if fused:
+        try:
+            from kgtrain.kernels.cpu.messages import CpuMessageKernels
+        except ImportError as error:
+            log.warning("numba cannot start (%s), so messages pass through the slower reference kernels.", error)
+        else:
+            return CpuMessageKernels()
+    return MessageKernels()

@@ -39,7 +39,8 @@ class Buffers:
             size = math.prod(shape)
             memory = self._memory.get(name)
             if memory is None or memory.numel() < size or memory.dtype != dtype:
-                memory = self._memory[name] = zeros((size,), self.device, dtype)
+                # One that has had to grow will do so again, as an encoder's steps vary in size.
+                memory = self._memory[name] = zeros((size if memory is None else size * 9 // 8,), self.device, dtype)
             view = self._views[name] = memory[:size].view(shape)
         return view
 

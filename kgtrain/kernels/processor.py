@@ -23,6 +23,11 @@ def prefers_openblas() -> bool:
     return "AuthenticAMD" in _description()
 
 
+def vector_lanes() -> int:
+    """Floats in a vector register. Narrower processors split the eight."""
+    return 16 if "avx512f" in _description() else 8
+
+
 def has_bf16(device: torch.device) -> bool:
     """Without hardware support, bf16 products are slower than fp32."""
     if device.type == "cuda":

@@ -28,12 +28,19 @@ from kgtrain.kernels.types import (
 _PIECE_FLOATS = 2**23
 
 
-def differentiate(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
+def _differentiate(
+    function: Callable[..., Tensor], *inputs: Tensor
+) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
     """The function's value, and its backward pass: from the value's gradient to one gradient per input."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     with torch.enable_grad():
         value = function(*leaves)
     return value.detach(), lambda grad=None: torch.autograd.grad(value, leaves, grad, materialize_grads=True)
+
+
+def _squared(grads: Tensor, width: int) -> Tensor:
+    """For accumulators of this width: each square, or the mean of a row's."""
+    return grads.square() if width > 1 else grads.square().mean(1, keepdim=True)
 
 
 class Kernels:
@@ -54,20 +61,18 @@ class Kernels:
         """Copy rows (n,) of a (rows, width) table into (n, width)."""
         torch.index_select(table, 0, ids, out=out)
 
-    def merge(self, ids: Tensor, grads: Tensor, *, per_coordinate: bool, separate: bool) -> MergedGradients:
+    def merge(self, ids: Tensor, grads: Tensor, square_width: int) -> MergedGradients:
         """Sum the (n, width) gradients of repeated (n,) ids. May overwrite `grads`.
 
-        `separate` adds up the squares of the repeats instead of squaring their sum. Off the CPU, the distinct ids come
-        first and in ascending order, so that only those need cross the bus.
+        Their squares are summed too, unless `square_width` is 0. Off the CPU, the distinct ids come first and in
+        ascending order, so that only those need cross the bus.
         """
         ordered, order, segment = self._segments(ids)
         grads = grads.index_select(0, order)
         sums = torch.zeros_like(grads).index_add_(0, segment, grads)
-        squares = (grads if separate else sums).square()
-        if not per_coordinate:
-            squares = squares.mean(1, keepdim=True)
-        if separate:
-            squares = torch.zeros_like(squares).index_add_(0, segment, squares)
+        squares = grads.new_zeros(len(ids), square_width)
+        if square_width:
+            squares.index_add_(0, segment, _squared(grads, square_width))
         return MergedGradients(torch.full_like(ids, -1).scatter_(0, segment, ordered), sums, squares)
 
     @staticmethod
@@ -83,7 +88,8 @@ class Kernels:
             live_entries = gradients.ids >= 0
             gradients = MergedGradients(*(part[live_entries] for part in gradients))
         live, ids = gradients.ids[:, None] >= 0, gradients.ids.clamp(min=0)
-        squares = torch.where(live, gradients.squares, 0)
+        squares = gradients.squares if gradients.squares.shape[1] else _squared(gradients.sums, accumulators.shape[1])
+        squares = torch.where(live, squares, 0)
         # Dividing by a private copy means that a lost concurrent write cannot cause an oversized step.
         totals = accumulators.index_select(0, ids) + squares
         accumulators.index_add_(0, ids, squares)
@@ -96,7 +102,7 @@ class Kernels:
 
     def penalise(self, flow: Flow, weights: Tensor, power: float, is_complex: bool) -> Tensor | float:
         """The penalty of (n, width) rows with (n,) weights. Its gradient is added to the rows'."""
-        value, backward = differentiate(lambda x: formulas.penalty(x, weights, power, is_complex), flow.value)
+        value, backward = _differentiate(lambda x: formulas.penalty(x, weights, power, is_complex), flow.value)
         flow.grad.add_(backward()[0])
         return value
 
@@ -168,7 +174,7 @@ class Kernels:
     def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
         queries.grad.zero_()
         for piece in self._pieces(queries.value, candidates.value):
-            _, backward = differentiate(
+            _, backward = _differentiate(
                 lambda q, c: formulas.compare(comparator, q[:, :, None], c[:, None]),
                 queries.value,
                 candidates.value[:, piece],
@@ -182,7 +188,7 @@ class Kernels:
 
     def compare_pairs_backward(self, comparator: Comparator, queries: Flow, answers: Flow, scores: Flow) -> None:
         """Add to the queries' gradient, and set the answers'."""
-        _, backward = differentiate(lambda q, a: formulas.compare(comparator, q, a), queries.value, answers.value)
+        _, backward = _differentiate(lambda q, a: formulas.compare(comparator, q, a), queries.value, answers.value)
         query_grad, answer_grad = backward(scores.grad)
         queries.grad.add_(query_grad)
         answers.grad.copy_(answer_grad)
@@ -191,7 +197,7 @@ class Kernels:
 
     def loss(self, kind: Loss, positive: Flow, negative: Flow, contrast: Contrast) -> Tensor | float:
         """The total loss of answer scores (C, S) and candidate scores (C, S, N). Sets the gradients of both."""
-        value, backward = differentiate(
+        value, backward = _differentiate(
             lambda p, n: formulas.loss(kind, p, n, contrast), positive.value, negative.value
         )
         for scores, grad in zip((positive, negative), backward(), strict=True):

@@ -72,4 +72,5 @@ class MergedGradients(NamedTuple):
 
     ids: Tensor  # (n,) distinct, apart from -1, which marks an entry to skip
     sums: Tensor  # (n, width)
-    squares: Tensor  # (n, 1) or (n, width): what each accumulator grows by
+    # (n, 1) or (n, width): what each accumulator grows by. (n, 0) where that follows from the sums.
+    squares: Tensor

@@ -5,9 +5,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from kgtrain.config import ModelConfig
+from kgtrain.config import Config
 from kgtrain.errors import InputError, suggestion
 from kgtrain.kernels.types import Comparator, QueryForm
+from kgtrain.models.encoders import ENCODERS
 
 MODELS: dict[str, type["Model"]] = {}
 
@@ -20,7 +21,7 @@ class Model:
 
     name: ClassVar[str]
     comparator: ClassVar[Comparator] = Comparator.DOT
-    # A kernel that computes the same as both query methods.
+    # A kernel that computes the same as the query methods.
     fused_query: ClassVar[QueryForm | None] = None
     # Rows are two halves, so their width is even. If complex, those are [real, imaginary] and N3 takes moduli.
     has_halves: ClassVar[bool] = False
@@ -32,14 +33,16 @@ class Model:
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
-        if "fused_query" not in own and ("tail_query" in own or "head_query" in own):
+        if "fused_query" not in own and own.keys() & {"tail_query", "head_query", "relation_query"}:
             cls.fused_query = None  # The parent's kernel no longer matches.
         if "name" in own:
             MODELS[cls.name.lower()] = cls
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        self.dim = config.dim
+    def __init__(self, config: Config) -> None:
+        self.config = config.model
+        self.dim = config.model.dim
+        kind = ENCODERS.get(config.encoder.name)
+        self.encoder = kind(config, self.relation_width) if kind else None
 
     @property
     def relation_width(self) -> int:
@@ -89,10 +92,16 @@ class Model:
         return 0.0 if self.comparator is Comparator.DOT else self.config.gamma
 
     def table_shapes(self, entities: int, relations: int) -> dict[str, tuple[int, int]]:
-        """The rows and width of each table, by name."""
+        """The rows and width of each table that scoring reads, by name."""
         rows = relations * (2 if self.config.reciprocal else 1)
         shapes = {"entity": (entities, self.dim), "relation": (rows, self.relation_width)}
         return shapes | ({"projection": (rows, self.projection_width)} if self.projection_width else {})
+
+    def trained_shapes(self, entities: int, relations: int) -> dict[str, tuple[int, int]]:
+        """The same with the encoder's tables."""
+        parameters = self.encoder.parameters() if self.encoder else {}
+        own = {name: (parameter.rows or 2 * relations, parameter.width) for name, parameter in parameters.items()}
+        return self.table_shapes(entities, relations) | own
 
     def relation_rows(self, relations: Tensor, head_side: Tensor) -> Tensor:
         """The table row of each query's relation. With reciprocals, relation r has rows 2r and 2r + 1."""
@@ -117,6 +126,10 @@ def model_class(name: str) -> type[Model]:
     if name not in MODELS:
         raise InputError(f"model.name cannot be {name!r}.{suggestion(name, MODELS)} The models: {', '.join(MODELS)}.")
     return MODELS[name]
+
+
+def build_model(config: Config) -> Model:
+    return model_class(config.model.name)(config)
 
 
 def complex_product(left: Tensor, right: Tensor, *, conjugate_right: bool = False) -> Tensor:

@@ -21,6 +21,7 @@ class TransEL1(_Translation):
     """gamma - |h + r - t| in the L1 norm. Bordes et al., 2013."""
 
     name = "transe_l1"
+    fused_query = QueryForm.SUM
     comparator = Comparator.L1
 
     def relation_query(self, head: Tensor, tail: Tensor) -> Tensor:

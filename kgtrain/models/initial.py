@@ -24,7 +24,9 @@ def initial_blocks(model: Model, table: str, shape: tuple[int, int], seed: int) 
     for start in range(0, rows, size):
         # Always a whole block, since torch draws the last values of a tensor in another way.
         block = torch.empty(size, width)
-        if table == "projection":
+        if model.encoder and (parameter := model.encoder.parameters().get(table)):
+            block.normal_(generator=generator).mul_(parameter.deviation).add_(parameter.mean)
+        elif table == "projection":
             block[:] = model.initial_projection()
         elif table == "relation" and model.has_phase_relations:
             block.uniform_(-math.pi / config.phase_scale, math.pi / config.phase_scale, generator=generator)

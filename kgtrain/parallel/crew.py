@@ -44,10 +44,10 @@ def _has_children(plan: Plan) -> bool:
 def allocate_tables(plan: Plan, memory: SharedMemory, folder: Path) -> dict[str, TableData]:
     """Zeroed tables, in the place that the plan has for them."""
     config, tables = plan.config, {}
-    per_coordinate = config.train.optimizer == "adagrad"
     disk = folder if config.parallel.table == "disk" else None
     device = worker_device(config, 0) if config.parallel.table == "device" else CPU
     for name, (rows, width) in plan.table_shapes.items():
+        per_coordinate = plan.is_per_coordinate(name)
         if disk or _has_children(plan):
             shapes = (rows, width), (rows, width if per_coordinate else 1)
             tables[name] = TableData(*(memory.zeros(shape, disk=disk) for shape in shapes))
@@ -97,9 +97,10 @@ def _start_children(supervisor: Supervisor, jobs: list[WorkerJob]) -> list[Child
     """Start workers and updaters, and give the workers."""
     first, parallel = jobs[0], jobs[0].config.parallel
     batch = next(Sampler(first.data, first.groups, first.config, first.model).batches(range(1)))
+    separate = first.config.train.repeats == "separate"
     formats = [
-        RowFormat(data.weights.shape[1], data.accumulators.shape[1], min(len(batch.ids(name)), len(data.weights)))
-        for name, data in first.tables.items()
+        RowFormat(weights.shape[1], accumulators.shape[1] * separate, min(len(batch.ids(name)), len(weights)))
+        for name, (weights, accumulators) in first.tables.items()
     ]
     with ExitStack() as spare_ends:  # A pipe reports its peer's death only once the parent has let go of it.
         rings = [

@@ -72,7 +72,7 @@ class WorkerJob:
             stores[name] = QueuedStore(data, home_kernels, queue, number) if queue else LocalStore(data, home_kernels)
             if home != device:
                 stores[name] = TransferStore(stores[name], kernels, overlap=depth > 0)
-            if self.row_owners is not None and name != "entity":
+            if self.row_owners is not None and name in ("relation", "projection"):
                 stores[name] = PartitionedStore(stores[name], self.row_owners, self.rank, kernels)
         partitioned = self.row_owners is not None
         sampler = Sampler(

@@ -71,7 +71,8 @@ def _laid_out(slot: Tensor, row: RowFormat) -> MergedGradients:
     capacity = (len(slot) - _ALIGNMENT) // row.row_bytes
     floats = slot[: 4 * capacity * (row.width + row.squares)].view(torch.float32)
     sums, squares = floats.split_with_sizes([capacity * row.width, capacity * row.squares])
-    return MergedGradients(slot[-8 * capacity :].view(torch.int64), sums.view(capacity, -1), squares.view(capacity, -1))
+    ids = slot[-8 * capacity :].view(torch.int64)
+    return MergedGradients(ids, sums.view(capacity, row.width), squares.view(capacity, row.squares))
 
 
 def make_ring(

@@ -16,7 +16,7 @@ class TracedTable:
         """`separate` is the rule for repeats; (rows,) `frozen`, on the kernels' device, marks rows that never move."""
         self.store = store
         self.kernels = kernels
-        self.separate = separate
+        self.square_width = store.data.accumulators.shape[1] if separate else 0
         self.frozen = frozen
         self.width = store.data.weights.shape[1]
         self.trace: list[tuple[Tensor, Tensor]] = []
@@ -45,8 +45,7 @@ class TracedTable:
             ids, grads = self.trace[0]
         else:
             ids, grads = (torch.cat(parts) for parts in zip(*self.trace, strict=True))
-        per_coordinate = self.store.data.accumulators.shape[1] > 1
-        merged = self.kernels.merge(ids, grads, per_coordinate=per_coordinate, separate=self.separate)
+        merged = self.kernels.merge(ids, grads, self.square_width)
         if self.frozen is None:
             return merged
         return merged._replace(ids=torch.where(self.frozen[merged.ids], -1, merged.ids))

@@ -9,7 +9,7 @@ import numpy as np
 from kgtrain.config import Config
 from kgtrain.data.graph import Graph
 from kgtrain.kernels.types import Comparator
-from kgtrain.models import Model, model_class
+from kgtrain.models import Model, build_model
 from kgtrain.training import costs
 
 # Seconds on the nominal core of `costs`.
@@ -47,7 +47,7 @@ def with_defaults(given: Config, graph: Graph) -> Config:
         _validation,
     ]
     for rule in rules:
-        choices = rule(config, model_class(config.model.name)(config.model), statistics, graph)
+        choices = rule(config, build_model(config), statistics, graph)
         taken = config.flat(given_only=True)
         config = config.updated({key: value for key, value in choices.items() if key not in taken})
     return config

@@ -9,6 +9,7 @@ from torch import Tensor
 from kgtrain.config import Config
 from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
 from kgtrain.models import Model
+from kgtrain.training.neighbours import Adjacency
 
 
 class Pools(NamedTuple):
@@ -19,6 +20,17 @@ class Pools(NamedTuple):
     # The next two are None where no negative is drawn by degree.
     degree_totals: Tensor | None  # (members + 1,) running total of their degrees
     degrees: Tensor | None  # (entities,)
+
+    def entities(self, positions: Tensor) -> Tensor:
+        return positions if self.members is None else self.members[positions]
+
+    def owned_by(self, rank: int, ranks: int) -> "Pools":
+        """The same pools, of the entities whose id modulo `ranks` is `rank`."""
+        if self.members is None:
+            members = positions = torch.arange(int(self.starts[-1]))[rank::ranks].clone()
+        else:
+            members = self.members[positions := (self.members % ranks == rank).nonzero()[:, 0]]
+        return Pools(torch.searchsorted(positions, self.starts), members, None, None)
 
 
 class Groups(NamedTuple):
@@ -38,6 +50,8 @@ class TrainingSet(NamedTuple):
     weights: Tensor | None  # (n,)
     pools: Pools
     relations: int  # up to the last one seen in training
+    adjacency: Adjacency | None = None  # for an encoder
+    local_pools: Pools | None = None  # of the entities whose rows this rank owns
 
 
 def training_set(graph: Graph, config: Config) -> TrainingSet:
@@ -54,7 +68,8 @@ def training_set(graph: Graph, config: Config) -> TrainingSet:
         pools = pools._replace(degree_totals=torch.from_numpy(totals), degrees=torch.tensor(graph.degrees).float())
     weights = None if graph.weights is None else torch.from_numpy(graph.weights)
     relations = int(np.flatnonzero(graph.relation_counts)[-1]) + 1
-    return TrainingSet(torch.from_numpy(graph.train), weights, pools, relations)
+    adjacency = None if config.encoder.name == "none" else Adjacency.of(graph)
+    return TrainingSet(torch.from_numpy(graph.train), weights, pools, relations, adjacency)
 
 
 def example_groups(graph: Graph, config: Config, model: Model, triples: np.ndarray | None = None) -> Groups:

@@ -6,7 +6,8 @@ from kgtrain.config import Config
 from kgtrain.console import log
 from kgtrain.data.graph import Graph
 from kgtrain.kernels.types import Comparator
-from kgtrain.models import Model, model_class
+from kgtrain.models import Model, build_model
+from kgtrain.models.encoders import PREFIX
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import Groups, example_groups, steps_per_epoch
 from kgtrain.training.placement import place
@@ -25,12 +26,15 @@ class Plan:
 
     @property
     def table_shapes(self) -> dict[str, tuple[int, int]]:
-        return self.model.table_shapes(len(self.graph.entities), len(self.graph.relations))
+        return self.model.trained_shapes(len(self.graph.entities), len(self.graph.relations))
+
+    def is_per_coordinate(self, table: str) -> bool:
+        return self.config.train.optimizer == "adagrad" or table.startswith(PREFIX)
 
 
 def make_plan(given: Config, graph: Graph) -> Plan:
     config = _whole_chunks(with_defaults(given, graph))
-    model = model_class(config.model.name)(config.model)
+    model = build_model(config)
     groups = example_groups(graph, config, model)
     per_epoch = steps_per_epoch(groups, config)
     total_steps = config.train.steps or max(1, round((config.train.epochs or 1) * per_epoch))

@@ -62,12 +62,28 @@ REFUSALS = {
         "parallel.table=device keeps the rows in one process on one GPU. "
         "Use parallel.table=host with several parallel.workers or with parallel.updaters.",
     ),
+    "heads": Refusal(
+        lambda case: case.config.encoder.name == "gat" and case.model.dim % case.config.encoder.heads,
+        "model.dim={dim} is no multiple of encoder.heads. Change one of them.",
+    ),
+    "encoded matrices": Refusal(
+        lambda case: case.model.encoder and case.model.encoder.gives_relations and case.model.has_matrix_relations,
+        "this encoder gives relation vectors, and a relation of {model} is a matrix. Choose another encoder.name.",
+    ),
+    "frozen under an encoder": Refusal(
+        lambda case: case.model.encoder and case.config.init.freeze != "none",
+        "an encoder changes every vector, so init.freeze cannot keep any. Drop one of the two.",
+    ),
+    "nothing to freeze": Refusal(
+        lambda case: case.config.init.freeze != "none" and not (case.config.init.run or case.config.init.vectors),
+        "init.freeze keeps rows that were taken over, so it needs --init-from or --init-vectors.",
+    ),
     "capture": Refusal(
         lambda case: (
             case.config.parallel.cuda_graph
-            and (not case.on_gpu or case.config.parallel.table != "device" or case.model.projection_width)
+            and (case.config.parallel.table != "device" or case.model.projection_width or case.model.encoder)
         ),
-        "parallel.cuda_graph needs parallel.table=device on a GPU, and a model other than TransR.",
+        "parallel.cuda_graph needs parallel.table=device on a GPU, no encoder, and a model other than TransR.",
     ),
     "model in a script": Refusal(
         lambda case: case.processes > 1 and not is_importable(case.model),

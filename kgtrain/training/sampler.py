@@ -10,7 +10,9 @@ from kgtrain.config import Config
 from kgtrain.data.graph import HEAD, RELATION, TAIL
 from kgtrain.kernels.hashing import permuted, random_bits
 from kgtrain.models import Model
+from kgtrain.models.encoders import Block
 from kgtrain.training.examples import Groups, TrainingSet, steps_per_epoch
+from kgtrain.training.neighbours import Neighbourhood, triple_keys
 
 # Several steps are sampled at once, up to this many ids, so that torch's cost per call is shared among them.
 _IDS_PER_BLOCK = 2**16
@@ -28,8 +30,16 @@ class Batch(NamedTuple):
     present: Tensor  # (C, S) 1, or 0 for padding
     weights: Tensor  # (C, S) each example's share of the loss
     dropout_key: Tensor  # ()
+    neighbourhood: Neighbourhood | None = None  # with an encoder
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[:-1]
 
     def ids(self, table: str) -> Tensor:
+        """The rows to look up."""
+        if self.neighbourhood and table in self.neighbourhood.ids:
+            return self.neighbourhood.ids[table]
         return getattr(self, f"{table}_ids")
 
 
@@ -37,9 +47,9 @@ class Sampler:
     """Each epoch visits every example of `groups` exactly once, in an order of its own."""
 
     def __init__(self, data: TrainingSet, groups: Groups, config: Config, model: Model, stream: int = 0) -> None:
-        """Samplers with different examples take different `stream` numbers."""
+        """Samplers with different examples take different `stream` numbers, which are their workers' ranks."""
         self.data, self.groups, self.model, self.negatives = data, groups, model, config.negatives
-        self.device = data.triples.device
+        self.device, self._stream, self._ranks = data.triples.device, stream, config.parallel.workers
         self.batch_size, self.chunk_size = config.train.batch_size, config.negatives.chunk
         self.chunks = self.batch_size // self.chunk_size
         self.steps_per_epoch = steps_per_epoch(groups, config)
@@ -54,15 +64,38 @@ class Sampler:
         self._predicted_relations = self._range(predicted)
         count = self.negatives.count
         drawn = self._pool_total if count == "all" else count + self.negatives.in_batch * self.chunk_size
-        self.entities_per_step = 2 * self.batch_size + self.chunks * drawn
-        self.relations_per_step = (self.chunks if model.has_matrix_relations else self.batch_size) + predicted
+        self._entities_per_step = 2 * self.batch_size + self.chunks * drawn
 
     def batches(self, steps: range) -> Iterator[Batch]:
-        size = max(1, 3 * _IDS_PER_BLOCK // self.entities_per_step)
+        size = max(1, 3 * _IDS_PER_BLOCK // self._entities_per_step)
         for start in range(0, len(steps), size):
             block = steps[start : start + size]
             fields = self._sample(torch.arange(block.start, block.stop, block.step, device=self.device))
-            yield from map(Batch._make, zip(*(field.contiguous().unbind() for field in fields), strict=True))
+            for parts in zip(*(field.contiguous().unbind() for field in fields.tensors), strict=True):
+                batch = Batch._make((*parts, None))
+                yield batch._replace(neighbourhood=self._neighbourhood(batch)) if self.model.encoder else batch
+
+    def _neighbourhood(self, batch: Batch) -> Neighbourhood:
+        """The batch's own triples carry no message, in either direction: they would give the answers away."""
+        assert self.model.encoder is not None
+        assert self.data.adjacency is not None
+        config, shape = self.model.encoder.config, batch.present.shape
+        anchors, answers = batch.entity_ids[: 2 * self.batch_size].view(2, *shape)
+        rows = (
+            batch.projection_ids[:, None]
+            if self.model.one_relation_per_chunk
+            else batch.relation_ids[: self.batch_size].view(shape)
+        )
+        relations = rows >> 1 if self.model.config.reciprocal else rows
+        hidden = triple_keys(anchors, relations, answers, batch.head_side).flatten().sort().values
+        entities, positions = batch.entity_ids.unique(return_inverse=True)
+        blocks: list[Block] = []
+        for layer in range(config.layers):
+            entities, block = self.data.adjacency.sample(entities, config.neighbours, batch.dropout_key + layer, hidden)
+            blocks.insert(0, block)
+        types = self.data.adjacency.type_count
+        whole = {name: self._range(rows or types) for name, (rows, *_) in self.model.encoder.parameters().items()}
+        return Neighbourhood({"entity": entities, **whole}, blocks, positions)
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
@@ -112,24 +145,26 @@ class Sampler:
         start, stop = pools.starts[pool], pools.starts[pool + 1]
         if count == "all":
             positions = self._range(self._pool_total).expand(*pool.shape[:2], -1)
-            candidates = self._members(positions)
+            candidates = pools.entities(positions)
             unmasked = torch.where((positions >= start) & (positions < stop), candidates, -1)
             return candidates, unmasked, torch.zeros(candidates.shape, device=self.device)
 
         counters = self._range(self.chunks * count).view(self.chunks, count)
         bits = random_bits(random_bits(self._negative_key, steps)[:, None, None], counters)
         uniform = count - round(count * self.negatives.degree_fraction)
-        candidates = self._members(start + bits[..., :uniform] % (stop - start))
-        draws = uniform / (stop - start)
+        local = int(uniform * self.negatives.local_fraction) if self.data.local_pools else 0
+        candidates = pools.entities(start + bits[..., local:uniform] % (stop - start))
+        draws = (uniform - local) / (stop - start)
         if pools.degree_totals is not None and pools.degrees is not None:
             low, high = pools.degree_totals[start], pools.degree_totals[stop]
             ends = low + bits[..., uniform:] % (high - low)
-            by_degree = self._members(torch.searchsorted(pools.degree_totals, ends, right=True) - 1)
+            by_degree = pools.entities(torch.searchsorted(pools.degree_totals, ends, right=True) - 1)
             # An answer is an end of a random triple, so in-batch negatives too are drawn by degree.
             candidates = torch.cat([candidates, by_degree, *([answers] if self.negatives.in_batch else [])], dim=-1)
+        if local_pools := self.data.local_pools:
+            first, size = local_pools.starts[pool], local_pools.starts.diff()[pool]
+            candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)
+            draws = draws + local / size * (candidates % self._ranks == self._stream)
+        if pools.degrees is not None:
             draws = draws + (candidates.shape[-1] - uniform) * pools.degrees[candidates] / (high - low)
         return candidates, candidates, draws.log().expand(candidates.shape)
-
-    def _members(self, positions: Tensor) -> Tensor:
-        members = self.data.pools.members
-        return positions if members is None else members[positions]

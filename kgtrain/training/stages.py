@@ -1,14 +1,13 @@
 """The stages of a step. Each computes its output now and leaves its backward pass on a tape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.reference import differentiate
-from kgtrain.kernels.types import Flow
+from kgtrain.kernels.types import Flow, QueryForm
 from kgtrain.models import Model
 
 
@@ -27,15 +26,22 @@ class Stages:
 
     def autograd(self, name: str, function: Callable[..., Tensor], *inputs: Flow) -> Flow:
         """Any torch code as a stage."""
-        value, backward = differentiate(function, *(flow.value for flow in inputs))
-        output = Flow(value.contiguous(), self.buffers.get(f"{name} gradient", *value.shape))
+        return self.autograd_outputs(name, lambda *values: [function(*values)], *inputs)[0]
+
+    def autograd_outputs(self, name: str, function: Callable[..., Sequence[Tensor]], *inputs: Flow) -> list[Flow]:
+        leaves = [flow.value.detach().requires_grad_() for flow in inputs]
+        with torch.enable_grad():
+            values = function(*leaves)
+        grads = [self.buffers.get(f"{name} gradient {number}", *value.shape) for number, value in enumerate(values)]
 
         def fill() -> None:
-            for flow, grad in zip(inputs, backward(output.grad), strict=True):
+            for flow, grad in zip(
+                inputs, torch.autograd.grad(values, leaves, grads, materialize_grads=True), strict=True
+            ):
                 flow.grad.copy_(grad)
 
         self._tape.append(fill)
-        return output
+        return [Flow(value.detach().contiguous(), grad) for value, grad in zip(values, grads, strict=True)]
 
     def branch(self, name: str, flow: Flow) -> Flow:
         """The same values for a second use. Branch before the first use, whose gradient this then adds to."""
@@ -67,15 +73,22 @@ class Stages:
             relations = self.autograd("operands", model.relation_operand, relations)
         if form is None or form not in self.kernels.fused_queries:
             return self.autograd("queries", lambda *rows: model.query(rows[0], rows[1], head_side), anchors, relations)
-        queries = self.buffers.flow("queries", *anchors.value.shape)
-        anchors, relations, flat = (flow.view(head_side.numel(), -1) for flow in (anchors, relations, queries))
-        reverse = (torch.zeros_like(head_side) if model.config.reciprocal else head_side).view(-1)
-        self.kernels.query(form, anchors.value, relations.value, reverse, flat.value)
-        self._tape.append(lambda: self.kernels.query_backward(form, anchors, relations, reverse, flat.grad))
+        reverse = torch.zeros_like(head_side) if model.config.reciprocal else head_side
+        return self._fused_query("queries", form, anchors, relations, reverse)
+
+    def _fused_query(self, name: str, form: QueryForm, left: Flow, right: Flow, reverse: Tensor) -> Flow:
+        queries = self.buffers.flow(name, *left.value.shape)
+        left, right, flat = (flow.view(reverse.numel(), -1) for flow in (left, right, queries))
+        self.kernels.query(form, left.value, right.value, reverse.view(-1), flat.value)
+        self._tape.append(lambda: self.kernels.query_backward(form, left, right, reverse.view(-1), flat.grad))
         return queries
 
     def relation_query(self, anchors: Flow, answers: Flow, head_side: Tensor) -> Flow:
         """(C, S, relation width) queries that ask for each example's relation row."""
+        form = self.model.fused_query
+        if form is not None and form in self.kernels.fused_queries and self.model.config.reciprocal:
+            # In each fused form, a relation query is the head query with the head in the relation's place.
+            return self._fused_query("relation queries", form, answers, anchors, torch.ones_like(head_side))
 
         def build(anchor: Tensor, answer: Tensor) -> Tensor:
             if not self.model.config.reciprocal:

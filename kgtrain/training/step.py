@@ -9,6 +9,7 @@ from kgtrain.config import Config
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import Contrast, Flow, Loss
 from kgtrain.models import Model
+from kgtrain.models.encoders import PREFIX
 from kgtrain.tables.traced import TracedTable
 from kgtrain.training.sampler import Batch
 from kgtrain.training.stages import Stages
@@ -19,17 +20,38 @@ class Step:
 
     def __init__(self, config: Config, model: Model, tables: Mapping[str, TracedTable], kernels: Kernels) -> None:
         self.config, self.model, self.tables, self.kernels = config, model, tables, kernels
-        self.stages = Stages(model, kernels)
+        # The encoder has a tape of its own, because its backward pass must wait for the penalty's gradient.
+        self.stages, self.encoding = Stages(model, kernels), Stages(model, kernels)
         loss = config.loss
         self.loss = Loss(loss.name, loss.pairwise, loss.margin, loss.adversarial_temperature)
 
     def __call__(self, batch: Batch, stored: Batch, lr: float | Tensor) -> Tensor | float:
         """Train on `batch`, and give its loss with the penalty. `stored` is the same batch on the tables' side."""
         rows = {name: table.lookup(stored.ids(name), batch.ids(name)) for name, table in self.tables.items()}
-        loss = self.differentiate(batch, rows)
-        for table in self.tables.values():
-            table.update(lr)
+        loss = self.differentiate(batch, self._encoded(batch, rows))
+        self.encoding.backward()
+        for name, table in self.tables.items():
+            table.update(lr * (self.config.encoder.lr / self.config.train.lr) if name.startswith(PREFIX) else lr)
         return loss
+
+    def _encoded(self, batch: Batch, rows: dict[str, Flow]) -> dict[str, Flow]:
+        """With an encoder, its vectors stand where the rows of the batch's entities and relations would."""
+        encoder, around = self.model.encoder, batch.neighbourhood
+        if encoder is None or around is None:
+            return rows
+        names, kept = list(encoder.parameters()), None
+        if rate := encoder.config.own_dropout:
+            kept = torch.ones(len(around.blocks[-1].own), 1, device=self.kernels.device)
+            self.kernels.dropout(kept, rate, batch.dropout_key >> 1, kept)
+
+        def encode(entities: Tensor, relations: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+            weights = dict(zip(names, parameters, strict=True))
+            vectors = encoder.entities(weights, around.blocks, entities, kept).index_select(0, around.positions)
+            return vectors, encoder.relations(weights, relations, batch.relation_ids)
+
+        inputs = (rows[name] for name in ("entity", "relation", *names))
+        entities, relations = self.encoding.autograd_outputs("encoded", encode, *inputs)
+        return rows | {"entity": entities, "relation": relations}
 
     def differentiate(self, batch: Batch, rows: Mapping[str, Flow]) -> Tensor | float:
         """The loss with the penalty. Fills the gradient buffers of the looked-up rows."""

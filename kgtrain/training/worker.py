@@ -92,18 +92,23 @@ class Worker:
         train = self.config.train
         return train.lr * (1 - step / self.total_steps) if train.schedule == "linear" else train.lr
 
-    def warm_up(self) -> None:
-        """Compile the kernels and fill the buffers with a batch of padding, which changes no row."""
+    def idle_step(self) -> Batch:
+        """Train on a batch of padding, which changes no row."""
         batch = next(self.sampler.batches(range(1)))
         batch = batch._replace(present=batch.present * 0, weights=batch.weights * 0)
         self.step(self._on_device(batch), batch, 0.0)
         self._flush()
+        return batch
+
+    def warm_up(self) -> None:
+        """Compile the kernels and fill the buffers."""
+        batch = self.idle_step()
         if self.config.parallel.cuda_graph:
 
             def step(lr: Tensor, *parts: Tensor) -> Tensor:
-                return torch.as_tensor(self.step(Batch(*parts), Batch(*parts), lr))
+                return torch.as_tensor(self.step(batch := Batch._make((*parts, None)), batch, lr))
 
-            self._replay = accelerator().capture(step, torch.zeros((), device=self.device), *batch)
+            self._replay = accelerator().capture(step, torch.zeros((), device=self.device), *batch.tensors)
 
     def run(self, steps: range) -> list[Totals]:
         started = time.perf_counter()
@@ -117,7 +122,7 @@ class Worker:
                 store.prefetch(following.ids(name))
             batch = self._on_device(stored)
             lr = self.lr(step)
-            loss += self._replay(lr, *batch) if self._replay else self.step(batch, stored, lr)
+            loss += self._replay(lr, *batch.tensors) if self._replay else self.step(batch, stored, lr)
             examples += batch.present.sum()
             self.on_step()
         self._flush()
@@ -130,7 +135,10 @@ class Worker:
         pass
 
     def _on_device(self, batch: Batch) -> Batch:
-        return batch if batch.present.device == self.device else Batch(*self.kernels.bus.upload(*batch)())
+        if batch.present.device == self.device:
+            return batch
+        around = batch.neighbourhood and batch.neighbourhood.to(self.device)
+        return Batch._make((*self.kernels.bus.upload(*batch.tensors)(), around))
 
     def _flush(self) -> None:
         for store in self.stores.values():

@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from kgtrain.kernels.cpu import comparators, losses, queries, rows
+from kgtrain.kernels.cpu import comparators, distances, losses, queries, rows
+from kgtrain.kernels.cpu.lanes import LANES
 from kgtrain.kernels.processor import prefers_openblas
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Comparator, Contrast, Flow, Loss, MergedGradients, QueryForm
@@ -25,12 +27,12 @@ class CpuKernels(Kernels):
     def gather(self, table: Tensor, ids: Tensor, out: Tensor) -> None:
         rows.gather(*_arrays(table, ids, out))
 
-    def merge(self, ids: Tensor, grads: Tensor, *, per_coordinate: bool, separate: bool) -> MergedGradients:
-        count, width = grads.shape
+    def merge(self, ids: Tensor, grads: Tensor, square_width: int) -> MergedGradients:
+        count = len(ids)
         slots = self.buffers.get("hash slots", 2 << count.bit_length(), dtype=torch.int32)
         distinct = self.buffers.get("distinct ids", count, dtype=torch.int64)
-        squares = self.buffers.get("squares", count, width if per_coordinate else 1)
-        rows.merge(ids.numpy(), grads.numpy(), separate, *_arrays(slots, distinct, squares))
+        squares = self.buffers.get("squares", count, square_width)
+        rows.merge(*_arrays(ids, grads, slots, distinct, squares))
         return MergedGradients(distinct, grads, squares)
 
     def adagrad(self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor) -> None:
@@ -70,11 +72,20 @@ class CpuKernels(Kernels):
         return totals
 
     def _distances(self, comparator: Comparator, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
-        comparators.distances(comparator.value, *_arrays(queries, candidates, out))
+        (distances.l1 if comparator is Comparator.L1 else distances.modulus)(*_arrays(queries, candidates, out))
 
     def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
-        tensors = queries.value, candidates.value, grad, queries.grad.zero_(), candidates.grad.zero_()
-        comparators.distances_backward(comparator.value, *_arrays(*tensors))
+        backward, parts = (distances.l1_backward, 1) if comparator is Comparator.L1 else (distances.modulus_backward, 2)
+        span, zeros = queries.value.shape[2] // parts, np.zeros(grad.shape[2], np.float32)
+        values = [flow.value for flow in (queries, candidates)]
+        grads = [flow.grad for flow in (queries, candidates)]
+        if padding := -span % LANES:  # Columns of zeros change no distance.
+            values = [pad(rows.unflatten(2, (parts, span)), (0, padding)).flatten(2) for rows in values]
+            grads = list(map(torch.empty_like, values))
+        for chunk in zip(*_arrays(*values, grad, *(target.zero_() for target in grads)), strict=True):
+            backward(*chunk[:3], zeros, *chunk[3:])
+        for flow, padded in zip((queries, candidates), grads, strict=True) if padding else ():
+            flow.grad.unflatten(2, (parts, span)).copy_(padded.unflatten(2, (parts, -1))[..., :span])
 
     def compare_pairs(self, comparator: Comparator, queries: Tensor, answers: Tensor, out: Tensor) -> None:
         comparators.pairs(comparator.value, *_arrays(queries, answers, out))

@@ -8,8 +8,6 @@ from kgtrain.kernels.types import TINY_SQUARE, Comparator
 
 _DOT, _L1, _L2 = Comparator.DOT.value, Comparator.L1.value, Comparator.L2.value
 _TINY = float32(TINY_SQUARE)
-# Candidates are visited in tiles that stay in the first-level cache while every query passes over them.
-_TILE_FLOATS = 4096
 
 
 @helper
@@ -67,39 +65,6 @@ def _add_modulus_grads(
         d_query_imaginary[k] -= scale * y
         d_candidate[k] += scale * x
         d_candidate_imaginary[k] += scale * y
-
-
-@kernel
-def distances(comparator: int, queries: ndarray, candidates: ndarray, out: ndarray) -> None:
-    """L1 or modulus."""
-    chunks, count, width = candidates.shape
-    tile = max(1, _TILE_FLOATS // width)
-    for chunk in range(chunks):
-        for start in range(0, count, tile):
-            for i in range(queries.shape[1]):
-                query = queries[chunk, i]
-                for j in range(start, min(start + tile, count)):
-                    candidate = candidates[chunk, j]
-                    out[chunk, i, j] = -(_l1(query, candidate) if comparator == _L1 else _modulus(query, candidate))
-
-
-@kernel
-def distances_backward(
-    comparator: int, queries: ndarray, candidates: ndarray, grads: ndarray, d_queries: ndarray, d_candidates: ndarray
-) -> None:
-    """Adds to both gradients."""
-    chunks, count, width = candidates.shape
-    tile = max(1, _TILE_FLOATS // (2 * width))
-    for chunk in range(chunks):
-        for start in range(0, count, tile):
-            for i in range(queries.shape[1]):
-                query, d_query = queries[chunk, i], d_queries[chunk, i]
-                for j in range(start, min(start + tile, count)):
-                    candidate, d_candidate, grad = candidates[chunk, j], d_candidates[chunk, j], grads[chunk, i, j]
-                    if comparator == _L1:
-                        _add_l1_grads(query, candidate, grad, d_query, d_candidate)
-                    else:
-                        _add_modulus_grads(query, candidate, grad, d_query, d_candidate)
 
 
 @kernel

@@ -47,7 +47,7 @@ def _square_into(squares: ndarray, grad: ndarray, add: bool) -> None:
 
 
 @kernel
-def merge(ids: ndarray, grads: ndarray, separate: bool, slots: ndarray, distinct: ndarray, squares: ndarray) -> None:
+def merge(ids: ndarray, grads: ndarray, slots: ndarray, distinct: ndarray, squares: ndarray) -> None:
     """Sum each id's gradients into its first entry, in place. `slots` is scratch for a hash table of 2^k entries."""
     slots[:] = -1
     mask = len(slots) - 1
@@ -60,15 +60,11 @@ def merge(ids: ndarray, grads: ndarray, separate: bool, slots: ndarray, distinct
             slots[slot] = i
         distinct[i] = -1 if is_repeat else ids[i]
         grad, total = grads[i], grads[slots[slot]]
-        if separate:
+        if squares.shape[1]:
             _square_into(squares[slots[slot]], grad, is_repeat)
         if is_repeat:
             for k in range(len(grad)):
                 total[k] += grad[k]
-    if not separate:
-        for i in range(len(ids)):
-            if distinct[i] >= 0:
-                _square_into(squares[i], grads[i], False)
 
 
 @kernel
@@ -82,14 +78,14 @@ def adagrad(weights: ndarray, accumulators: ndarray, ids: ndarray, sums: ndarray
             continue
         row, accumulator, grad, square = weights[ids[i]], accumulators[ids[i]], sums[i], squares[i]
         if len(accumulator) == 1:
-            total = accumulator[0] + square[0]
+            total = accumulator[0] + (square[0] if len(square) else _mean_square(grad))
             accumulator[0] = total
             scale = rate / (np.sqrt(total) + epsilon)
             for k in range(len(row)):
                 row[k] -= scale * grad[k]
         else:
             for k in range(len(row)):
-                total = accumulator[k] + square[k]
+                total = accumulator[k] + (square[k] if len(square) else grad[k] * grad[k])
                 accumulator[k] = total
                 row[k] -= rate * grad[k] / (np.sqrt(total) + epsilon)
 

@@ -27,23 +27,20 @@ class TritonKernels(Kernels):
         point = torch.zeros(1, 1, 2, device=self.device)
         self.compare(Comparator.L1, point, point, torch.empty(1, 1, 1, device=self.device))
 
-    def merge(self, ids: Tensor, grads: Tensor, *, per_coordinate: bool, separate: bool) -> MergedGradients:
+    def merge(self, ids: Tensor, grads: Tensor, square_width: int) -> MergedGradients:
         count, width = grads.shape
         ordered, order, segment = self._segments(ids)
         starts = torch.searchsorted(segment, torch.arange(count + 1, device=self.device))
-        merged = MergedGradients(
-            torch.empty_like(ids), torch.empty_like(grads), grads.new_empty(count, width if per_coordinate else 1)
-        )
-        options = {"PER_COORDINATE": per_coordinate, "SEPARATE": separate, "BLOCK": 512}
+        merged = MergedGradients(torch.empty_like(ids), torch.empty_like(grads), grads.new_empty(count, square_width))
+        options = {"PER_COORDINATE": square_width > 1, "PER_ROW": square_width == 1, "BLOCK": 512}
         self.launch(rows.merge, (count,), ordered, order, starts, grads, *merged, width, **options)
         return merged
 
     def adagrad(self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor) -> None:
         rate = lr if isinstance(lr, Tensor) else self.buffers.get("lr", 1).fill_(lr)
         arguments = weights, accumulators, *gradients, rate, weights.shape[1]
-        self.launch(
-            rows.adagrad, (len(gradients.ids),), *arguments, PER_COORDINATE=accumulators.shape[1] > 1, BLOCK=512
-        )
+        options = {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0, "BLOCK": 512}
+        self.launch(rows.adagrad, (len(gradients.ids),), *arguments, **options)
 
     def _distances(self, comparator: Comparator, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         (chunks, size, width), count, block = queries.shape, candidates.shape[1], 32

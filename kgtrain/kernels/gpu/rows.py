@@ -19,7 +19,7 @@ def merge(
     squares: tl.tensor,
     width: tl.tensor,
     PER_COORDINATE: tl.constexpr,
-    SEPARATE: tl.constexpr,
+    PER_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Run r of equal ids is `starts[r]:starts[r + 1]` in sorted order. Runs past the last id are empty."""
@@ -35,14 +35,22 @@ def merge(
             grad = tl.load(grads + tl.load(order + entry) * width + columns, mask=inside, other=0.0)
             total += grad
             square += grad * grad
-        if not SEPARATE:
-            square = total * total
         tl.store(sums + run * width + columns, total, mask=inside)
         if PER_COORDINATE:
             tl.store(squares + run * width + columns, square, mask=inside)
         row_square += square
-    if not PER_COORDINATE:
+    if PER_ROW:
         tl.store(squares + run, tl.sum(row_square) / width)
+
+
+@triton.jit
+def _mean_square(row: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = tl.load(row + columns, mask=columns < width, other=0.0)
+        total += values * values
+    return tl.sum(total) / width
 
 
 @triton.jit
@@ -55,14 +63,17 @@ def adagrad(
     lr: tl.tensor,
     width: tl.tensor,
     PER_COORDINATE: tl.constexpr,
+    SQUARED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Unless `SQUARED`, `squares` is empty and the accumulators grow by the squares of the sums."""
     entry = tl.program_id(0).to(tl.int64)
     row = tl.load(ids + entry)
     if row >= 0:
         rate = tl.load(lr)
         if not PER_COORDINATE:
-            row_total = tl.load(accumulators + row) + tl.load(squares + entry)
+            growth = tl.load(squares + entry) if SQUARED else _mean_square(sums + entry * width, width, BLOCK)
+            row_total = tl.load(accumulators + row) + growth
             # Every warp reads the old value before one of them writes the new.
             tl.debug_barrier()
             tl.store(accumulators + row, row_total)
@@ -70,12 +81,13 @@ def adagrad(
             columns = start + tl.arange(0, BLOCK)
             inside = columns < width
             source, target = entry * width + columns, row * width + columns
+            grad = tl.load(sums + source, mask=inside, other=0.0)
             if PER_COORDINATE:
                 total = tl.load(accumulators + target, mask=inside, other=0.0)
-                total += tl.load(squares + source, mask=inside, other=0.0)
+                total += tl.load(squares + source, mask=inside, other=0.0) if SQUARED else grad * grad
                 tl.store(accumulators + target, total, mask=inside)
                 root = tl.sqrt_rn(total)
             else:
                 root = tl.sqrt_rn(row_total)
-            change = rate * tl.load(sums + source, mask=inside, other=0.0) / (root + _EPSILON)
+            change = rate * grad / (root + _EPSILON)
             tl.store(weights + target, tl.load(weights + target, mask=inside, other=0.0) - change, mask=inside)
