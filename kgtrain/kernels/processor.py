@@ -18,8 +18,7 @@ def _description() -> frozenset[str]:
         return frozenset()
 
 
-def prefers_openblas() -> bool:
-    """torch's MKL leaves AMD's wide vector units unused, and NumPy's OpenBLAS does not."""
+def is_amd() -> bool:
     return "AuthenticAMD" in _description()
 
 

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kgtrain.kernels.cpu import comparators, distances, losses, queries, rows
+from kgtrain.kernels.cpu import comparators, distances, losses, products, queries, rows
 from kgtrain.kernels.cpu.lanes import LANES
-from kgtrain.kernels.processor import prefers_openblas
+from kgtrain.kernels.processor import has_bf16, is_amd
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Comparator, Contrast, Flow, Loss, MergedGradients, QueryForm
 
@@ -55,11 +55,14 @@ class CpuKernels(Kernels):
         _QUERY_KERNELS[form][1](*_arrays(entities.value, relations.value, reverse, grad, entities.grad, relations.grad))
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
-        if prefers_openblas() and not self.bf16:
+        # torch's MKL is the fastest on Intel, but leaves AMD's wide vector units unused.
+        if is_amd() and has_bf16(self.device) and torch.get_num_threads() == 1:
+            products.multiply(left, right, out, self.buffers, bf16=self.bf16)
+        elif self.bf16 or not is_amd():
+            super().matmul(left, right, out)
+        else:
             with np.errstate(all="ignore"):  # Callers test for non-finite values, and say what to do about them.
                 np.matmul(left.numpy(), right.numpy(), out=out.numpy())
-        else:
-            super().matmul(left, right, out)
 
     def _products_to_distances(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         squares = self.buffers.get("candidate squares", candidates.shape[1])
