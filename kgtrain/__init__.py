@@ -6,7 +6,7 @@ Names load on first use, so that `kgtrain --help` does not wait for torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from kgtrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kgtrain.api.trained_model import TrainedModel, load

@@ -219,10 +219,13 @@ class TrainConfig(Section):
     steps: Count | None = setting(None, "Batches over all workers, instead of `train.epochs`.")
     batch_size: Count = automatic(256, "Examples in a step. Rounded up to whole chunks.")
     lr: Positive = automatic(0.1, "Adagrad's rate.")
+    matrix_lr_share: Positive = automatic(
+        1.0, "The share of that rate at which the matrices of RESCAL and TransR learn."
+    )
     schedule: Annotated[Literal["constant", "linear"], Keyword] = setting("linear", "`linear` falls to 0 at the end.")
     seed: Natural = setting(0, "Decides the initial values, the batches and any split.")
     patience: Count | None = setting(None, "Stop after this many validations without a better MRR.")
-    optimizer: Annotated[Literal["row_adagrad", "adagrad"], Keyword] = setting(
+    optimizer: Annotated[Literal["row_adagrad", "adagrad"], Keyword] = automatic(
         "row_adagrad", "One accumulator a row, or one a coordinate, which doubles the tables' memory."
     )
     repeats: Annotated[Literal["sum", "separate"], Keyword] = setting(
@@ -249,6 +252,7 @@ class ParallelConfig(Section):
         Literal["auto", "cpu"] | Annotated[tuple[Natural, ...], Field(min_length=1)], BeforeValidator(_numbers), Keyword
     ] = setting("auto", "`auto`, `cpu`, or a list of GPU numbers such as `[0,1]`.")
     workers: Count = automatic(1, "Worker processes.")
+    ranks: Count = automatic(1, "Processes that torchrun started. Set it only to size a cluster with `--dry-run`.")
     threads: Count = setting(1, "Threads for each worker's matrix products. More workers use cores better.")
     updaters: Natural = automatic(0, "Updater processes; 0 for updates in place.")
     queue_depth: Annotated[Natural, Field(le=256)] = setting(
@@ -265,6 +269,7 @@ class EvalConfig(Section):
     """Ranking during and after training."""
 
     every: NonNegative = automatic(0.0, "Epochs between validations; 0 for none.")
+    every_steps: Count | None = setting(None, "Steps between validations, instead of `eval.every`.")
     final: bool = setting(True, "Rank the valid and test triples at the end.")
     sample: Natural = automatic(
         0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all."
@@ -277,6 +282,7 @@ class EvalConfig(Section):
 _RIVALS = {
     "train.epochs": ("train.steps",),
     "train.steps": ("train.epochs",),
+    "eval.every": ("eval.every_steps",),
     "data.path": ("data.train", "data.valid", "data.test"),
     "data.train": ("data.path",),
 }

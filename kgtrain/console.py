@@ -2,10 +2,13 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
+
+from kgtrain.machine import launch
 
 log = logging.getLogger("kgtrain")
 
@@ -19,8 +22,19 @@ class _AboveProgressBars(logging.Handler):
 def show_notes() -> None:
     """Print notes as well as warnings. The command line does; a library caller sets up `logging` itself."""
     log.handlers = [_AboveProgressBars()]
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.WARNING if launch().rank else logging.INFO)
     log.propagate = False
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For work whose notes another part of the command prints."""
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def progress(description: str, total: int | None, unit: str, **options: Any) -> tqdm:

@@ -38,6 +38,14 @@ class RunInterrupted(KgtrainError):
         self.result = result
 
 
+class ReportedElsewhere(KgtrainError):
+    """Rank 0 has failed or stopped, and says why. The other ranks only end in the same way."""
+
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, with the choices closest to a misspelt word. Empty when none is close."""
     close = difflib.get_close_matches(wrong, list(choices), n=3, cutoff=0.6)

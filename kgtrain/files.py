@@ -51,7 +51,7 @@ def atomic(target: Path) -> Iterator[Path]:
 def new_output(target: Path) -> Iterator[Path]:
     """Like `atomic`, for a path that a user chose. One that holds anything is refused before the work begins."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise InputError(f"{target} already exists. Remove it, or choose another --out.")
+        raise InputError(f"{target} already exists. Remove it, or choose another name.")
     try:
         target.absolute().parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

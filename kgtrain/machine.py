@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -43,3 +44,19 @@ def usable_memory(cgroups: Path = CGROUPS) -> int:
     limits = [_words(folder / "memory.max") for folder in _cgroup_folders(cgroups)]
     limits.append(_words(cgroups / "memory/memory.limit_in_bytes"))
     return min([available, *(int(limit[0]) for limit in limits if limit and limit[0].isdigit())])
+
+
+class Launch(NamedTuple):
+    """This process's place among those that torchrun started."""
+
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    local_ranks: int = 1
+
+
+def launch() -> Launch:
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    if not all(name in os.environ for name in (*names[:2], "MASTER_ADDR")):
+        return Launch()
+    return Launch(*(int(os.environ.get(name, default)) for name, default in zip(names, Launch(), strict=True)))

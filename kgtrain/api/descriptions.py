@@ -1,5 +1,6 @@
 """Results and plans as text for people."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from kgtrain.config import KEYS, SECTIONS, Config
@@ -27,14 +28,15 @@ def describe_plan(plan: Plan) -> str:
         lines += ["  " + " ".join(words)] * bool(words)
     devices = "the CPU" if parallel.devices == "cpu" else "GPU " + ", ".join(map(str, parallel.devices))
     updaters = f" and {counted(parallel.updaters, 'updater')}" * bool(parallel.updaters)
+    workers = counted(parallel.ranks, "rank") if parallel.ranks > 1 else counted(parallel.workers, "worker")
     lines.append(
-        f"{counted(plan.total_steps, 'step')} by {counted(parallel.workers, 'worker')} on {devices}{updaters}, "
+        f"{counted(plan.total_steps, 'step')} by {workers} on {devices}{updaters}, "
         f"with a {parallel.table} table ({plan.placement_reason})"
     )
     return "\n".join(lines)
 
 
-def _describe_protocol(result: dict[str, Any]) -> str:
+def describe_protocol(result: dict[str, Any]) -> str:
     protocol = result["protocol"]
     triples = counted(protocol["triples"], "triple")
     if protocol["sampled"]:
@@ -50,7 +52,7 @@ def _describe_protocol(result: dict[str, Any]) -> str:
 
 
 def describe_ranking(result: dict[str, Any]) -> str:
-    lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {_describe_protocol(result)}"]
+    lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {describe_protocol(result)}"]
     if (unseen := result["unseen"])["triples"]:
         lines.append(
             f"  kept: {counted(unseen['triples'], 'triple')} with {counted(unseen['entities'], 'entity', 'entities')} "
@@ -71,9 +73,19 @@ def describe_training(result: dict[str, Any]) -> str:
     speed = f"{result['train_seconds']:.1f} s, {result['examples_per_second']:,.0f} examples/s"
     best = f"; the best model is that of step {result['best_step']:,}" if result["best_step"] != result["steps"] else ""
     rankings = [describe_ranking(result[split]) for split in ("valid", "test") if result[split]]
-    return "\n".join(
-        [f"run: {result['run']}", f"trained {counted(result['steps'], 'step')} in {speed}{best}", *rankings]
-    )
+    lines = [f"run: {result['run']}", f"trained {counted(result['steps'], 'step')} in {speed}{best}"]
+    return "\n".join([*lines, *_describe_warm_start(result.get("init", {})), *rankings])
+
+
+def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:
+    for kind in ("entities", "relations"):
+        if kind in init:
+            yield "{}: {kept:,} kept, {added:,} added, {dropped:,} dropped".format(kind, **init[kind])
+    if init:
+        yield (
+            "drift of the kept entities: cosine {mean_cosine:.3f} on average and {least_cosine:.3f} at least, "
+            "distance {relative_distance:.1%} of their size"
+        ).format_map(init["drift"])
 
 
 def describe_dry_run(result: dict[str, Any]) -> str:

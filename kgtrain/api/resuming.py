@@ -13,11 +13,15 @@ _MAY_CHANGE = (
     "train.checkpoint_seconds",
     "train.time_limit_seconds",
 )
+# The rest of what was set by hand stays in force.
+_FOR_ONE_COMMAND = ("train.time_limit_seconds", "parallel.ranks")
 _REMEDY = "Restore it, or start a new run with another --out."
 
 
 def resumed_settings(given: Config, run: RunFolder) -> Config:
     """The run's saved settings under those given now. The machine's part is chosen afresh unless it was ever set."""
+    if "imported" in run.manifest:
+        raise InputError(f"{run.path} was imported, and has no training to resume. Start from it with --init-from.")
     saved, now = run.config().flat(), given.flat(given_only=True)
     changed = [
         f"{key} was {saved[key]} and is now {value}"
@@ -30,8 +34,7 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
     if changed:
         raise InputError(f"cannot resume {run.path}: {'; '.join(changed)}. {_REMEDY}")
     kept = {key: value for key, value in saved.items() if key not in _MAY_CHANGE}
-    # A time limit is for one command, and the rest of what was set by hand stays in force.
-    earlier = {key: value for key, value in run.manifest["given"].items() if key != "train.time_limit_seconds"}
+    earlier = {key: value for key, value in run.manifest["given"].items() if key not in _FOR_ONE_COMMAND}
     free = {key: value for key, value in (earlier | now).items() if key in _MAY_CHANGE}
     now_allowed = {key: value for key, value in now.items() if key in _LENGTH or key.startswith("data.")}
     return Config().updated(kept | free).updated(now_allowed)

@@ -1,67 +1,228 @@
 """A trained model, opened from its run folder alone."""
 
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from kgtrain.console import log
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from kgtrain.api import asking
+from kgtrain.api.asking import Names, check_choice
+from kgtrain.config import Config, DataConfig
+from kgtrain.data.columns import ROLES
+from kgtrain.data.graph import Graph
+from kgtrain.data.lookup import Lookup, Triples
+from kgtrain.data.writing import write_tables
 from kgtrain.errors import InputError
-from kgtrain.kernels import select_kernels
+from kgtrain.files import new_output
+from kgtrain.kernels import Kernels, select_kernels
 from kgtrain.kernels.devices import device_named, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
 from kgtrain.models import build_model
-from kgtrain.ranking.evaluation import Evaluation, Protocol
+from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
+from kgtrain.ranking.given import GivenCandidates
+from kgtrain.ranking.probes import SimilarityScorer, degree_scorer
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.snapshots import best_models, checkpoints
+from kgtrain.runs.export import export, vector_sets
+from kgtrain.runs.folder import CHECKPOINTS, RunFolder
+from kgtrain.runs.snapshots import saved_model
+from kgtrain.training.neighbours import encode_all
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def scoring_kernels(device: str | int, config: Config) -> Iterator[Kernels]:
+    with using(chosen := device_named(device)), threads(usable_cores()):
+        yield select_kernels(chosen, reference=config.train.kernels == "reference")
 
 
 class TrainedModel:
-    """A run's best model. Its tables are mapped from disk, and only the blocks in use are on the device."""
+    """What `kgtrain.load` gives. Its tables are mapped from disk, and only the blocks in use are on the device."""
 
-    def __init__(self, run: str | os.PathLike[str], device: str | int = "auto") -> None:
-        self._device = device_named(device)
-        self._folder = folder = RunFolder.open(run)
-        self.config = folder.config()
-        self._graph = graph = folder.graph()
-        snapshot = best_models(folder).newest() or checkpoints(folder).newest()
-        status = folder.manifest["status"]
-        if snapshot is None:
-            raise InputError(f"{run} holds no model: none was saved, and its status is {status!r}.")
-        if status != "finished":
-            log.warning("%s is not finished (%s). This is its model of step %d.", run, status, snapshot.state["step"])
-        self._model = model = build_model(self.config)
-        self._tables = snapshot.load(model.table_shapes(len(graph.entities), len(graph.relations)))
+    def __init__(self, config: Config, graph: Graph, tables: Mapping[str, Tensor], device: str | int) -> None:
+        """Internal: use `kgtrain.load`."""
+        self.config, self._graph, self._tables, self._device = config, graph, tables, device
+        self._model = build_model(config)
+
+    @property
+    def entities(self) -> list[str]:
+        """The names, in the order of the rows."""
+        return self._graph.entities.to_pylist()
+
+    @property
+    def relations(self) -> list[str]:
+        """The names, in the order of the rows."""
+        return self._graph.relations.to_pylist()
+
+    def entity_vectors(self, names: Names = None) -> np.ndarray:
+        """(width,) for one name, and (n, width) for a list. With none, the whole table, read-only and mapped."""
+        return self._vectors("entities", "entity", names)
+
+    def relation_vectors(self, names: Names = None, *, inverse: bool = False) -> np.ndarray:
+        """Like `entity_vectors`. `inverse` gives the rows that a reciprocal model uses for head queries."""
+        return self._vectors("inverse_relations" if inverse else "relations", "relation", names)
+
+    def _vectors(self, table: str, kind: str, names: Names) -> np.ndarray:
+        sets = vector_sets(self.config, self._graph, self._tables)
+        check_choice("the table", table, sets)
+        if names is None:
+            return sets[table].values
+        lookup = Lookup(self._graph)
+        ids = lookup.ids(kind, [names] if isinstance(names, str) else names)
+        lookup.check()
+        return np.array(sets[table].values[ids[0] if isinstance(names, str) else ids])
 
     @contextmanager
     def _scoring(self) -> Iterator[Scorer]:
-        with using(self._device), threads(usable_cores()):
-            kernels = select_kernels(self._device, reference=self.config.train.kernels == "reference")
+        with scoring_kernels(self._device, self.config) as kernels:
             yield Scorer(self._model, self._tables, kernels)
 
     def evaluate(
         self,
         split: str = "test",
         *,
+        triples: Triples | None = None,
         raw: bool = False,
         ties: str = "mean",
         by: Sequence[str] = (),
         typed: bool | None = None,
         sample: int = 0,
         sample_candidates: int = 0,
+        tail_candidates: PathLike | None = None,
+        head_candidates: PathLike | None = None,
+        baseline: bool = True,
+        ranks: PathLike | None = None,
+        skip_unknown: bool = False,
+        reading: Config | None = None,
     ) -> dict[str, Any]:
-        """Rank a split, and give what `kgtrain eval --json` prints."""
-        if split not in self._graph.splits:
-            raise InputError(f"the split cannot be {split!r}. It should be test, valid or train.")
-        protocol = Protocol(
-            not raw, ties, self.config.eval.typed if typed is None else typed, sample, sample_candidates
-        )
+        """Rank a split, or else `triples`, and give what `kgtrain eval --json` prints. Arguments are as its flags.
+
+        `triples` is a file, read by the `data` settings of `reading`, or a list of (head, relation, tail) names.
+        """
+        check_choice("the split", split, self._graph.splits)
+        graph, lookup = self._graph, Lookup(self._graph, skip_unknown=skip_unknown)
+        ids = graph.splits[split] if triples is None else lookup.triples(triples, _data(reading))
+        label = split if triples is None else "given"
+        files = {side: Path(file) for side, file in (("tail", tail_candidates), ("head", head_candidates)) if file}
+        if files and (sample or sample_candidates or typed):
+            raise InputError("given candidates cannot go with --sample, --sample-candidates or --typed.")
+        if files:
+            lists = {side: lookup.candidates(file, side) for side, file in files.items()}
+            evaluation: Evaluation = GivenCandidates(graph, ids, label, ties, lists)
+        else:
+            is_typed = self.config.eval.typed if typed is None else typed
+            evaluation = Evaluation(graph, ids, label, Protocol(not raw, ties, is_typed, sample, sample_candidates))
+        with self._scoring() as scorer, _optional_output(ranks) as ranks_file:
+            started = time.perf_counter()
+            each = evaluation.ranks(scorer)
+            result = evaluation.report(each, [by] if isinstance(by, str) else by)
+            result["seconds"] = time.perf_counter() - started
+            if baseline and len(graph.train):
+                popularity = degree_scorer(graph.degrees, len(graph.relations), scorer.kernels)
+                result["baseline"] = metrics(evaluation.ranks(popularity))
+            if ranks_file:
+                _write_ranks(ranks_file, evaluation, each)
+        return result
+
+    def predict(self, head: Names = None, relation: Names = None, tail: Names = None, **options: Any) -> pa.Table:
+        """The best triples, as the columns head, relation, tail, score and rank. `predict_batches` has the options."""
+        return pa.concat_tables(self.predict_batches(head, relation, tail, **options))
+
+    def predict_batches(
+        self,
+        head: Names = None,
+        relation: Names = None,
+        tail: Names = None,
+        *,
+        top: int = 10,
+        known: str = "exclude",
+        ask: str | None = None,
+        per: Sequence[str] | None = None,
+        type: str | None = None,
+        best_per_candidate: bool = False,
+        skip_unknown: bool = False,
+    ) -> Iterator[pa.Table]:
+        """`kgtrain predict`, a part at a time. Each slot is a name, a list, or None for any. `per=()` is `--overall`."""
+        slots = dict(zip(ROLES, (head, relation, tail), strict=True))
+        question = asking.Question(slots, ask, per, top, known, type, best_per_candidate, skip_unknown)
         with self._scoring() as scorer:
-            return Evaluation(self._graph, self._graph.splits[split], split, protocol).run(scorer, by)
+            yield from asking.predictions(question, self._graph, scorer, is_typed=self.config.negatives.typed)
+
+    def score(
+        self, triples: Triples, *, side: str = "tail", skip_unknown: bool = False, reading: Config | None = None
+    ) -> pa.Table:
+        """The columns head, relation, tail and score, in the order of `triples`, which is as in `evaluate`."""
+        ids = Lookup(self._graph, skip_unknown=skip_unknown).triples(triples, _data(reading))
+        with self._scoring() as scorer:
+            return asking.scored_triples(self._graph, ids, asking.score_triples(scorer, ids, side))
+
+    def similar(
+        self,
+        names: str | Sequence[str],
+        *,
+        top: int = 10,
+        metric: str = "cosine",
+        among: Sequence[str] | None = None,
+        type: str | None = None,
+        relations: bool = False,
+        skip_unknown: bool = False,
+    ) -> pa.Table:
+        """The nearest entities, or `relations`, as the columns name, neighbour, score and rank."""
+        graph, lookup = self._graph, Lookup(self._graph, skip_unknown=skip_unknown)
+        if type and relations:
+            raise InputError("--type selects entities, so it cannot go with --relations.")
+        kind = "relation" if relations else "entity"
+        ids, candidates = lookup.distinct_ids(kind, names), None if among is None else lookup.distinct_ids(kind, among)
+        lookup.check()
+        if type:
+            candidates = (
+                lookup.of_type(type) if candidates is None else np.intersect1d(candidates, lookup.of_type(type))
+            )
+        chosen = vector_sets(self.config, graph, self._tables)["relations" if relations else "entities"]
+        with scoring_kernels(self._device, self.config) as kernels:
+            scorer = SimilarityScorer(chosen.tensor, metric, kernels)
+            return pa.concat_tables(asking.neighbours(scorer, chosen.names, ids, candidates, top))
+
+    def export(self, out: PathLike, format: str, *, table: str | None = None, type: str | None = None) -> None:
+        """Write the vectors to a new file or folder, as `kgtrain export` does."""
+        entities = Lookup(self._graph).of_type(type) if type else None
+        export(self.config, self._graph, self._tables, Path(out), format, table, entities)
 
 
-def load(run: str | os.PathLike[str], device: str | int = "auto") -> TrainedModel:
-    """Open a run folder. `device` is "auto", "cpu" or a GPU's number."""
-    return TrainedModel(run, device)
+def _data(reading: Config | None) -> DataConfig:
+    return (reading or Config()).data
+
+
+@contextmanager
+def _optional_output(path: PathLike | None) -> Iterator[Path | None]:
+    if path is None:
+        yield None
+    else:
+        with new_output(Path(path)) as partial:
+            yield partial
+
+
+def _write_ranks(path: Path, evaluation: Evaluation, ranks: np.ndarray) -> None:
+    triples = np.tile(evaluation.triples, (len(ranks) // len(evaluation.triples), 1))
+    sides = np.where(evaluation.queries.head_side, "head", "tail")
+    with path.open("wb") as stream:
+        write_tables(stream, [pa.table([*evaluation.graph.names_of(triples), sides, ranks], [*ROLES, "side", "rank"])])
+
+
+def load(run: PathLike, device: str | int = "auto") -> TrainedModel:
+    """Open a run folder's best model. `device` is "auto", "cpu" or a GPU's number."""
+    chosen, folder = device_named(device), RunFolder.open(run)
+    config, graph, snapshot = folder.config(), folder.graph(), saved_model(folder)
+    model, sizes = build_model(config), (len(graph.entities), len(graph.relations))
+    if model.encoder and snapshot.path.parent.name == CHECKPOINTS:
+        tables = snapshot.load(model.trained_shapes(*sizes))
+        with using(chosen):
+            return TrainedModel(config, graph, tables | encode_all(model.encoder, graph, tables, chosen), device)
+    return TrainedModel(config, graph, snapshot.load(model.table_shapes(*sizes)), device)

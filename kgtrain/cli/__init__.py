@@ -9,9 +9,9 @@ from typing import NoReturn
 
 import click
 
-from kgtrain import __version__
-from kgtrain.cli import data, training
-from kgtrain.errors import KgtrainError, RunInterrupted, describe_failure
+from kgtrain.cli import asking, data, exchange, training
+from kgtrain.errors import KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
+from kgtrain.version import __version__
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -26,7 +26,7 @@ def cli() -> None:
     show_notes()
 
 
-for command in (*training.COMMANDS, *data.COMMANDS):
+for command in (*training.COMMANDS, *data.COMMANDS, *asking.COMMANDS, *exchange.COMMANDS):
     cli.add_command(command)
 
 
@@ -55,6 +55,8 @@ def main() -> NoReturn:
     except BrokenPipeError:  # The reader has all that it wants, as `head` soon does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
+    except ReportedElsewhere as error:
+        status = error.exit_status
     except Exception as error:
         if (message := describe_failure(error)) is None:
             raise

@@ -14,6 +14,9 @@ from kgtrain.errors import RunInterrupted
 @click.option("--out", metavar="RUN", help="The run folder.  [default: a new numbered folder under runs/]")
 @click.option("--resume", is_flag=True, help="Start, continue or report the run in --out.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@click.option("--init-from", metavar="RUN", help="Start from this run's rows and recipe, matched by name.")
+@click.option("--init-vectors", metavar="FILE", help="Start the entities from these named vectors.")
+@click.option("--freeze", type=click.Choice(["entities", "all"]), help="Keep the rows that are taken over as they are.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and what they need, and train nothing.")
 @options.as_json
 @options.overrides
@@ -23,8 +26,10 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
     Settings that are not given are chosen from the graph. `kgtrain settings` lists them all.
     """
     from kgtrain.config_file import load_config
+    from kgtrain.machine import launch
 
-    config = load_config(file, overrides, data)
+    flags = {"run": run.pop("init_from"), "vectors": run.pop("init_vectors"), "freeze": run.pop("freeze")}
+    config = load_config(file, [*overrides, *(f"init.{key}={value}" for key, value in flags.items() if value)], data)
 
     from kgtrain.api import descriptions, training
 
@@ -34,26 +39,39 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
         if as_json:
             options.show(interruption.result, str, as_json)
         raise
-    options.show(result, descriptions.describe_dry_run if run["dry_run"] else descriptions.describe_training, as_json)
+    if launch().rank == 0:
+        describe = descriptions.describe_dry_run if run["dry_run"] else descriptions.describe_training
+        options.show(result, describe, as_json)
 
 
 @click.command("eval")
 @options.run
 @click.option("--split", type=click.Choice(["test", "valid", "train"]), default="test", show_default=True)
+@click.option("--triples", metavar="FILE", help="Rank these instead of a split.")
 @click.option("--raw", is_flag=True, help="Let other true answers compete, instead of filtering them out.")
 @click.option("--ties", type=click.Choice(["mean", "pessimistic", "optimistic"]), default="mean", show_default=True)
 @click.option("--by", type=click.Choice(["relation", "side"]), multiple=True, help="Add metrics for each of these.")
 @click.option("--typed/--untyped", default=None, help="Rank within the answer's type.  [default: as the run did]")
 @click.option("--sample", type=click.IntRange(0), default=0, metavar="N", help="Rank a fixed sample of N triples.")
 @click.option("--sample-candidates", type=click.IntRange(0), default=0, metavar="N", help="Rank against N entities.")
+@click.option("--tail-candidates", metavar="FILE", help="Each triple's own rival tails: .npy, .npz or lines of names.")
+@click.option("--head-candidates", metavar="FILE", help="The same for heads.")
+@click.option("--ranks", metavar="FILE", help="Write each query's rank to this new file.")
+@click.option("--baseline/--no-baseline", default=True, show_default=True, help="Also rank by degree alone.")
+@options.skip_unknown
 @options.device
 @options.as_json
-def evaluate(run: str, device: str, as_json: bool, **protocol: Any) -> None:
+@options.overrides
+def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], **protocol: Any) -> None:
     """Rank held-out triples with a run's best model."""
+    if overrides and not protocol["triples"]:
+        raise click.UsageError(f"{overrides[0]} is unexpected. Settings here only say how to read --triples.")
+    reading = options.reading(overrides)
+
     from kgtrain.api.descriptions import describe_ranking
     from kgtrain.api.trained_model import load
 
-    options.show(load(run, device).evaluate(**protocol), describe_ranking, as_json)
+    options.show(load(run, device).evaluate(reading=reading, **protocol), describe_ranking, as_json)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Reading TSV, CSV and their kin. pyarrow parses each regular block; any other goes row by row, to mend or refuse it."""
+"""Reading TSV, CSV and their kin. pyarrow parses each regular block; any other is mended or refused row by row."""
 
 import re
 from collections.abc import Iterator
@@ -115,9 +115,9 @@ class _Parser:
         dialect = self.dialect
         shortest_and_longest = [pc.min_max(pc.binary_length(column)).as_py() for column in columns]
         # With runs of spaces, an empty field anywhere shifts those after it.
-        filled = range(dialect.width) if dialect.delimiter == " " else self.names
+        filled = list(range(dialect.width) if dialect.delimiter == " " else self.names)
         if dialect.header is None:
-            filled = (*filled, dialect.width - 1)
+            filled.append(dialect.width - 1)
         if any(shortest_and_longest[position]["min"] == 0 for position in filled):
             return False
         if any(

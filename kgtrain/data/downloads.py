@@ -119,7 +119,8 @@ def _copy(url: str, target: Path) -> None:
     with target.open("wb") as stream:
         try:
             with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                with progress("downloading", int(response.headers.get("Content-Length", 0)) or None, "B") as bar:
+                size = int(response.headers.get("Content-Length", 0)) or None
+                with progress("downloading", size, "B") as bar:
                     while (chunk := response.read(2**16)) and stream.tell() < _MAX_BYTES:
                         bar.update(stream.write(chunk))
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -17,6 +17,13 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
                     yield number, line
 
 
+def read_names(path: Path) -> list[str]:
+    """One name on each line. The empty cells that a spreadsheet adds after a tab are padding."""
+    if names := [line for _, line in read_lines(path)]:
+        return names
+    raise InputError(f"{path} is empty. It should have one name on each line.")
+
+
 def read_pairs(path: Path, what: str, encoding: str | None = None) -> dict[str, str]:
     """A name and its `what` on each line, separated by a tab, or else as in CSV. A header is just one more pair."""
     pairs: dict[str, str] = {}

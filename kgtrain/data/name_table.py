@@ -22,7 +22,7 @@ def _hash_names(offsets: ndarray, text: ndarray, out: ndarray) -> None:
 
 
 @helper
-def _home(entry: uint64, slots: ndarray) -> int:
+def _home(entry: uint64, slots: ndarray) -> np.int64:
     return np.int64(entry >> uint64(32)) & (len(slots) - 1)
 
 
@@ -53,7 +53,7 @@ def _add(
         if i + 3 * _AHEAD < len(ids):
             prefetch(slots[_home(hashes[i + 3 * _AHEAD], slots) :].ctypes.data)
             prefetch(offsets[np.int64(slots[_home(hashes[i + 2 * _AHEAD], slots)] & _ID_BITS) :].ctypes.data)
-            likely = max(np.int64(slots[_home(hashes[i + _AHEAD], slots)] & _ID_BITS) - 1, 0)
+            likely = np.maximum(np.int64(slots[_home(hashes[i + _AHEAD], slots)] & _ID_BITS) - 1, 0)
             prefetch(names[offsets[likely] :].ctypes.data)
         name, slot = text[starts[i] : stops[i]], _home(hashes[i], slots)
         while slots[slot]:

@@ -37,6 +37,15 @@ def write_lines(stream: IO[bytes], columns: Iterable[pa.Array], delimiter: str =
         stream.write(offsets_and_text(pc.binary_join_element_wise(fields, _text(""), _text("\n")))[1].data)
 
 
+def write_tables(stream: IO[bytes], tables: Iterable[pa.Table]) -> None:
+    """As TSV under one header. Only a name with a tab or a line end is quoted, so that `cut` sees the others as is."""
+    for number, table in enumerate(tables):
+        stream.write(("\t".join(table.column_names) + "\n").encode() * (number == 0))
+        for batch in table.to_batches(_LINES):
+            write_lines(stream, (quoted(column.cast(pa.large_string()), BREAKS_A_TSV) for column in batch.columns))
+        stream.flush()
+
+
 def write_splits(graph: Graph, folder: Path) -> None:
     """Plain TSV files, which any tool reads. Where that would change a name, quoted CSV files with a header."""
     is_plain = not any(

@@ -13,7 +13,7 @@ _HUGE_PAGE = 2**21
 
 
 def zeros(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`torch.zeros`, but in huge pages on a CPU. Random rows of a large tensor otherwise wait on address translation."""
+    """`torch.zeros`, but in huge pages on a CPU. Random rows otherwise wait on address translation."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _HUGE_PAGE // 4 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.zeros(shape, dtype=dtype, device=device)
@@ -26,7 +26,7 @@ def zeros(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype = tor
 
 
 class Buffers:
-    """Tensors by name, with whatever they last held. Asking for a name again gives the same memory, grown if need be."""
+    """Tensors by name, with whatever they last held. A name always gives the same memory, grown if need be."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -108,7 +108,7 @@ class Model:
         return 2 * relations + head_side if self.config.reciprocal else relations
 
     def query(self, entities: Tensor, operands: Tensor, head_side: Tensor) -> Tensor:
-        """Queries for either side, as (C, S) `head_side` says. A reciprocal row turns a head query into a tail query."""
+        """Queries for either side, as (C, S) `head_side` says. With reciprocal rows, all are tail queries."""
         tail_queries = self.tail_query(entities, operands)
         if self.config.reciprocal:
             return tail_queries

@@ -7,7 +7,6 @@ receiving entity would ask. An encoder holds no values. Its weights are small ta
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
@@ -133,7 +132,7 @@ def attend(
 
 
 class GAT(Encoder):
-    """Multi-head attention. An edge's type adds a term to its score and a vector to its message. Veličković et al., 2018."""
+    """Multi-head attention, where an edge's type adds to its score and to its message. Veličković et al., 2018."""
 
     name = "gat"
 

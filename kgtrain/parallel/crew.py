@@ -98,7 +98,7 @@ def _start_children(supervisor: Supervisor, jobs: list[WorkerJob]) -> list[Child
     first, parallel = jobs[0], jobs[0].config.parallel
     batch = next(Sampler(first.data, first.groups, first.config, first.model).batches(range(1)))
     separate = first.config.train.repeats == "separate"
-    formats = [
+    formats = [  # An encoder's steps vary in size, and one that is larger than the first takes several slots.
         RowFormat(weights.shape[1], accumulators.shape[1] * separate, min(len(batch.ids(name)), len(weights)))
         for name, (weights, accumulators) in first.tables.items()
     ]

@@ -39,10 +39,15 @@ def _host_kernels(config: Config) -> Kernels:
     return select_kernels(CPU, reference=config.train.kernels == "reference")
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def home_kernels(config: Config, worker_kernels: Kernels, home: torch.device) -> Kernels:
+    """For the device that the tables are on."""
+    return worker_kernels if home == worker_kernels.device else _host_kernels(config)
+
+
+def moved(value: Any, device: torch.device) -> Any:
     """A tensor, or named tuples of tensors, on `device`."""
     if isinstance(value, tuple):
-        return type(value)(*(_moved(item, device) for item in value))
+        return type(value)(*(moved(item, device) for item in value))
     return value.to(device) if isinstance(value, Tensor) else value
 
 
@@ -64,20 +69,18 @@ class WorkerJob:
         """A worker on `device` that is ready for its first step."""
         config, kernels = self.config, training_kernels(self.config, self.model, device)
         home = self.tables["entity"].weights.device
-        home_kernels = kernels if home == device else _host_kernels(config)
+        at_home = home_kernels(config, kernels, home)
         depth = config.parallel.queue_depth
-        queue = GradientQueue(self.rings, depth, home_kernels, self.heartbeat) if self.rings else None
+        queue = GradientQueue(self.rings, depth, at_home, self.heartbeat) if self.rings else None
         stores: dict[str, RowStore] = {}
         for number, (name, data) in enumerate(self.tables.items()):
-            stores[name] = QueuedStore(data, home_kernels, queue, number) if queue else LocalStore(data, home_kernels)
+            stores[name] = QueuedStore(data, at_home, queue, number) if queue else LocalStore(data, at_home)
             if home != device:
                 stores[name] = TransferStore(stores[name], kernels, overlap=depth > 0)
             if self.row_owners is not None and name in ("relation", "projection"):
                 stores[name] = PartitionedStore(stores[name], self.row_owners, self.rank, kernels)
         partitioned = self.row_owners is not None
-        sampler = Sampler(
-            _moved(self.data, home), _moved(self.groups, home), config, self.model, self.rank * partitioned
-        )
+        sampler = Sampler(moved(self.data, home), moved(self.groups, home), config, self.model, self.rank * partitioned)
         worker = Worker(
             config,
             self.model,

@@ -78,7 +78,7 @@ def _laid_out(slot: Tensor, row: RowFormat) -> MergedGradients:
 def make_ring(
     memory: SharedMemory, formats: Sequence[RowFormat], updaters: int, depth: int, max_slot_bytes: int = MAX_SLOT_BYTES
 ) -> tuple[RingEnd, RingEnd]:
-    """The worker's end and the updater's. A slot has room for an updater's usual share of a step's rows of one table."""
+    """The worker's end and the updater's. A slot holds an updater's usual share of a step's rows of one table."""
     usual = max(row.row_bytes * min(row.rows_per_step, 16 + row.rows_per_step * 5 // (4 * updaters)) for row in formats)
     size = max(min(usual, max_slot_bytes), *(row.row_bytes for row in formats))
     slots = memory.zeros((max(1, depth) * len(formats), size + -size % _ALIGNMENT + _ALIGNMENT), torch.uint8)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -22,8 +22,9 @@ _POLL_SECONDS = 0.2
 _START_SECONDS = 600.0
 
 
-class Heartbeat(NamedTuple):
-    """A child calls this after each step, and while it waits for another process. Silence marks the one that is stuck."""
+@dataclass(frozen=True)
+class Heartbeat:
+    """A child calls this after each step, and while it waits for another process. Silence means it is stuck."""
 
     counts: Tensor  # (children,) int64
     child: int

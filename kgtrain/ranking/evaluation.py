@@ -1,17 +1,16 @@
 """Ranking held-out triples on both sides, and the metrics of those ranks."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
-from kgtrain.console import progress
 from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
 from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.errors import InputError
+from kgtrain.ranking.contest import Contest, Heat
 from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
 
 # The share of the rivals that tie with an answer which count as ahead of it.
@@ -55,59 +54,49 @@ class Evaluation:
             raise InputError(f"there are no {split} triples to rank.")
         if protocol.typed and graph.types is None:
             raise InputError("typed ranking needs entity types. Train with data.type_separator or data.types.")
-        self.graph, self.split, self.protocol, self.population = graph, split, protocol, len(triples)
+        self.graph, self.split, self.protocol, self._all_triples = graph, split, protocol, triples
         chosen = _sample(len(triples), protocol.sample)
         self.triples = triples if chosen is None else triples[chosen]
         self.queries, self.answers = Queries.both_sides(self.triples)
-        if protocol.filtered:
-            self.excluded = KnownAnswers.find(self.queries, [*graph.splits.values(), triples], len(graph.entities))
+
+    @cached_property
+    def contest(self) -> Contest:
+        entities = len(self.graph.entities)
+        if self.protocol.filtered:
+            excluded = KnownAnswers.find(self.queries, [*self.graph.splits.values(), self._all_triples], entities)
         else:
-            self.excluded = KnownAnswers.only(self.answers)
+            excluded = KnownAnswers.only(self.answers)
+        return Contest(self.queries, self.answers, excluded, list(self._heats()), entities)
 
-    def run(self, scorer: Scorer, by: Sequence[str] = (), poll: Callable[[], None] = lambda: None) -> dict[str, Any]:
-        """The metrics, as `kgtrain eval --json` prints them. `poll` is called often, and may raise to give up."""
-        started = time.perf_counter()
-        return self.report(self.ranks(scorer, poll), by) | {"seconds": time.perf_counter() - started}
-
-    def groups(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """Queries that share their candidates, and those: ascending, or None for all entities."""
+    def _heats(self) -> Iterator[Heat]:
         graph, size = self.graph, self.protocol.sample_candidates
         if graph.types is None or not self.protocol.typed:
-            yield np.arange(len(self.answers)), _sample(len(graph.entities), size)
+            yield Heat(np.arange(len(self.answers)), _sample(len(graph.entities), size))
             return
         answer_types = graph.types.ids[self.answers]
         for kind in np.unique(answer_types):
             candidates = np.flatnonzero(graph.types.ids == kind)
             chosen = _sample(len(candidates), size)
-            yield np.flatnonzero(answer_types == kind), candidates if chosen is None else candidates[chosen]
+            yield Heat(np.flatnonzero(answer_types == kind), candidates if chosen is None else candidates[chosen])
 
-    def ranks(self, scorer: Scorer, poll: Callable[[], None] = lambda: None) -> np.ndarray:
-        """(2n,) in the order of `Queries.both_sides`."""
-        counts = np.zeros((len(self.answers), 3), np.int64)
-        with progress(f"ranking {self.split}", len(self.answers), " queries") as bar:
-            for which, candidates in self.groups():
-                total = len(self.graph.entities) if candidates is None else len(candidates)
-                excluded = self.excluded if candidates is None else self.excluded.among(candidates)
-                for block in scorer.blocks(self.queries.take(which), candidates, self.answers[which]):
-                    queries, piece = which[block.queries], block.candidates
-                    known = map(scorer.tensor, excluded.pairs(queries, piece.start, piece.stop))
-                    counts[queries] += _count_rivals(scorer, block.scores, block.lead, *known)
-                    bar.update(len(queries) * (piece.stop - piece.start) / total)
-                    poll()
+    def ranks(self, scorer: Scorer) -> np.ndarray:
+        """One for each of `queries`."""
+        return self.ranks_from(self.contest.count(scorer))
+
+    def ranks_from(self, counts: np.ndarray) -> np.ndarray:
+        """From what `Contest.count` gives."""
         if counts[:, 2].any():
             raise NonFiniteScoreError
-        return self.rank_of(counts[:, 0], counts[:, 1])
-
-    def rank_of(self, above: np.ndarray, equal: np.ndarray) -> np.ndarray:
-        return 1 + above + TIE_SHARES[self.protocol.ties] * equal
+        return 1 + counts[:, 0] + TIE_SHARES[self.protocol.ties] * counts[:, 1]
 
     def report(self, ranks: np.ndarray, by: Sequence[str] = ()) -> dict[str, Any]:
+        """The metrics, as `kgtrain eval --json` prints them."""
         result = metrics(ranks) | {"protocol": self._describe_protocol(), "unseen": self._count_unseen()}
         if unknown := set(by) - set(BREAKDOWNS):
             raise InputError(f"metrics cannot be broken down by {unknown.pop()!r}, only by relation or side.")
         if "side" in by:
-            head_side = self.queries.head_side
-            result["by_side"] = {"head": metrics(ranks[head_side]), "tail": metrics(ranks[~head_side])}
+            sides = {"head": self.queries.head_side, "tail": ~self.queries.head_side}
+            result["by_side"] = {side: metrics(ranks[which]) for side, which in sides.items() if which.any()}
         if "relation" in by:
             order = np.argsort(self.queries.relations, kind="stable")
             relations, starts = np.unique(self.queries.relations[order], return_index=True)
@@ -125,9 +114,9 @@ class Evaluation:
             "typed": protocol.typed,
             "candidates": "sampled" if 0 < protocol.sample_candidates < entities else "all",
             "entities": min(protocol.sample_candidates or entities, entities),
-            "sampled": len(self.triples) < self.population,
+            "sampled": len(self.triples) < len(self._all_triples),
             "triples": len(self.triples),
-            "triples_in_split": self.population,
+            "triples_in_split": len(self._all_triples),
         }
 
     def _count_unseen(self) -> dict[str, int]:
@@ -139,20 +128,6 @@ class Evaluation:
             "relations": len(np.unique(relations[new_relations])),
             "triples": int((new_ends.any(1) | new_relations).sum()),
         }
-
-
-def _count_rivals(
-    scorer: Scorer, scores: torch.Tensor, lead: int, known_rows: torch.Tensor, known_columns: torch.Tensor
-) -> np.ndarray:
-    """(n, 3) rivals above and level with each answer, and scores that are not finite."""
-    answer_scores = scores[:, :lead].diagonal().clone()
-    known_cells = known_rows * scores.shape[1] + known_columns + lead
-    # Zero times a known score keeps a NaN or an infinity visible, and the lowest float puts any other out of the race.
-    lowest = scores.view(-1).index_select(0, known_cells) * 0 + torch.finfo(torch.float32).min
-    scores.view(-1).index_copy_(0, known_cells, lowest)
-    counts = scorer.kernels.count_rivals(scores, lead, answer_scores)
-    counts[:, 2] += ~answer_scores.isfinite()
-    return counts.cpu().numpy()
 
 
 def summary(result: dict[str, Any]) -> str:

@@ -68,6 +68,9 @@ class Scorer:
         chosen = weights[ids] if isinstance(ids, slice) else weights.index_select(0, self.tensor(ids, weights.device))
         return chosen.to(self.device)
 
+    def candidate_rows(self, ids: np.ndarray | slice) -> Tensor:
+        return self.rows("entity", ids)
+
     def tensor(self, array: np.ndarray, device: torch.device | None = None) -> Tensor:
         return torch.tensor(array).to(device or self.device)
 
@@ -85,7 +88,7 @@ class Scorer:
             batches = list(self._batches(queries, np.arange(held.start, held.stop), answers, self.sizes.queries))
             for piece in row_blocks(count, dim, min(self.sizes.floats, self.sizes.candidates * dim)):
                 rows = buffers.get("candidates", room + piece.stop - piece.start, dim)
-                rows[room:] = self.rows("entity", piece if candidates is None else candidates[piece])
+                rows[room:] = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
                     lead = 0 if batch.answers is None else len(batch.answers)
                     if batch.answers is not None:

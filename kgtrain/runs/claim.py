@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def numbered_folder(parent: Path, prefix: str = "", digits: int = 1, first: int 
         except FileExistsError:
             continue
         return path
+
+
+def run_of_launch(out: Path | None, agents: Collection[str]) -> Path | None:
+    """The run that one of these torchrun agents began, before it restarted its ranks."""
+    folders = map(RunFolder, [out] if out else sorted(DEFAULT_PARENT.glob("*")))
+    return next((run.path for run in folders if run.is_run() and {*run.manifest.get("agents", ())} & {*agents}), None)
 
 
 class Claim(ExitStack):

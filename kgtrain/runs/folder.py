@@ -3,7 +3,8 @@
 import json
 import os
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,16 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kgtrain import __version__
 from kgtrain.config import Config
 from kgtrain.config_file import config_text, load_config
 from kgtrain.data.graph import SPLITS, EntityTypes, Graph
 from kgtrain.errors import InputError
 from kgtrain.files import PARTIAL_SUFFIX, atomic, remove, write_json, write_text
+from kgtrain.version import __version__
 
 FORMAT = 1
 MANIFEST, CONFIG, GRAPH, LOG, RESULTS = "run.json", "config.yaml", "graph", "log.jsonl", "results.json"
-BEST, CHECKPOINTS = "best", "checkpoints"
+BEST, CHECKPOINTS, FROZEN, REPORT = "best", "checkpoints", "frozen.npz", "report.html"
 
 
 class DamagedRunError(InputError):
@@ -35,7 +36,7 @@ def reading(path: Path) -> Iterator[Path]:
     """Report whatever goes wrong in the block as damage to this file."""
     try:
         yield path
-    except (OSError, ValueError, KeyError, TypeError, EOFError, pa.ArrowException) as error:
+    except (OSError, ValueError, KeyError, TypeError, EOFError, pa.ArrowException, zipfile.BadZipFile) as error:
         if isinstance(error, InputError):
             raise
         raise DamagedRunError(path, getattr(error, "strerror", None) or error) from None
@@ -85,13 +86,13 @@ class RunFolder:
     def start(self, config: Config, graph: Graph, **fields: Any) -> None:
         """Make this a new run. An earlier run's files go, and anyone else's stay."""
         manifest = {"tool": "kgtrain", "format": FORMAT, "version": __version__, "status": "starting"}
-        write_json(self.path / MANIFEST, manifest)
-        for name in (RESULTS, BEST, CHECKPOINTS, GRAPH, LOG):
+        write_json(self.path / MANIFEST, manifest | fields)
+        for name in (RESULTS, BEST, CHECKPOINTS, GRAPH, LOG, FROZEN, REPORT):
             remove(self.path / name)
         self.save_config(config)
         with atomic(self.path / GRAPH) as partial:
             _write_graph(partial, graph)
-        self.record(status="running", digests=graph.digests, **fields)
+        self.record(status="running", digests=graph.digests)
 
     def remove_partial_files(self) -> None:
         """What a killed process was writing. Only the holder of the lock may call this."""
@@ -113,13 +114,22 @@ class RunFolder:
         graph = Graph(
             entities["name"].cast(pa.large_string()).combine_chunks(),
             relations["name"].cast(pa.large_string()).combine_chunks(),
-            *(map_array(folder / f"{split}.npy") for split in SPLITS),
             weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
             types=types,
+            **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
         )
         if changed := [part for part, digest in self.manifest["digests"].items() if graph.digests[part] != digest]:
             raise DamagedRunError(folder, f"the checksum of {changed[0]} is wrong")
         return graph
+
+    def save_frozen(self, masks: Mapping[str, np.ndarray]) -> None:
+        with atomic(self.path / FROZEN) as partial, partial.open("wb") as stream:
+            np.savez(stream, allow_pickle=False, **masks)
+
+    def frozen(self) -> dict[str, np.ndarray]:
+        """By table, a (rows,) mask of those that never change."""
+        with reading(self.path / FROZEN) as path, np.load(path) as masks:
+            return dict(masks)
 
     def log(self, event: str, **fields: Any) -> None:
         line = json.dumps({"event": event, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), **fields})

@@ -1,9 +1,10 @@
 """Saved tables: the best model, and checkpoints. Each is a numbered folder that appears whole or not at all."""
 
 import json
+import tempfile
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,13 @@ from kgtrain.console import log
 from kgtrain.errors import DivergedError, InputError
 from kgtrain.files import PARTIAL_SUFFIX, atomic, remove
 from kgtrain.runs.folder import BEST, CHECKPOINTS, DamagedRunError, RunFolder, map_array, reading
-from kgtrain.tables.store import TableData, row_blocks
+from kgtrain.tables.store import BLOCK_FLOATS, TableData, row_blocks
 
 DESCRIPTION = "snapshot.json"
+# In a best model with an encoder, the rows that the encoder reads stand beside its vectors under this prefix.
+INPUT_PREFIX = "input."
+# By array: its "shape", and its "crc32", or under "shards" that of each of its shards.
+Descriptions = dict[str, dict[str, Any]]
 
 
 def weights_of(tables: Mapping[str, TableData]) -> dict[str, Tensor]:
@@ -42,33 +47,94 @@ def write_array(path: Path, shape: tuple[int, ...], blocks: Iterable[np.ndarray]
     return checksum
 
 
+def write_arrays(arrays: Mapping[str, Tensor], folder: Path, suffix: str = "") -> Descriptions:
+    described = {}
+    for name, tensor in arrays.items():
+        blocks = (tensor[rows].cpu().numpy() for rows in row_blocks(*tensor.shape))
+        checksum = write_array(folder / f"{name}{suffix}.npy", tensor.shape, blocks)
+        described[name] = {"shape": list(tensor.shape), "crc32": checksum}
+    return described
+
+
+def shard_suffix(shard: int, shards: int) -> str:
+    return f".{shard}-of-{shards}"
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # torch has no notion of a read-only tensor.
+        return torch.from_numpy(array)
+
+
+def _read_blocks(path: Path, shape: tuple[int, int], crc32: int, size: int) -> Iterator[np.ndarray]:
+    """Blocks of `size` rows, read and not mapped so that they leave memory again. The last waits for the checksum."""
+    with reading(path), path.open("rb") as stream:
+        array, checksum = map_array(path), 0
+        if array.shape != shape or array.dtype != np.float32:
+            raise DamagedRunError(path, f"it should hold float32 values of shape {shape}")
+        stream.seek(-array.nbytes, 2)
+        for rows in row_blocks(*shape, size * shape[1]):
+            block = np.empty((rows.stop - rows.start, shape[1]), np.float32)
+            stream.readinto(block.data)
+            checksum = zlib.crc32(block.data, checksum)
+            if rows.stop == shape[0] and checksum != crc32:
+                raise DamagedRunError(path, "its checksum is wrong")
+            yield block
+
+
 class Snapshot:
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path / DESCRIPTION) as description:
             content = json.loads(description.read_bytes())
             self.state: dict[str, Any] = content["state"]
-            self._arrays: dict[str, dict[str, Any]] = content["arrays"]
+            self._arrays: Descriptions = content["arrays"]
             if content["state_crc32"] != _state_checksum(self.state):
                 raise DamagedRunError(description, "its checksum is wrong")
 
+    def trained_name(self, table: str) -> str:
+        """The array that holds a table as training had it."""
+        return INPUT_PREFIX + table if INPUT_PREFIX + table in self._arrays else table
+
+    def blocks(self, name: str) -> Iterator[np.ndarray]:
+        """Consecutive blocks of an array's rows, however many shards it was saved in."""
+        with reading(self.path / DESCRIPTION):
+            (rows, width), shards = self._arrays[name]["shape"], self._arrays[name].get("shards")
+            files = {shard_suffix(n, len(shards)): crc32 for n, crc32 in enumerate(shards or ())}
+            files = files or {"": self._arrays[name]["crc32"]}
+        count, size = len(files), max(1, BLOCK_FLOATS // (width * len(files)))
+        readers = [
+            _read_blocks(self.path / f"{name}{suffix}.npy", (len(range(shard, rows, count)), width), crc32, size)
+            for shard, (suffix, crc32) in enumerate(files.items())
+        ]
+        for start in range(0, rows, size * count):
+            block = np.empty((min(size * count, rows - start), width), np.float32)
+            for shard, reader in enumerate(readers[: len(block)]):
+                block[shard::count] = next(reader)
+            yield block
+
+    def fill(self, name: str, target: Tensor) -> None:
+        fill_rows(target, map(torch.from_numpy, self.blocks(name)))
+
     def load(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Verified, read-only tensors that are mapped from the files."""
-        tensors = {}
-        for name in names:
-            with reading(self.path / f"{name}.npy") as path:
-                array, expected, checksum = map_array(path), self._arrays[name], 0
-                if list(array.shape) != expected["shape"] or array.dtype != np.float32:
-                    raise DamagedRunError(path, f"it should hold float32 values of shape {expected['shape']}")
-                with path.open("rb") as stream:  # Read, not mapped, so that the check itself holds no memory.
-                    stream.seek(-array.nbytes, 2)
-                    while block := stream.read(2**22):
-                        checksum = zlib.crc32(block, checksum)
-                if checksum != expected["crc32"]:
-                    raise DamagedRunError(path, "its checksum is wrong")
-            with warnings.catch_warnings(action="ignore"):  # torch has no notion of a read-only tensor.
-                tensors[name] = torch.from_numpy(array)
-        return tensors
+        return {name: self._mapped(name) for name in names}
+
+    def _mapped(self, name: str) -> Tensor:
+        if "shards" in self._arrays.get(name, ()):
+            with tempfile.TemporaryFile() as stream:
+                stream.writelines(block.data for block in self.blocks(name))
+                stream.flush()
+                return as_tensor(np.memmap(stream, np.float32, "r", shape=tuple(self._arrays[name]["shape"])))
+        for _ in self.blocks(name):
+            pass
+        return as_tensor(map_array(self.path / f"{name}.npy"))
+
+
+def fill_rows(target: Tensor, blocks: Iterable[Tensor]) -> None:
+    start = 0
+    for block in blocks:
+        target[start : start + len(block)] = block.to(target.device)
+        start += len(block)
 
 
 def _state_checksum(state: Mapping[str, Any]) -> int:
@@ -89,19 +155,14 @@ class Snapshots:
     def newest(self) -> Snapshot | None:
         return next(map(Snapshot, self.paths()), None)
 
-    def save(self, arrays: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    def save(self, write: Callable[[Path], Descriptions], state: Mapping[str, Any]) -> None:
         """The newest snapshot stays until this one is whole. Older ones go first, so at most two are ever on disk."""
         self.path.mkdir(exist_ok=True)
         earlier = self.paths()
         self.discard(earlier[1:])
         with atomic(self.path / f"{int(earlier[0].name) + 1 if earlier else 1:06}") as partial:
             partial.mkdir()
-            described = {}
-            for name, tensor in arrays.items():
-                blocks = (tensor[rows].cpu().numpy() for rows in row_blocks(*tensor.shape))
-                checksum = write_array(partial / f"{name}.npy", tensor.shape, blocks)
-                described[name] = {"shape": list(tensor.shape), "crc32": checksum}
-            content = {"state": state, "state_crc32": _state_checksum(state), "arrays": described}
+            content = {"state": state, "state_crc32": _state_checksum(state), "arrays": write(partial)}
             (partial / DESCRIPTION).write_text(json.dumps(content, indent=2) + "\n")
         self.discard(self.paths()[self.keep :])
 
@@ -121,19 +182,29 @@ def checkpoints(folder: RunFolder) -> Snapshots:
     return Snapshots(folder.path / CHECKPOINTS, keep=2)
 
 
+def saved_model(folder: RunFolder) -> Snapshot:
+    """The best model, or the last checkpoint of a run that has not got as far as that."""
+    snapshot, status = best_models(folder).newest() or checkpoints(folder).newest(), folder.manifest["status"]
+    if snapshot is None:
+        raise InputError(f"{folder.path} holds no model: none was saved, and its status is {status!r}.")
+    if status != "finished":
+        log.warning(
+            "%s is not finished (%s). This is its model of step %d.", folder.path, status, snapshot.state["step"]
+        )
+    return snapshot
+
+
 def restore(folder: RunFolder, tables: Mapping[str, TableData]) -> dict[str, Any] | None:
     """Fill the tables from the newest sound checkpoint and give its state, or None where there is no checkpoint."""
     series, targets, problems = checkpoints(folder), arrays_of(tables), []
     for position, path in enumerate(paths := series.paths()):
         try:
             snapshot = Snapshot(path)
-            saved = snapshot.load(targets)
+            for name, target in targets.items():
+                snapshot.fill(name, target)
         except DamagedRunError as error:
             problems.append(str(error))
             continue
-        for name, target in targets.items():
-            for rows in row_blocks(*target.shape):
-                target[rows] = saved[name][rows].to(target.device)
         if problems:
             log.warning("%s Resuming from the checkpoint before it, at step %d.", problems[0], snapshot.state["step"])
             series.discard(paths[:position])

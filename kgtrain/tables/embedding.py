@@ -38,7 +38,7 @@ class _TracedLookup(torch.autograd.Function):
 class EmbeddingTable:
     """A float32 table whose lookups are traced, and whose update touches only the rows that were looked up.
 
-    `optimizer` and `repeats` are those of the config's `train` section. `padding_idx` and `scale_grad_by_freq` mean what
+    `optimizer` and `repeats` are those of the `train` settings. `padding_idx` and `scale_grad_by_freq` mean what
     they do in `torch.nn.Embedding`. Rows start from a normal distribution of deviation `init`.
     """
 
@@ -86,8 +86,8 @@ class EmbeddingTable:
         """A table that starts from a copy of (rows, width) `weight`, its padding row included."""
         if weight.dim() != 2:
             raise ValueError(f"weight must be (rows, width), not {tuple(weight.shape)}")
-        options = {"device": weight.device, "seed": 0} | options
-        table = cls(weight.shape[0], weight.shape[1], **options)
+        defaults: dict[str, Any] = {"device": weight.device, "seed": 0}
+        table = cls(weight.shape[0], weight.shape[1], **defaults | options)
         table.weight.copy_(weight.detach())
         return table
 

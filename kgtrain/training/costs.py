@@ -22,6 +22,12 @@ def candidates_per_chunk(config: Config, graph: Graph) -> int:
     return len(graph.entities) if negatives.count == "all" else negatives.count + negatives.in_batch * negatives.chunk
 
 
+def _encoded_rows(config: Config, graph: Graph, entities: int) -> int:
+    """About how many rows an encoder's layers read, to give vectors to this many entities."""
+    fan_out = 1 + min(config.encoder.neighbours, 2 * len(graph.train) // len(graph.entities))
+    return sum(min(len(graph.entities), entities * fan_out**layer) for layer in range(config.encoder.layers + 1))
+
+
 def example_seconds(config: Config, model: Model, graph: Graph) -> float:
     """The time of one example on the nominal core."""
     candidates, chunk = candidates_per_chunk(config, graph), config.negatives.chunk
@@ -32,6 +38,10 @@ def example_seconds(config: Config, model: Model, graph: Graph) -> float:
         cost += matrix * (3 * (2 + candidates / chunk) + _ROW_COST / chunk)
     if config.loss.relation_weight:
         cost += 3 * 2 * len(graph.relations) * model.relation_width + model.dim * _ROW_COST
+    if model.encoder:
+        batch = config.train.batch_size
+        rows = _encoded_rows(config, graph, 2 * batch + batch // chunk * candidates)
+        cost += rows / batch * model.dim * (2 * model.dim + 2 * _ROW_COST)
     return cost / CORE_RATE
 
 
@@ -41,12 +51,13 @@ def ranking_seconds(model: Model, graph: Graph) -> float:
 
 
 class Sizes(NamedTuple):
-    """In bytes."""
+    """In bytes. Under torchrun, the tables are one rank's shard."""
 
     weights: int
     accumulators: int
     graph: int  # the triples, the names and what the sampler derives from them
     step: int  # one worker's buffers
+    encoded: int  # an encoder's vectors
 
     @property
     def tables(self) -> int:
@@ -54,7 +65,8 @@ class Sizes(NamedTuple):
 
 
 def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
-    shapes = model.table_shapes(len(graph.entities), len(graph.relations)).values()
+    whole = model.trained_shapes(len(graph.entities), len(graph.relations)).values()
+    shapes = [(-(-rows // config.parallel.ranks), width) for rows, width in whole]
     weights = 4 * sum(rows * width for rows, width in shapes)
     accumulators = weights if config.train.optimizer == "adagrad" else 4 * sum(rows for rows, _ in shapes)
     is_ordered = model.one_relation_per_chunk or config.negatives.typed or config.parallel.partition_relations
@@ -66,5 +78,10 @@ def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
     floats += chunks * (model.relation_width + model.projection_width)
     if config.loss.relation_weight:
         floats += (batch + 2 * len(graph.relations)) * model.relation_width + batch * 2 * len(graph.relations)
+    encoded = 0
+    if model.encoder:
+        floats += _encoded_rows(config, graph, 2 * batch + chunks * candidates) * model.dim
+        encoded = 4 * len(graph.entities) * model.dim * min(2, config.encoder.layers)
+        graph_bytes += 2 * 16 * len(graph.train)
     # Each value has a gradient, and about as much again goes to temporaries.
-    return Sizes(weights, accumulators, graph_bytes, 4 * 4 * floats)
+    return Sizes(weights, accumulators, graph_bytes, 4 * 4 * floats, encoded)

@@ -69,7 +69,7 @@ def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -
     batch = config.train.batch_size if "batch_size" in config.train.model_fields_set else batch
     is_small = statistics.entities <= 400
     by_relation = model.has_matrix_relations or model.overrides("project")
-    uses_all = is_small and not (parallel.updaters or parallel.table == "disk" or by_relation)
+    uses_all = is_small and not (parallel.updaters or parallel.ranks > 1 or parallel.table == "disk" or by_relation)
     uses_all = config.negatives.count == "all" if "count" in given else uses_all and not given - {"chunk", "typed"}
     chunk = _power_of_two(statistics.triples / statistics.relations / 8, 8, 128) if by_relation else 256
     # In-batch negatives are free to look up and follow the degrees, but those of one relation are often true answers.

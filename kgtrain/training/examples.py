@@ -1,4 +1,4 @@
-"""What the sampler draws from, worked out once from the training triples. Example 2i + side is triple i on that side."""
+"""What the sampler draws from, worked out once from the triples. Example 2i + side is triple i on that side."""
 
 from typing import NamedTuple
 
@@ -54,8 +54,9 @@ class TrainingSet(NamedTuple):
     local_pools: Pools | None = None  # of the entities whose rows this rank owns
 
 
-def training_set(graph: Graph, config: Config) -> TrainingSet:
-    members = np.flatnonzero(graph.degrees)
+def training_set(whole: Graph, config: Config, share: Graph | None = None) -> TrainingSet:
+    """Of the whole graph, or of one rank's share of its triples. Uniform negatives come from the whole."""
+    graph, members = share or whole, np.flatnonzero(whole.degrees)
     starts = np.array([0, len(members)])
     if config.negatives.typed and graph.types is not None:
         members = members[np.argsort(graph.types.ids[members], kind="stable")]
@@ -67,7 +68,7 @@ def training_set(graph: Graph, config: Config) -> TrainingSet:
         totals = np.concatenate([[0], graph.degrees[members].cumsum()])
         pools = pools._replace(degree_totals=torch.from_numpy(totals), degrees=torch.tensor(graph.degrees).float())
     weights = None if graph.weights is None else torch.from_numpy(graph.weights)
-    relations = int(np.flatnonzero(graph.relation_counts)[-1]) + 1
+    relations = int(np.flatnonzero(whole.relation_counts)[-1]) + 1
     adjacency = None if config.encoder.name == "none" else Adjacency.of(graph)
     return TrainingSet(torch.from_numpy(graph.train), weights, pools, relations, adjacency)
 
@@ -76,7 +77,7 @@ def example_groups(graph: Graph, config: Config, model: Model, triples: np.ndarr
     """The groups of all training triples, or of those at the (n,) positions `triples`."""
     types = graph.types if config.negatives.typed else None
     id_type = np.int32 if 2 * len(graph.train) < 2**31 else np.int64
-    examples = None if triples is None else (2 * triples.astype(id_type)[:, None] + np.arange(2, dtype=id_type)).ravel()
+    examples = None if triples is None else np.add.outer(2 * triples, [0, 1]).astype(id_type).ravel()
     if types is None and not model.one_relation_per_chunk:
         size = 2 * len(graph.train if triples is None else triples)
         return Groups(None if examples is None else torch.from_numpy(examples), torch.tensor([size]), torch.tensor([0]))

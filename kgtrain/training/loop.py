@@ -2,16 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from kgtrain.console import log, progress
 from kgtrain.errors import DivergedError
 from kgtrain.ranking.evaluation import summary
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.snapshots import arrays_of, best_models, checkpoints, weights_of
-from kgtrain.tables.store import TableData
+from kgtrain.runs.snapshots import Descriptions, best_models, checkpoints
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest, StopRequested
 from kgtrain.training.worker import Team, Totals
@@ -24,6 +24,14 @@ REPORTS_PER_NOTE = 5
 EXPLODED_LOSS = 1e10
 
 Validate = Callable[[Callable[[], None]], dict[str, Any]]
+
+
+class Tables(Protocol):
+    """A run's tables, wherever they are, as the loop sees them."""
+
+    def write_checkpoint(self, folder: Path) -> Descriptions: ...
+
+    def write_model(self, folder: Path) -> Descriptions: ...
 
 
 @dataclass
@@ -44,7 +52,7 @@ class Loop:
         self,
         plan: Plan,
         team: Team,
-        tables: Mapping[str, TableData],
+        tables: Tables,
         folder: RunFolder,
         validate: Validate | None,
         stop: StopRequest,
@@ -55,7 +63,7 @@ class Loop:
         self.validate, self.stop, self.state = validate, stop, state
         self.config, self.total = plan.config, plan.total_steps
         self._report_every = math.ceil(self.total / REPORTS)
-        self._validate_every = max(1, round(self.config.eval.every * plan.steps_per_epoch)) if validate else self.total
+        self._validate_every = plan.steps_per_validation if validate else self.total
         self._round = team.size
         self._unreported = [Totals()] * team.size
         self._unreported_seconds = 0.0
@@ -82,7 +90,7 @@ class Loop:
             log.info("Stopping early: no better MRR in the last %d validations.", state.validations_since_best)
         self._save_checkpoint()
         if not self.validate:
-            best_models(self.folder).save(weights_of(self.tables), {"step": state.step})
+            best_models(self.folder).save(self.tables.write_model, {"step": state.step})
         return True
 
     @property
@@ -148,7 +156,7 @@ class Loop:
         saved = best_models(self.folder).newest()
         if saved is None or result["mrr"] > saved.state["valid"]["mrr"]:
             metrics = {name: value for name, value in result.items() if name != "seconds"}
-            best_models(self.folder).save(weights_of(self.tables), {"step": state.step, "valid": metrics})
+            best_models(self.folder).save(self.tables.write_model, {"step": state.step, "valid": metrics})
         is_best = result["mrr"] > state.best_mrr
         state.validated_step, state.best_mrr = state.step, max(state.best_mrr, result["mrr"])
         state.validations_since_best = 0 if is_best else state.validations_since_best + 1
@@ -159,6 +167,6 @@ class Loop:
     def _save_checkpoint(self) -> None:
         if self._saved != asdict(self.state):
             started = time.perf_counter()
-            checkpoints(self.folder).save(arrays_of(self.tables), asdict(self.state))
+            checkpoints(self.folder).save(self.tables.write_checkpoint, asdict(self.state))
             self.folder.log("checkpoint", **self._position(), seconds=time.perf_counter() - started)
         self._saved, self._saved_at = asdict(self.state), time.monotonic()

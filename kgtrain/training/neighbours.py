@@ -1,6 +1,8 @@
 """The training edges that carry an encoder's messages: a sample of them for a step, or all for the final vectors."""
 
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -82,14 +84,22 @@ def _block(entities: Tensor, senders: Tensor, destinations: Tensor, types: Tenso
     return inputs, Block(positions[len(entities) :], destinations, types, positions[: len(entities)])
 
 
+def _empty_like(table: Tensor, disk: Path | None) -> Tensor:
+    if disk is None:
+        return torch.empty_like(table)
+    with tempfile.TemporaryFile(dir=disk) as stream:
+        return torch.from_numpy(np.memmap(stream, np.float32, "w+", shape=tuple(table.shape)))
+
+
 def encode_all(
-    encoder: Encoder, adjacency: Adjacency, tables: Mapping[str, Tensor], device: torch.device, outputs: list[Tensor]
+    encoder: Encoder, graph: Graph, tables: Mapping[str, Tensor], device: torch.device, disk: Path | None = None
 ) -> dict[str, Tensor]:
-    """The entity and relation vectors, layer by layer from all edges. Layers write to the (entities, dim) `outputs`."""
+    """The entity and relation vectors, layer by layer from all edges. With `disk`, in files of that folder."""
+    adjacency = Adjacency.of(graph)
     weights = {name: tables[name].to(device) for name in encoder.parameters()}
     inputs, ends = tables["entity"], adjacency.starts.numpy() + np.arange(len(adjacency.starts))
     for layer in range(encoder.config.layers):
-        out, start = outputs[layer % len(outputs)], 0
+        out, start = _empty_like(inputs, disk), 0
         while start < len(out):
             stop = max(start + 1, int(np.searchsorted(ends, ends[start] + _FLOATS_PER_BLOCK // encoder.dim)) - 1)
             ids, block = adjacency.whole(start, stop)

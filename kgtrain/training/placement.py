@@ -11,7 +11,7 @@ from kgtrain.console import byte_size, counted, log
 from kgtrain.data.graph import Graph
 from kgtrain.errors import InputError
 from kgtrain.kernels.devices import CPU, accelerator, check_gpus
-from kgtrain.machine import usable_cores, usable_memory
+from kgtrain.machine import launch, usable_cores, usable_memory
 from kgtrain.models import Model
 from kgtrain.training import costs
 from kgtrain.training.refusals import is_importable
@@ -47,14 +47,32 @@ def place(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple
     """The settings with the `parallel` section resolved, and the reason for the choice."""
     on_gpu = config.parallel.devices != "cpu" and accelerator().count() > 0
     sizes = costs.sizes(config, model, graph)
-    choices, reason = _on_gpus(config, model, sizes) if on_gpu else _on_cores(config, model, graph, total_steps)
-    processes, cores = choices["workers"] + choices["updaters"], usable_cores()
+    if config.parallel.ranks > 1:
+        choices, reason = _on_ranks(config, sizes, on_gpu)
+    else:
+        choices, reason = _on_gpus(config, model, sizes) if on_gpu else _on_cores(config, model, graph, total_steps)
+    processes, cores = choices["workers"] + choices["updaters"], max(1, usable_cores() // launch().local_ranks)
     choices["threads"] = min(config.parallel.threads, max(1, (cores - choices["updaters"]) // choices["workers"]))
     if choices["threads"] < config.parallel.threads:
         log.warning("parallel.threads is lowered to %d, to fit %s.", choices["threads"], counted(cores, "core"))
     if processes > cores:
         log.warning("%d processes share %s, which slows them all.", processes, counted(cores, "core"))
     return config.updated({f"parallel.{name}": value for name, value in choices.items()}), reason
+
+
+def _on_ranks(config: Config, sizes: costs.Sizes, on_gpu: bool) -> tuple[dict[str, Any], str]:
+    """Each rank is one worker. All machines are taken to be like that of rank 0."""
+    parallel = config.parallel
+    choices = {"workers": parallel.workers, "updaters": parallel.updaters, "table": parallel.table}
+    reason = f"a shard of {byte_size(sizes.tables)} on each rank"
+    if not on_gpu:
+        return choices | {"devices": "cpu", "table": "disk" if parallel.table == "disk" else "host"}, reason
+    devices = list(parallel.devices if isinstance(parallel.devices, tuple) else range(accelerator().count()))
+    if parallel.table == "auto":
+        # NCCL refuses two ranks on one card.
+        fits = _whole_run_on_gpu(sizes) <= accelerator().free_memory(devices[0])
+        choices["table"] = "device" if fits and launch().local_ranks <= len(devices) else "host"
+    return choices | {"devices": devices[: launch().local_ranks]}, reason
 
 
 def _on_cores(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple[dict[str, Any], str]:
@@ -88,7 +106,7 @@ def _on_gpus(config: Config, model: Model, sizes: costs.Sizes) -> tuple[dict[str
 
 
 def _whole_run_on_gpu(sizes: costs.Sizes) -> int:
-    return sizes.tables + sizes.graph + sizes.step + costs.GPU_RANKING_BYTES
+    return sizes.tables + sizes.encoded + sizes.graph + sizes.step + costs.GPU_RANKING_BYTES
 
 
 def needs(config: Config, model: Model, graph: Graph) -> Needs:
@@ -96,17 +114,19 @@ def needs(config: Config, model: Model, graph: Graph) -> Needs:
     parallel, sizes = config.parallel, costs.sizes(config, model, graph)
     processes = parallel.workers + parallel.updaters
     memory = sizes.graph + costs.RANKING_BYTES + costs.PROCESS_BYTES * (processes + (processes > 1))
-    memory += sizes.tables * (parallel.table == "host")
+    memory += (sizes.tables + sizes.encoded) * (parallel.table == "host")
+    memory += (memory - sizes.graph) * (launch().local_ranks - 1)
     gpu_memory = 0
     if not isinstance(parallel.devices, tuple):
-        memory += parallel.workers * sizes.step
+        memory += parallel.workers * launch().local_ranks * sizes.step
     elif parallel.table == "device":
         gpu_memory = _whole_run_on_gpu(sizes)
     else:
         gpu_memory = -(-parallel.workers // len(parallel.devices)) * sizes.step + costs.GPU_RANKING_BYTES
     # Two checkpoints, the best model, and its successor while that is written.
-    disk = sizes.graph + (2 + (parallel.table == "disk")) * sizes.tables + sizes.weights * (1 + (config.eval.every > 0))
-    return Needs(memory, gpu_memory, disk)
+    is_validated = bool(config.eval.every or config.eval.every_steps)
+    tables = (2 + (parallel.table == "disk")) * sizes.tables + (sizes.weights + sizes.encoded) * (1 + is_validated)
+    return Needs(memory, gpu_memory, sizes.graph + parallel.ranks * tables)
 
 
 def check_fit(config: Config, model: Model, graph: Graph, out: Path) -> None:

@@ -28,6 +28,13 @@ class Plan:
     def table_shapes(self) -> dict[str, tuple[int, int]]:
         return self.model.trained_shapes(len(self.graph.entities), len(self.graph.relations))
 
+    @property
+    def steps_per_validation(self) -> int:
+        """0 for a run that is never validated."""
+        schedule = self.config.eval
+        steps = schedule.every_steps or (schedule.every and max(1, round(schedule.every * self.steps_per_epoch)))
+        return int(steps) if len(self.graph.valid) else 0
+
     def is_per_coordinate(self, table: str) -> bool:
         return self.config.train.optimizer == "adagrad" or table.startswith(PREFIX)
 
@@ -65,7 +72,7 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
         "negatives.degree_fraction": draws_none,
         "negatives.in_batch": draws_none,
         "eval.every": no_valid,
-        "train.patience": no_valid or (not config.eval.every and "with eval.every=0"),
+        "train.patience": no_valid or (not plan.steps_per_validation and "with eval.every=0"),
     }
     for key, reason in reasons.items():
         if reason and chosen.get(key):

@@ -25,6 +25,10 @@ class Case(NamedTuple):
         return self.config.parallel.workers + self.config.parallel.updaters
 
     @property
+    def is_sharded(self) -> bool:
+        return self.config.parallel.ranks > 1
+
+    @property
     def on_gpu(self) -> bool:
         return self.config.parallel.devices != "cpu"
 
@@ -84,6 +88,24 @@ REFUSALS = {
             and (case.config.parallel.table != "device" or case.model.projection_width or case.model.encoder)
         ),
         "parallel.cuda_graph needs parallel.table=device on a GPU, no encoder, and a model other than TransR.",
+    ),
+    "sharded all": Refusal(
+        lambda case: case.is_sharded and case.ranks_all,
+        "negatives.count=all reads every row in every step, so it cannot be sharded. Set a number of negatives.",
+    ),
+    "sharded encoder": Refusal(
+        lambda case: case.is_sharded and case.model.encoder,
+        "an encoder needs the whole graph in one place, so it cannot run under torchrun. "
+        "Set encoder.name=none, or use parallel.workers on one machine.",
+    ),
+    "sharded crew": Refusal(
+        lambda case: case.is_sharded and (case.processes > 1 or case.config.parallel.partition_relations),
+        "under torchrun each rank is one worker that updates its own shard. "
+        "Unset parallel.workers, parallel.updaters and parallel.partition_relations.",
+    ),
+    "sharded elsewhere": Refusal(
+        lambda case: case.is_sharded and (case.config.parallel.table == "disk" or case.config.parallel.cuda_graph),
+        "parallel.table=disk and parallel.cuda_graph do not work under torchrun. Unset them.",
     ),
     "model in a script": Refusal(
         lambda case: case.processes > 1 and not is_importable(case.model),

@@ -49,7 +49,7 @@ class Sampler:
     def __init__(self, data: TrainingSet, groups: Groups, config: Config, model: Model, stream: int = 0) -> None:
         """Samplers with different examples take different `stream` numbers, which are their workers' ranks."""
         self.data, self.groups, self.model, self.negatives = data, groups, model, config.negatives
-        self.device, self._stream, self._ranks = data.triples.device, stream, config.parallel.workers
+        self.device, self._stream, self._ranks = data.triples.device, stream, config.parallel.ranks
         self.batch_size, self.chunk_size = config.train.batch_size, config.negatives.chunk
         self.chunks = self.batch_size // self.chunk_size
         self.steps_per_epoch = steps_per_epoch(groups, config)
@@ -140,7 +140,7 @@ class Sampler:
         return examples, present.float(), group
 
     def _candidates(self, steps: Tensor, pool: Tensor, answers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For (K, C, 1) pools: the (K, C, N) candidates, the same with -1 where masked, and their log expected draws."""
+        """For (K, C, 1) pools: the (K, C, N) candidates, the same with -1 where masked, and log expected draws."""
         pools, count = self.data.pools, self.negatives.count
         start, stop = pools.starts[pool], pools.starts[pool + 1]
         if count == "all":

@@ -16,12 +16,13 @@ from kgtrain.training.stages import Stages
 
 
 class Step:
-    """It is the same for every model, device and mode. Those differ in the model, the kernels and the tables' stores."""
+    """The same for every model, device and mode. Those differ in the model, the kernels and the tables' stores."""
 
     def __init__(self, config: Config, model: Model, tables: Mapping[str, TracedTable], kernels: Kernels) -> None:
         self.config, self.model, self.tables, self.kernels = config, model, tables, kernels
         # The encoder has a tape of its own, because its backward pass must wait for the penalty's gradient.
         self.stages, self.encoding = Stages(model, kernels), Stages(model, kernels)
+        self._lr_shares = {name: self._lr_share(name) for name in tables}
         loss = config.loss
         self.loss = Loss(loss.name, loss.pairwise, loss.margin, loss.adversarial_temperature)
 
@@ -31,8 +32,14 @@ class Step:
         loss = self.differentiate(batch, self._encoded(batch, rows))
         self.encoding.backward()
         for name, table in self.tables.items():
-            table.update(lr * (self.config.encoder.lr / self.config.train.lr) if name.startswith(PREFIX) else lr)
+            table.update(lr * self._lr_shares[name])
         return loss
+
+    def _lr_share(self, table: str) -> float:
+        if table.startswith(PREFIX):
+            return self.config.encoder.lr / self.config.train.lr
+        is_matrix = table == "projection" or (table == "relation" and self.model.has_matrix_relations)
+        return self.config.train.matrix_lr_share if is_matrix else 1.0
 
     def _encoded(self, batch: Batch, rows: dict[str, Flow]) -> dict[str, Flow]:
         """With an encoder, its vectors stand where the rows of the batch's entities and relations would."""

@@ -39,6 +39,14 @@ class StopRequest:
         self._signal = self._signal or signal.Signals(number)
 
     @property
+    def signal_number(self) -> int | None:
+        return self._signal and int(self._signal)
+
+    def relay(self, number: int | None) -> None:
+        """Note a signal that another process has received."""
+        self._signal = self._signal or (signal.Signals(number) if number else None)
+
+    @property
     def is_signalled(self) -> bool:
         return self._signal is not None
 

@@ -92,17 +92,12 @@ class Worker:
         train = self.config.train
         return train.lr * (1 - step / self.total_steps) if train.schedule == "linear" else train.lr
 
-    def idle_step(self) -> Batch:
-        """Train on a batch of padding, which changes no row."""
+    def warm_up(self) -> None:
+        """Compile the kernels and fill the buffers, on a batch of padding, which changes no row."""
         batch = next(self.sampler.batches(range(1)))
         batch = batch._replace(present=batch.present * 0, weights=batch.weights * 0)
         self.step(self._on_device(batch), batch, 0.0)
         self._flush()
-        return batch
-
-    def warm_up(self) -> None:
-        """Compile the kernels and fill the buffers."""
-        batch = self.idle_step()
         if self.config.parallel.cuda_graph:
 
             def step(lr: Tensor, *parts: Tensor) -> Tensor:
@@ -118,8 +113,9 @@ class Worker:
         examples = torch.zeros_like(loss)
         for step, (stored, following) in zip(mine, pairwise(chain(self.sampler.batches(sampled), [None])), strict=True):
             assert stored is not None
-            for name, store in self.stores.items() if following is not None else ():
-                store.prefetch(following.ids(name))
+            if following is not None:
+                for name, store in self.stores.items():
+                    store.prefetch(following.ids(name))
             batch = self._on_device(stored)
             lr = self.lr(step)
             loss += self._replay(lr, *batch.tensors) if self._replay else self.step(batch, stored, lr)

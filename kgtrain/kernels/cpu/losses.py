@@ -155,5 +155,5 @@ def per_negative(
                 cost, slope = _hinge(gap - own) if is_hinge else _softplus(-own)
                 costs, slopes = costs + weight * cost, weight * slope
             d_positive[chunk, i] = -slopes
-            loss += costs
+            loss += float(costs)
     return loss

@@ -1,6 +1,6 @@
 """Matrix products for AMD processors with AVX-512, on one thread.
 
-A step's products are small and their factors are cold. A library then spends a third of its time on packing and
+A step's products are small and their factors are cold. A library then spends much of its time on packing and
 converting them. Here the left factor is read in place, and bf16 products give fp32 results.
 """
 

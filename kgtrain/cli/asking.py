@@ -1,0 +1,121 @@
+"""The commands `predict`, `score` and `similar`, which print TSV."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kgtrain.cli import options
+
+top = click.option(
+    "--top", type=click.IntRange(1), default=10, show_default=True, metavar="K", help="Results in a list."
+)
+of_type = click.option("--type", metavar="TYPE", help="Only candidates of this entity type.")
+labels = click.option("--labels", metavar="FILE", help="A name and its display label on each line. Adds columns.")
+SLOTS = click.Choice(["head", "relation", "tail"])
+
+
+def _print(tables: Iterable[Any], labels_file: str | None) -> None:
+    from kgtrain.data.labels import Labels
+    from kgtrain.data.writing import write_tables
+
+    write_tables(sys.stdout.buffer, map(Labels(Path(labels_file)).added_to, tables) if labels_file else tables)
+
+
+def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[str] | None:
+    from kgtrain.data.lists import read_names
+
+    if typed and file:
+        raise click.UsageError(f"give {slot} names or a file of them, but not both.")
+    return read_names(Path(file)) if file else typed[0] if len(typed) == 1 else list(typed) or None
+
+
+@click.command()
+@options.run
+@click.option("--head", multiple=True, metavar="NAME", help="A head. Repeatable.")
+@click.option("--heads", metavar="FILE", help="A head on each line.")
+@click.option("--relation", multiple=True, metavar="NAME", help="A relation. Repeatable.")
+@click.option("--relations", metavar="FILE", help="A relation on each line.")
+@click.option("--tail", multiple=True, metavar="NAME", help="A tail. Repeatable.")
+@click.option("--tails", metavar="FILE", help="A tail on each line.")
+@top
+@click.option(
+    "--known",
+    type=click.Choice(["exclude", "mark", "keep"]),
+    default="exclude",
+    show_default=True,
+    help="What to do with the triples of any split.",
+)
+@click.option("--ask", type=SLOTS, help="The slot to rank.  [default: one that is open, or else a list; tails first]")
+@click.option("--per", type=SLOTS, multiple=True, help="A list for each of these.  [default: the other given slots]")
+@click.option("--overall", is_flag=True, help="One list over all queries.")
+@click.option("--best-per-candidate", is_flag=True, help="One list, with each candidate once, at its best score.")
+@of_type
+@labels
+@options.skip_unknown
+@options.device
+def predict(run: str, device: str, labels: str | None, per: tuple[str, ...], overall: bool, **question: Any) -> None:
+    """Print the best triples. Each of head, relation and tail is a name, a list, or left open."""
+    if per and overall:
+        raise click.UsageError("--per and --overall cannot go together.")
+    slots = [_names(slot, question.pop(slot), question.pop(f"{slot}s")) for slot in SLOTS.choices]
+
+    from kgtrain.api.trained_model import load
+
+    _print(load(run, device).predict_batches(*slots, per=() if overall else per or None, **question), labels)
+
+
+@click.command()
+@options.run
+@click.argument("file")
+@click.option(
+    "--side",
+    type=click.Choice(["tail", "head"]),
+    default="tail",
+    show_default=True,
+    help="The query whose score is given. They differ only with reciprocal relations.",
+)
+@labels
+@options.skip_unknown
+@options.device
+@options.overrides
+def score(run: str, file: str, device: str, labels: str | None, overrides: tuple[str, ...], **how: Any) -> None:
+    """Print the score of each triple in a file, in its order."""
+    from kgtrain.api.trained_model import load
+
+    _print([load(run, device).score(file, reading=options.reading(overrides), **how)], labels)
+
+
+@click.command()
+@options.run
+@click.argument("names", nargs=-1, metavar="NAME...")
+@click.option("--names", "file", metavar="FILE", help="A name on each line.")
+@top
+@click.option(
+    "--metric",
+    type=click.Choice(["cosine", "dot", "l1", "l2", "ext_jaccard"]),
+    default="cosine",
+    show_default=True,
+    help="Distances are negated, so that higher is nearer.",
+)
+@click.option("--among", metavar="FILE", help="Only the candidates in this list.")
+@of_type
+@click.option("--relations", is_flag=True, help="Compare relations instead of entities.")
+@labels
+@options.skip_unknown
+@options.device
+def similar(
+    run: str, names: tuple[str, ...], file: str | None, among: str | None, device: str, labels: str | None, **how: Any
+) -> None:
+    """Print each name's nearest neighbours."""
+    if (wanted := _names("the", names, file)) is None:
+        raise click.UsageError("give a name, or a file of names after --names.")
+
+    from kgtrain.api.trained_model import load
+
+    _print([load(run, device).similar(wanted, among=_names("the", (), among), **how)], labels)
+
+
+COMMANDS = [predict, score, similar]

@@ -1,0 +1,131 @@
+"""From the names that a user types or lists to a graph's ids. An unknown name is never dropped in silence."""
+
+import difflib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.config import DataConfig
+from kgtrain.console import counted, log
+from kgtrain.data.graph import Graph
+from kgtrain.data.id_maps import are_all_ids
+from kgtrain.data.lists import read_lines
+from kgtrain.data.names import find_ids
+from kgtrain.data.reader import note_reading, read_rows
+from kgtrain.data.rows import FileReport, Rows, names_array
+from kgtrain.errors import InputError, suggestion
+
+Triples = str | os.PathLike[str] | Iterable[Sequence[str]]
+_SHORTLIST = 2000
+_NAMES_WITH_MATCHES = 20
+
+
+def close_matches(wrong: str, names: pa.LargeStringArray) -> list[str]:
+    """difflib is slow, so among many names it sees only those that share the most fragments with the wrong one."""
+    wanted = wrong.lower()[:200]
+    if len(names) > _SHORTLIST:
+        lowered, starts = pc.utf8_lower(names), range(0, max(1, len(wanted) - 2), 1 + len(wanted) // 12)
+        shared = sum(pc.match_substring(lowered, wanted[n : n + 3]).to_numpy(False).astype(int) for n in starts)
+        nearness = 100 * shared - np.abs(pc.utf8_length(names).to_numpy() - len(wrong)).clip(max=99)
+        names = names.take(np.argpartition(-nearness, _SHORTLIST)[:_SHORTLIST])
+    spellings = {name.lower(): name for name in names.to_pylist()}
+    containing = sorted((name for name in spellings if wanted and wanted in name), key=len)
+    close = difflib.get_close_matches(wanted, list(spellings), n=3, cutoff=0.6)
+    return [spellings[name] for name in dict.fromkeys([*containing[:2], *close])][:3]
+
+
+class Lookup:
+    """Collects the unknown names of several lookups, so that one message lists them all."""
+
+    def __init__(self, graph: Graph, *, skip_unknown: bool = False) -> None:
+        self._graph, self._skip = graph, skip_unknown
+        self._names = {"entity": graph.entities, "relation": graph.relations}
+        self._unknown: dict[tuple[str, str], None] = {}
+
+    def ids(self, kind: str, names: Sequence[str] | pa.LargeStringArray) -> np.ndarray:
+        """(n,) with -1 for an unknown name. `kind` is "entity" or "relation"."""
+        try:
+            array = names if isinstance(names, pa.Array) else names_array(names)
+        except (UnicodeError, pa.ArrowException) as error:
+            raise InputError(f"{kind} names must be UTF-8 text: {error}.") from None
+        ids = find_ids(array, self._names[kind])
+        self._unknown |= dict.fromkeys((kind, name) for name in array.filter(ids < 0).to_pylist())
+        return ids
+
+    def distinct_ids(self, kind: str, names: str | Sequence[str]) -> np.ndarray:
+        """The known ones, each at its first place."""
+        ids = self.ids(kind, [names] if isinstance(names, str) else list(dict.fromkeys(names)))
+        return ids[ids >= 0]
+
+    def of_type(self, name: str) -> np.ndarray:
+        if (types := self._graph.types) is None:
+            raise InputError("this run has no entity types. Train with data.type_separator or data.types.")
+        if name not in types.names:
+            hint = suggestion(name, types.names) or f" The types: {', '.join(types.names[:30])}."
+            raise InputError(f"there is no type {name!r}.{hint}")
+        return np.flatnonzero(types.ids == types.names.index(name))
+
+    def triples(self, triples: Triples, config: DataConfig) -> np.ndarray:
+        """(n, 3) of a file or of (head, relation, tail) names, in their order, less those with an unknown name."""
+        if isinstance(triples, str | os.PathLike):
+            batches = list(read_rows(report := FileReport(Path(triples)), config))
+            note_reading([report])
+        elif all(len(triple) == 3 and not isinstance(triple, str) for triple in (listed := list(triples))):
+            batches = [Rows.of(listed)]
+        else:
+            raise InputError("each triple must be three names: a head, a relation and a tail.")
+        columns = (pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3))
+        ids = np.stack(list(map(self.ids, ("entity", "relation", "entity"), columns)), axis=1)
+        self.check()
+        if skipped := int((is_unknown := (ids < 0).any(1)).sum()):
+            log.warning("Skipped %s of %s.", f"{skipped:,}", counted(len(ids), "triple"))
+        return ids[~is_unknown]
+
+    def candidates(self, path: Path, side: str) -> np.ndarray:
+        """(queries, k) entities, with -1 as padding: from lines of tab-separated names, or an array of integers."""
+        if path.suffix in (".npy", ".npz"):
+            return self._numbered_entities(path, side)
+        lists = [[name.strip() for name in line.split("\t")] for _, line in read_lines(path)]
+        lengths = np.array(list(map(len, lists)), int)
+        ids = np.full((len(lists), lengths.max(initial=0)), -1)
+        ids[np.arange(ids.shape[1]) < lengths[:, None]] = self.ids("entity", [name for row in lists for name in row])
+        self.check()
+        return ids
+
+    def _numbered_entities(self, path: Path, side: str) -> np.ndarray:
+        try:
+            array = np.load(path, mmap_mode="r")
+            array = array if isinstance(array, np.ndarray) else array[f"{side}_neg"]
+        except (OSError, ValueError, KeyError, EOFError) as error:
+            raise InputError(f"cannot read the {side} candidates in {path}: {error}.") from None
+        if array.ndim != 2 or array.dtype.kind not in "iu" or not array.size or array.min() < 0:
+            raise InputError(f"{path} must hold integers from 0, in one row of candidates for each triple.")
+        entities = self._graph.entities
+        if are_all_ids(entities):  # The graph was given as numbers, so those are what the file has too.
+            numbers, positions = np.unique(array, return_inverse=True)
+            ids = self.ids("entity", pa.array(numbers).cast(pa.large_string()))
+            self.check()
+            return ids[positions]
+        if array.max() >= len(entities):
+            raise InputError(
+                f"{path} holds {array.max()}, but the run's entities are numbered up to {len(entities) - 1}."
+            )
+        log.info("The numbers in %s are taken as rows of the run's graph/entities.parquet.", path.name)
+        return array
+
+    def check(self, remedy: str = "Correct the spelling, or pass --skip-unknown to go on without.") -> None:
+        """Refuse the unknown names so far, or say that they are skipped."""
+        unknown, self._unknown = list(self._unknown), {}
+        lines = []
+        for number, (kind, name) in enumerate(unknown):
+            close = close_matches(name, self._names[kind]) if number < _NAMES_WITH_MATCHES and not self._skip else []
+            lines.append(f"{kind} {name!r}" + f". Did you mean {' or '.join(map(repr, close))}?" * bool(close))
+        listing = f"{counted(len(lines), 'unknown name')}:\n  " + "\n  ".join(lines)
+        if lines and self._skip:
+            log.warning("Skipped %s", listing)
+        elif lines:
+            raise InputError(f"{listing}\n{remedy}")

@@ -1,0 +1,1 @@
+"""DGL-KE's flags and files, translated at the edge. The work is done by the ordinary code."""

@@ -1,0 +1,136 @@
+"""Opening a model that DGL-KE saved, and `kgtrain import`."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from kgtrain.config import Config
+from kgtrain.console import counted, log
+from kgtrain.data.graph import Graph, no_triples
+from kgtrain.data.id_maps import are_all_ids, read_map
+from kgtrain.data.loading import read_graph
+from kgtrain.data.lookup import Lookup
+from kgtrain.errors import DivergedError, InputError
+from kgtrain.files import new_output
+from kgtrain.models import build_model
+from kgtrain.runs.dglke_layout import MAPS, Shape, read_config
+from kgtrain.runs.folder import RunFolder, map_array
+from kgtrain.runs.snapshots import as_tensor, best_models, write_arrays
+
+_OTHER_MAPS = "entities.dict", "relations.dict"
+
+
+def read_table(path: Path) -> Tensor:
+    if (array := map_array(path)).ndim != 2 or array.dtype.kind != "f" or not array.size:
+        raise InputError(f"{path} should hold a table of floats, and has {array.dtype} values of shape {array.shape}.")
+    return as_tensor(np.ascontiguousarray(array, np.float32))
+
+
+def read_tables(folder: Path, shape: Shape) -> tuple[Config, dict[str, Tensor]]:
+    config = Config().updated(shape.settings())
+    model = build_model(config)
+    tables = {name: read_table(shape.file(folder, name)) for name in model.table_shapes(0, 0)}
+    for name, expected in model.table_shapes(len(tables["entity"]), len(tables["relation"])).items():
+        if tables[name].shape != expected:
+            raise InputError(
+                f"{shape.file(folder, name)} has shape {tuple(tables[name].shape)}, where hidden_dim "
+                f"{shape.hidden_dim} and the double_ent and double_rel of this {shape.model_name} give {expected}."
+            )
+    return config, tables
+
+
+def numbered(count: int) -> pa.LargeStringArray:
+    """Ids as names."""
+    return pa.array(np.arange(count)).cast(pa.large_string())
+
+
+def read_names(path: Path, table: Tensor) -> pa.LargeStringArray:
+    if len(names := read_map(path)) != len(table):
+        raise InputError(
+            f"{path} has {counted(len(names), 'name')} for {len(table):,} rows. It is another model's map."
+        )
+    return names
+
+
+def find_maps(*folders: Path) -> tuple[Path, Path] | None:
+    pairs = (
+        (folder / entities, folder / relations) for folder in folders for entities, relations in (MAPS, _OTHER_MAPS)
+    )
+    return next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
+
+
+def graph_of(tables: Mapping[str, Tensor], maps: tuple[Path, Path] | None, data: Graph | None) -> Graph:
+    """The triples of `data`, numbered as the model's rows are. Without maps, that is by first appearance."""
+    sizes = len(tables["entity"]), len(tables["relation"])
+    if maps is None:
+        assert data is not None
+        if (found := (len(data.entities), len(data.relations))) != sizes:
+            raise InputError(
+                "the model has {:,} entities and {:,} relations, and the data has {:,} and {:,}. ".format(
+                    *sizes, *found
+                )
+                + "Pass the files that it was trained on, or put its entities.tsv and relations.tsv beside it."
+            )
+        return data
+    graph = Graph(read_names(maps[0], tables["entity"]), read_names(maps[1], tables["relation"]), no_triples())
+    if data is None:
+        return graph
+    holds_ids = are_all_ids(data.entities) and are_all_ids(data.relations) and not are_all_ids(graph.entities)
+    lookup = Lookup(Graph(numbered(sizes[0]), numbered(sizes[1]), no_triples()) if holds_ids else graph)
+    entities, relations = lookup.ids("entity", data.entities), lookup.ids("relation", data.relations)
+    lookup.check(f"They are in the data, but not in {maps[0].parent}'s maps. Pass the model's own data.")
+    splits = {
+        split: np.stack([entities[ids[:, 0]], relations[ids[:, 1]], entities[ids[:, 2]]], axis=1).astype(np.int32)
+        for split, ids in data.splits.items()
+    }
+    if data.types is not None and len(data.entities) == len(graph.entities):
+        graph = replace(graph, types=data.types._replace(ids=data.types.ids[np.argsort(entities)]))
+    return replace(graph, **splits)
+
+
+def import_model(folder: Path, out: Path, given: Config) -> dict[str, Any]:
+    """Make a run folder of it. `given` may name the triples and the maps."""
+    saved = read_config(folder)
+    config, tables = read_tables(folder, shape := Shape.of(saved))
+    data, source = given.data, given.data.path or (given.data.train or [""])[0]
+    beside = [Path(source) if Path(source).is_dir() else Path(source).parent] if source else []
+    maps = (
+        (Path(data.entities), Path(data.relations)) if data.entities and data.relations else find_maps(folder, *beside)
+    )
+    if not (maps or source):
+        raise InputError(
+            f"{folder} has no entities.tsv and relations.tsv, which DGL-KE writes beside the data. "
+            "Pass that folder as --data, or the maps as data.entities and data.relations."
+        )
+    if not data.columns and (order := str(saved.get("format")).rpartition("udd_")[2]) != "hrt" and len(order) == 3:
+        data = data.model_copy(update={"columns": (order,)})
+    graph = graph_of(tables, maps, read_graph(data).graph if source else None)
+    if not source:
+        log.info("Without --data the run has no triples: eval needs --triples, and predict knows none to exclude.")
+    elif not maps:
+        log.warning("there are no maps, so names are numbered as they appear. The data must be exactly as trained on.")
+    result = {
+        "run": str(out),
+        "model": config.model.name,
+        "entities": len(graph.entities),
+        "relations": len(graph.relations),
+    }
+    with new_output(out) as partial_folder:
+        partial_folder.mkdir()
+        run = RunFolder(partial_folder)
+        run.start(config, graph, command=sys.argv, given={}, total_steps=0, imported=shape._asdict())
+        try:
+            best_models(run).save(partial(write_arrays, tables), {"step": 0})
+        except DivergedError:
+            raise InputError(
+                f"the model in {folder} holds values that are not finite: its training diverged."
+            ) from None
+        run.finish(result)
+    return result

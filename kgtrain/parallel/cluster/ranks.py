@@ -1,0 +1,93 @@
+"""The process groups of a torchrun launch, and the small messages that ranks exchange through them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from kgtrain.errors import KgtrainError, RunError
+from kgtrain.machine import Launch
+
+# Ranks also wait while one of them reads the input or writes a shard, which may take far longer than a step.
+_PATIENCE_FOR_FILES = 12
+_LEAST_FILE_SECONDS = 600
+_NETWORK_WORDS = ("gloo", "nccl", "connection", "timed out")
+
+
+class Order(NamedTuple):
+    """What rank 0 tells the others: a method of `Shard`, or one of the names below."""
+
+    name: str
+    arguments: tuple[Any, ...] = ()
+
+
+SEE, CREATE, LOOK, END = "see", "create", "look", "end"
+
+
+class RankLostError(RunError):
+    """Another rank is gone or stuck. No further message can be exchanged."""
+
+
+@contextmanager
+def _reporting_lost_ranks(rank: int) -> Iterator[None]:
+    """torch raises a plain RuntimeError for a dead peer."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error).lower()
+        is_network = isinstance(error, dist.DistError) or any(word in text for word in _NETWORK_WORDS)
+        if isinstance(error, KgtrainError) or not is_network:
+            raise
+        cause = "did not answer in time (parallel.stall_seconds)" if "timed out" in text else "has died or failed"
+        detail = str(error).partition("\n")[0].partition(". This is typically")[0]
+        raise RankLostError(
+            f"rank {rank} stops, because another rank {cause}. The run is not finished, and continues from its last "
+            f"checkpoint with --resume or torchrun's --max-restarts. torch reports: {detail}"
+        ) from None
+
+
+class Ranks:
+    """Messages here are pickled, and like all of torch.distributed they are not authenticated."""
+
+    def __init__(self, launch: Launch, stall_seconds: float) -> None:
+        self.launch, self.rank, self.size = launch, launch.rank, launch.ranks
+        self._stall = timedelta(seconds=stall_seconds)
+        patience = timedelta(seconds=max(_LEAST_FILE_SECONDS, _PATIENCE_FOR_FILES * stall_seconds))
+        self.can_talk = True
+        with self.in_step():
+            store, _, _ = next(dist.rendezvous("env://", timeout=patience))
+            # The agent's store outlives a restart, and would hand out the addresses of the ranks that are gone.
+            store = dist.PrefixStore(f"kgtrain {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Around work that all ranks do together. After a failure in it, nobody knows what the others wait for."""
+        self.can_talk = False
+        with _reporting_lost_ranks(self.rank):
+            yield
+        self.can_talk = True
+
+    def fast_group(self, device: torch.device) -> dist.ProcessGroup:
+        """For the tensors of a step, where a long silence means that a rank is stuck."""
+        return dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=self._stall)
+
+    def broadcast(self, value: Any = None) -> Any:
+        """Rank 0's value."""
+        box = [value]
+        dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
+        return box[0]
+
+    def gather(self, value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group)
+        return values
+
+    def close(self) -> None:
+        if self.can_talk:
+            dist.destroy_process_group()

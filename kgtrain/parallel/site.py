@@ -1,0 +1,73 @@
+"""Where a run's tables live and its workers run. This is one machine; `cluster` has the same for several."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from kgtrain.kernels import Kernels, select_kernels
+from kgtrain.kernels.devices import using
+from kgtrain.kernels.processor import threads
+from kgtrain.machine import usable_cores
+from kgtrain.parallel.crew import allocate_tables, start_team
+from kgtrain.parallel.memory import SharedMemory
+from kgtrain.ranking.contest import Contest, Poll
+from kgtrain.ranking.scorer import Scorer
+from kgtrain.runs.snapshots import INPUT_PREFIX, Descriptions, arrays_of, weights_of, write_arrays
+from kgtrain.tables.store import TableData
+from kgtrain.training.loop import Tables
+from kgtrain.training.neighbours import encode_all
+from kgtrain.training.placement import worker_device
+from kgtrain.training.plan import Plan
+from kgtrain.training.worker import Team
+
+
+class Site(Tables, Protocol):
+    # Zeroed at first. Callers only read and write slices of rows, so these need not be in this process.
+    tables: dict[str, TableData]
+
+    def team(self, frozen: Mapping[str, Tensor]) -> AbstractContextManager[tuple[Team, dict[str, int]]]:
+        """A team that is ready for its first step, and the id of each other process by name."""
+
+    def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
+        """`Contest.count`, with the tables as they are."""
+
+
+class Machine(ExitStack):
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        super().__init__()
+        self._plan, self._folder, self._device = plan, folder, worker_device(plan.config, 0)
+        self._memory = self.enter_context(SharedMemory())
+        self.tables = allocate_tables(plan, self._memory, folder)
+
+    def team(self, frozen: Mapping[str, Tensor]) -> AbstractContextManager[tuple[Team, dict[str, int]]]:
+        return start_team(self._plan, self.tables, self._memory, frozen)
+
+    def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
+        """On the first worker's device, and with every core, since no worker runs meanwhile."""
+        with using(self._device), threads(usable_cores()):
+            return contest.count(Scorer(self._plan.model, self._model(), self._kernels), poll)
+
+    def write_checkpoint(self, folder: Path) -> Descriptions:
+        return write_arrays(arrays_of(self.tables), folder)
+
+    def write_model(self, folder: Path) -> Descriptions:
+        with using(self._device), threads(usable_cores()):
+            return write_arrays(self._model(), folder)
+
+    @cached_property
+    def _kernels(self) -> Kernels:
+        return select_kernels(self._device, reference=self._plan.config.train.kernels == "reference")
+
+    def _model(self) -> dict[str, Tensor]:
+        """The tables, where an encoder's vectors take the names of the rows that it reads."""
+        plan, weights = self._plan, weights_of(self.tables)
+        if plan.model.encoder is None:
+            return weights
+        disk = self._folder if plan.config.parallel.table == "disk" else None
+        vectors = encode_all(plan.model.encoder, plan.graph, weights, self._device, disk)
+        return weights | {INPUT_PREFIX + name: weights[name] for name in vectors} | vectors

@@ -1,0 +1,62 @@
+"""Two uses of the scoring routine without a trained model: the similarity of vectors, and ranking by popularity."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.config import Config
+from kgtrain.errors import InputError
+from kgtrain.kernels import Kernels
+from kgtrain.kernels.types import Comparator
+from kgtrain.models import Model
+from kgtrain.ranking.scorer import Scorer
+
+
+class _Itself(Model):
+    """The query is the anchor."""
+
+    def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
+        return head
+
+
+class _ItselfL1(_Itself):
+    comparator = Comparator.L1
+
+
+class _ItselfL2(_Itself):
+    comparator = Comparator.L2
+
+
+class _Constant(Model):
+    def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
+        return torch.ones_like(head)
+
+
+METRICS = {"cosine": _Itself, "dot": _Itself, "l1": _ItselfL1, "l2": _ItselfL2, "ext_jaccard": _Itself}
+
+
+class SimilarityScorer(Scorer):
+    """Queries have relation 0. Distances are negated, and a zero vector is similar to nothing."""
+
+    def __init__(self, vectors: Tensor, metric: str, kernels: Kernels) -> None:
+        if metric not in METRICS:
+            raise InputError(f"the metric cannot be {metric!r}. It should be one of {', '.join(METRICS)}.")
+        model = METRICS[metric](Config().updated({"model.dim": vectors.shape[1]}))
+        super().__init__(model, {"entity": vectors, "relation": torch.zeros(2, 1)}, kernels)
+        self._metric = metric
+
+    def rows(self, table: str, ids: np.ndarray | slice) -> Tensor:
+        rows = super().rows(table, ids)
+        return torch.nn.functional.normalize(rows, eps=1e-30) if self._metric == "cosine" else rows
+
+    def _compare(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
+        super()._compare(queries, candidates, out)
+        if self._metric == "ext_jaccard":
+            left, right = (torch.linalg.vector_norm(rows, dim=-1).square() for rows in (queries, candidates))
+            out.div_((left[:, :, None] + right[:, None]).sub_(out).clamp_(min=1e-30))
+
+
+def degree_scorer(degrees: np.ndarray, relations: int, kernels: Kernels) -> Scorer:
+    """Whatever the query, an entity's score is its number of training triples."""
+    tables = {"entity": torch.tensor(degrees, dtype=torch.float32)[:, None], "relation": torch.zeros(2 * relations, 1)}
+    return Scorer(_Constant(Config().updated({"model.dim": 1})), tables, kernels)

@@ -1,0 +1,160 @@
+"""Writing a model's vectors, with their names, in formats that other tools read."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, NamedTuple
+from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from kgtrain.config import Config
+from kgtrain.console import counted, log
+from kgtrain.data.graph import Graph
+from kgtrain.data.rows import names_array
+from kgtrain.data.writing import BREAKS_A_TSV, quoted, write_lines
+from kgtrain.errors import InputError
+from kgtrain.files import new_output
+from kgtrain.models import model_class
+from kgtrain.runs.dglke_layout import write_dglke
+from kgtrain.runs.snapshots import as_tensor, write_array
+from kgtrain.tables.store import row_blocks
+
+_BLOCK_FLOATS = 2**20
+_BREAKS_WORD2VEC = re.compile(r"[\s%]")
+
+
+class VectorSet(NamedTuple):
+    names: pa.LargeStringArray
+    values: np.ndarray  # (all names, width)
+    types: pa.LargeStringArray | None = None
+    chosen: np.ndarray | None = None  # the rows to write; None for all
+
+    @property
+    def tensor(self) -> Tensor:
+        return as_tensor(self.values)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.names if self.chosen is None else self.chosen), self.values.shape[1]
+
+    def blocks(self) -> Iterator[tuple[dict[str, pa.Array], np.ndarray]]:
+        """The name and type columns of some rows, and their values."""
+        labels = {"name": self.names} | ({} if self.types is None else {"type": self.types})
+        for rows in row_blocks(*self.shape, _BLOCK_FLOATS):
+            ids = np.arange(rows.start, rows.stop) if self.chosen is None else self.chosen[rows]
+            yield {key: column.take(ids) for key, column in labels.items()}, self.values[ids]
+
+
+def vector_sets(config: Config, graph: Graph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
+    """Each table with one row a name. Reciprocal rows form a set of their own, and phases are in radians."""
+    types = None if graph.types is None else names_array(graph.types.names).take(graph.types.ids)
+    entities = tables["entity"].numpy().view()
+    entities.flags.writeable = False
+    sets = {"entities": VectorSet(graph.entities, entities, types)}
+    prefixes = ("", "inverse_") if config.model.reciprocal else ("",)
+    for table in (name for name in ("relation", "projection") if name in tables):
+        values = tables[table].numpy().view()
+        values.flags.writeable = False
+        if table == "relation" and model_class(config.model.name).has_phase_relations:
+            values = values * np.float32(config.model.phase_scale)
+        for side, prefix in enumerate(prefixes):
+            sets[f"{prefix}{table}s"] = VectorSet(graph.relations, values[side :: len(prefixes)])
+    return sets
+
+
+def _as_text(values: np.ndarray, delimiter: str) -> pa.Array:
+    """Each row as the shortest decimals that read back as the same floats."""
+    numbers = pa.array(values.ravel()).cast(pa.large_string())
+    rows = pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], numbers)
+    return pc.binary_join(rows, pa.scalar(delimiter, pa.large_string()))
+
+
+def _write_tsv(stream: IO[bytes], vectors: VectorSet, *, with_values: bool = True) -> None:
+    columns = [
+        "name",
+        *["type"] * (vectors.types is not None),
+        *(f"v{n}" for n in range(vectors.shape[1] * with_values)),
+    ]
+    stream.write("\t".join(columns).encode() + b"\n")
+    for labels, values in vectors.blocks():
+        texts = [quoted(column, rf'{BREAKS_A_TSV}|"|^\s|\s$') for column in labels.values()]
+        write_lines(stream, [*texts, _as_text(values, "\t")] if with_values else texts)
+
+
+def _write_parquet(stream: IO[bytes], vectors: VectorSet) -> None:
+    tables = (
+        pa.table(labels | {"vector": pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])})
+        for labels, values in vectors.blocks()
+    )
+    first = next(tables)
+    with pq.ParquetWriter(stream, first.schema, use_dictionary=["type"]) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _write_word2vec(stream: IO[bytes], vectors: VectorSet) -> None:
+    stream.write("{} {}\n".format(*vectors.shape).encode())
+    escaped = 0
+    for labels, values in vectors.blocks():
+        names = labels["name"].to_pylist()
+        words = [_BREAKS_WORD2VEC.sub(lambda match: quote(match[0]), name) for name in names]
+        escaped += sum(map(str.__ne__, names, words))
+        write_lines(stream, [names_array(words), _as_text(values, " ")], " ")
+    if escaped:
+        log.warning(
+            "word2vec cannot hold white space, so in %s it and %% are percent-encoded, as in New%%20York.",
+            counted(escaped, "name"),
+        )
+
+
+def _write_npy(folder: Path, sets: Mapping[str, VectorSet]) -> None:
+    folder.mkdir()
+    for name, vectors in sets.items():
+        write_array(folder / f"{name}.npy", vectors.shape, (values for _, values in vectors.blocks()))
+        with (folder / ("entities.tsv" if name == "entities" else "relations.tsv")).open("wb") as stream:
+            _write_tsv(stream, vectors, with_values=False)
+
+
+_FILE_WRITERS: dict[str, Callable[[IO[bytes], VectorSet], None]] = {
+    "tsv": _write_tsv,
+    "parquet": _write_parquet,
+    "word2vec": _write_word2vec,
+}
+FORMATS = ("npy", *_FILE_WRITERS, "dglke")
+
+
+def export(
+    config: Config,
+    graph: Graph,
+    tables: Mapping[str, Tensor],
+    out: Path,
+    format: str,
+    table: str | None,
+    entities: np.ndarray | None,
+) -> None:
+    """A folder gets every table and a file the entities, unless `table` names one. `entities` are the ids to write."""
+    sets = vector_sets(config, graph, tables)
+    sets["entities"] = sets["entities"]._replace(chosen=entities)
+    if format not in FORMATS:
+        raise InputError(f"the format cannot be {format!r}. It should be one of {', '.join(FORMATS)}.")
+    if table and table not in sets:
+        raise InputError(f"this model has no table {table!r}. It has {', '.join(sets)}.")
+    if format == "dglke" and (table or entities is not None):
+        raise InputError("DGL-KE's layout holds a whole model, so it cannot go with --table or --type.")
+    if entities is not None and table not in (None, "entities"):
+        raise InputError(f"--type selects entities, so it cannot go with --table {table}.")
+    with new_output(out) as partial:
+        if format == "dglke":
+            partial.mkdir()
+            write_dglke(partial, out, config, graph, {name: vectors.values for name, vectors in sets.items()})
+        elif format == "npy":
+            _write_npy(partial, {table: sets[table]} if table else sets)
+        else:
+            with partial.open("wb") as stream:
+                _FILE_WRITERS[format](stream, sets[table or "entities"])

@@ -1,0 +1,82 @@
+"""One self-contained HTML page on a run. It has no script and loads nothing. This module needs matplotlib."""
+
+import html
+import shlex
+from typing import Any
+
+import numpy as np
+
+from kgtrain.config_file import config_text
+from kgtrain.console import counted, printable
+from kgtrain.data.graph import Graph
+from kgtrain.runs import charts
+from kgtrain.runs.folder import RunFolder
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1d2330; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+h1 { margin-bottom: 0 } h2 { font-size: 1.1rem; margin: 1.8rem 0 .4rem } p { color: #565d6b; margin: .3rem 0 }
+svg { width: 100%; height: auto } .pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1.5rem }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #e6e6e6; white-space: nowrap }
+th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere }
+.bar { width: 8rem } .bar div { height: .6rem; background: #2563a8 }
+pre { background: #f4f5f7; padding: .8rem; white-space: pre-wrap; overflow-wrap: anywhere }
+pre.settings { columns: 3 }
+"""
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_METRICS = {"mrr": ".3f", "mr": ".1f", "hits@1": ".3f", "hits@3": ".3f", "hits@10": ".3f", "queries": ","}
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))
+
+
+def _metrics_table(title: str, rows: dict[str, dict[str, Any]]) -> str:
+    names = "".join(f"<th>{name.upper() if len(name) < 4 else name.capitalize()}" for name in _METRICS)
+    lines = [f"<table><tr><th>{title}<th>{names}"]
+    for name, row in rows.items():
+        cells = "".join(f"<td>{row[key]:{spec}}" for key, spec in _METRICS.items())
+        lines.append(f'<tr><td>{_text(name)}<td class="bar"><div style="width: {row["mrr"]:.1%}"></div>{cells}')
+    return "\n".join([*lines, "</table>"])
+
+
+def _curves(folder: RunFolder) -> str:
+    sections = []
+    for title, kind, key in (("Loss", "progress", "loss"), ("Validation MRR", "validation", "mrr")):
+        # A resumed run repeats the steps after its checkpoint, and the later ones count.
+        by_step = {event["step"]: event for event in folder.events() if event["event"] == kind}
+        events = [by_step[step] for step in sorted(by_step)]
+        sections.append(
+            f"<div><h2>{title}</h2>{charts.curve(events, key, title) if events else '<p>None logged.'}</div>"
+        )
+    return f'<div class="pair">{"".join(sections)}</div>'
+
+
+def page(folder: RunFolder, graph: Graph, vectors: np.ndarray, ranking: dict[str, Any] | None) -> str:
+    """`ranking` is a result by relation, with its protocol as a sentence under "description"."""
+    config, manifest, name = folder.config(), folder.manifest, _text(folder.path.resolve().name)
+    facts = [
+        f"{config.model.name} with {config.model.dim} floats a row",
+        counted(len(graph.entities), "entity", "entities"),
+        counted(len(graph.relations), "relation"),
+        counted(len(graph.train), "training triple"),
+        manifest["status"],
+    ]
+    parts = [f"<h1>{name}</h1><p>{_text(' · '.join(facts))}"]
+    if ranking:
+        overall = {"this model": ranking} | ({"by degree alone": ranking["baseline"]} if "baseline" in ranking else {})
+        parts += [f"<h2>Ranking the {ranking['protocol']['split']} triples</h2>", _metrics_table("", overall)]
+        parts.append(f"<p>{_text(ranking['description'])}.")
+    mapped = counted(min(len(graph.entities), charts.MAPPED_ENTITIES), "entity", "entities")
+    parts += [_curves(folder), "<h2>Map of entities</h2>", charts.entity_map(graph, vectors)]
+    parts.append(f"<p>The {mapped} with the most triples, by the first two principal components of their directions.")
+    if ranking:
+        by_size = dict(sorted(ranking["by_relation"].items(), key=lambda item: -item[1]["queries"]))
+        parts += ["<h2>By relation</h2>", _metrics_table("Relation", by_size)]
+    parts.append(f"<h2>Command</h2><pre>{_text(shlex.join(['kgtrain', *manifest['command'][1:]]))}</pre>")
+    parts.append(f'<h2>Settings</h2><pre class="settings">{html.escape(config_text(config))}</pre>')
+    return (
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>kgtrain: {name}</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
+    )
