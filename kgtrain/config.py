@@ -282,7 +282,6 @@ class EvalConfig(Section):
 _RIVALS = {
     "train.epochs": ("train.steps",),
     "train.steps": ("train.epochs",),
-    "eval.every": ("eval.every_steps",),
     "data.path": ("data.train", "data.valid", "data.test"),
     "data.train": ("data.path",),
 }

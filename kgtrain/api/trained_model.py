@@ -149,7 +149,7 @@ class TrainedModel:
         best_per_candidate: bool = False,
         skip_unknown: bool = False,
     ) -> Iterator[pa.Table]:
-        """`kgtrain predict`, a part at a time. Each slot is a name, a list, or None for any. `per=()` is `--overall`."""
+        """`kgtrain predict`, a part at a time. A slot is a name, a list, or None for any. `per=()` is `--overall`."""
         slots = dict(zip(ROLES, (head, relation, tail), strict=True))
         question = asking.Question(slots, ask, per, top, known, type, best_per_candidate, skip_unknown)
         with self._scoring() as scorer:

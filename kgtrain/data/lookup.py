@@ -74,10 +74,11 @@ class Lookup:
         if isinstance(triples, str | os.PathLike):
             batches = list(read_rows(report := FileReport(Path(triples)), config))
             note_reading([report])
-        elif all(len(triple) == 3 and not isinstance(triple, str) for triple in (listed := list(triples))):
-            batches = [Rows.of(listed)]
         else:
-            raise InputError("each triple must be three names: a head, a relation and a tail.")
+            listed = list(triples)
+            if any(len(triple) != 3 or isinstance(triple, str) for triple in listed):
+                raise InputError("each triple must be three names: a head, a relation and a tail.")
+            batches = [Rows.of(listed)]
         columns = (pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3))
         ids = np.stack(list(map(self.ids, ("entity", "relation", "entity"), columns)), axis=1)
         self.check()

@@ -92,7 +92,7 @@ def graph_of(tables: Mapping[str, Tensor], maps: tuple[Path, Path] | None, data:
     }
     if data.types is not None and len(data.entities) == len(graph.entities):
         graph = replace(graph, types=data.types._replace(ids=data.types.ids[np.argsort(entities)]))
-    return replace(graph, **splits)
+    return replace(graph, train=splits["train"], valid=splits["valid"], test=splits["test"])
 
 
 def import_model(folder: Path, out: Path, given: Config) -> dict[str, Any]:

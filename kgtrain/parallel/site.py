@@ -34,7 +34,7 @@ class Site(Tables, Protocol):
         """A team that is ready for its first step, and the id of each other process by name."""
 
     def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
-        """`Contest.count`, with the tables as they are."""
+        """`Contest.count_rivals`, with the tables as they are."""
 
 
 class Machine(ExitStack):
@@ -50,7 +50,7 @@ class Machine(ExitStack):
     def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
         """On the first worker's device, and with every core, since no worker runs meanwhile."""
         with using(self._device), threads(usable_cores()):
-            return contest.count(Scorer(self._plan.model, self._model(), self._kernels), poll)
+            return contest.count_rivals(Scorer(self._plan.model, self._model(), self._kernels), poll)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:
         return write_arrays(arrays_of(self.tables), folder)

@@ -36,7 +36,7 @@ class Contest(NamedTuple):
         ]
         return self._replace(heats=heats)
 
-    def count(self, scorer: Scorer, poll: Poll = lambda: None) -> np.ndarray:
+    def count_rivals(self, scorer: Scorer, poll: Poll = lambda: None) -> np.ndarray:
         """(n, 3) rivals above and level with each answer, and scores that are not finite.
 
         `poll` is called often, and may raise to give up.

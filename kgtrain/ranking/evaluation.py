@@ -81,10 +81,10 @@ class Evaluation:
 
     def ranks(self, scorer: Scorer) -> np.ndarray:
         """One for each of `queries`."""
-        return self.ranks_from(self.contest.count(scorer))
+        return self.ranks_from(self.contest.count_rivals(scorer))
 
     def ranks_from(self, counts: np.ndarray) -> np.ndarray:
-        """From what `Contest.count` gives."""
+        """From what `Contest.count_rivals` gives."""
         if counts[:, 2].any():
             raise NonFiniteScoreError
         return 1 + counts[:, 0] + TIE_SHARES[self.protocol.ties] * counts[:, 1]

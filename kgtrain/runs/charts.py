@@ -81,9 +81,10 @@ def entity_map(axes: Axes, graph: Graph, vectors: np.ndarray) -> None:
     points = np.pad(left * sizes, ((0, 0), (0, 2)))[:, :2]
     names, kinds, counts = np.unique(np.array(_kinds(graph, entities), object), return_inverse=True, return_counts=True)
     largest = np.argsort(-counts, kind="stable")[: len(COLOURS)]
-    axes.scatter(*points[~np.isin(kinds, largest)].T, s=8, color=GREY, linewidths=0)
+    (x, y), is_other = points.T, ~np.isin(kinds, largest)
+    axes.scatter(x[is_other], y[is_other], s=8, color=GREY, linewidths=0)
     dots = [
-        axes.scatter(*points[kinds == kind].T, s=10, color=colour, linewidths=0, alpha=0.75)
+        axes.scatter(x[kinds == kind], y[kinds == kind], s=10, color=colour, linewidths=0, alpha=0.75)
         for kind, colour in zip(largest, COLOURS, strict=False)
     ]
     labels = [_short(names[kind], 40) for kind in largest]

@@ -144,8 +144,8 @@ def write_dglke(folder: Path, final: Path, config: Config, graph: Graph, vectors
                 write_lines(stream, map(pa.array, piece.T))
     flags = f"--model_name {shape.model_name} --hidden_dim {shape.hidden_dim} --gamma {shape.gamma}"
     log.info(
-        "To rank it there: dglke_eval %s --dataset kgtrain --format udd_hrt --model_path %s --data_path %s --data_files "
-        "entities.tsv relations.tsv train.tsv valid.tsv test.tsv",
+        "To rank it there: dglke_eval %s --dataset kgtrain --format udd_hrt --model_path %s --data_path %s "
+        "--data_files entities.tsv relations.tsv train.tsv valid.tsv test.tsv",
         flags + " --double_ent" * shape.double_ent + " --double_rel" * shape.double_rel,
         *[shlex.quote(str(final))] * 2,
     )

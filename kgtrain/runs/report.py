@@ -2,6 +2,7 @@
 
 import html
 import shlex
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,12 @@ def _curves(folder: RunFolder) -> str:
     return f'<div class="pair">{"".join(sections)}</div>'
 
 
+def _command(words: list[str]) -> str:
+    """The program by its name alone. It is a user's script where the run came from the Python API."""
+    program = PurePath(words[0])
+    return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *words[1:]])
+
+
 def page(folder: RunFolder, graph: Graph, vectors: np.ndarray, ranking: dict[str, Any] | None) -> str:
     """`ranking` is a result by relation, with its protocol as a sentence under "description"."""
     config, manifest, name = folder.config(), folder.manifest, _text(folder.path.resolve().name)
@@ -73,7 +80,7 @@ def page(folder: RunFolder, graph: Graph, vectors: np.ndarray, ranking: dict[str
     if ranking:
         by_size = dict(sorted(ranking["by_relation"].items(), key=lambda item: -item[1]["queries"]))
         parts += ["<h2>By relation</h2>", _metrics_table("Relation", by_size)]
-    parts.append(f"<h2>Command</h2><pre>{_text(shlex.join(['kgtrain', *manifest['command'][1:]]))}</pre>")
+    parts.append(f"<h2>Command</h2><pre>{_text(_command(manifest['command']))}</pre>")
     parts.append(f'<h2>Settings</h2><pre class="settings">{html.escape(config_text(config))}</pre>')
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'

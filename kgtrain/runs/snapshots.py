@@ -98,8 +98,8 @@ class Snapshot:
     def blocks(self, name: str) -> Iterator[np.ndarray]:
         """Consecutive blocks of an array's rows, however many shards it was saved in."""
         with reading(self.path / DESCRIPTION):
-            (rows, width), shards = self._arrays[name]["shape"], self._arrays[name].get("shards")
-            files = {shard_suffix(n, len(shards)): crc32 for n, crc32 in enumerate(shards or ())}
+            (rows, width), shards = self._arrays[name]["shape"], self._arrays[name].get("shards", ())
+            files = {shard_suffix(n, len(shards)): crc32 for n, crc32 in enumerate(shards)}
             files = files or {"": self._arrays[name]["crc32"]}
         count, size = len(files), max(1, BLOCK_FLOATS // (width * len(files)))
         readers = [

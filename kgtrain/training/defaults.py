@@ -122,7 +122,7 @@ def _validation(config: Config, model: Model, statistics: Statistics, graph: Gra
 
     validations = _VALIDATIONS * (4 if config.train.patience else 1)
     return {
-        "eval.every": float(f"{epochs / validations:.6g}") if len(graph.valid) else 0.0,
+        "eval.every": float(f"{epochs / validations:.6g}") if len(graph.valid) and not config.eval.every_steps else 0.0,
         "eval.typed": config.negatives.typed,
         "eval.sample": sample(_VALIDATION_SECONDS, len(graph.valid)),
         "eval.final_sample": sample(_FINAL_RANKING_SECONDS, max(len(graph.valid), len(graph.test))),

@@ -36,6 +36,10 @@ class Batch(NamedTuple):
     def tensors(self) -> tuple[Tensor, ...]:
         return self[:-1]
 
+    def as_padding(self) -> "Batch":
+        """The same lookups, but a step on it changes no row."""
+        return self._replace(present=self.present * 0, weights=self.weights * 0)
+
     def ids(self, table: str) -> Tensor:
         """The rows to look up."""
         if self.neighbourhood and table in self.neighbourhood.ids:

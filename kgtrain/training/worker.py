@@ -90,12 +90,11 @@ class Worker:
 
     def lr(self, step: int) -> float:
         train = self.config.train
-        return train.lr * (1 - step / self.total_steps) if train.schedule == "linear" else train.lr
+        return train.lr * max(0, 1 - step / self.total_steps) if train.schedule == "linear" else train.lr
 
     def warm_up(self) -> None:
-        """Compile the kernels and fill the buffers, on a batch of padding, which changes no row."""
-        batch = next(self.sampler.batches(range(1)))
-        batch = batch._replace(present=batch.present * 0, weights=batch.weights * 0)
+        """Compile the kernels and fill the buffers."""
+        batch = next(self.sampler.batches(range(1))).as_padding()
         self.step(self._on_device(batch), batch, 0.0)
         self._flush()
         if self.config.parallel.cuda_graph:

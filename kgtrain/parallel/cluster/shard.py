@@ -37,16 +37,14 @@ class _AnnouncingSampler(Sampler):
 
     stores: Mapping[str, ShardedStore]
     distinct = False  # The stores stand behind a bus, over which only distinct ids are looked up.
-    turns = 1  # The most steps that any rank takes in this round. A rank that has one fewer announces no ids for it.
+    real_steps = 1  # In this round. Any further batch is padding, with which this rank only serves the others.
 
     def batches(self, steps: range) -> Iterator[Batch]:
-        batches = super().batches(steps)
-        for start in range(0, self.turns, _STEPS_PER_ANNOUNCEMENT):
-            count = min(_STEPS_PER_ANNOUNCEMENT, self.turns - start)
-            block = list(islice(batches, count))
+        numbered = enumerate(super().batches(steps))
+        batches = (batch if number < self.real_steps else batch.as_padding() for number, batch in numbered)
+        while block := list(islice(batches, _STEPS_PER_ANNOUNCEMENT)):
             for name, store in self.stores.items():
-                ids = [batch.ids(name).unique() if self.distinct else batch.ids(name) for batch in block]
-                store.announce(ids + [torch.empty(0, dtype=torch.int64)] * (count - len(block)))
+                store.announce([batch.ids(name).unique() if self.distinct else batch.ids(name) for batch in block])
             yield from block
 
 
@@ -182,10 +180,11 @@ class Shard:
         self._take_counters()
 
     def train(self, steps: range) -> list[Totals]:
-        self._sampler.turns = -(-len(steps) // self._ranks.size)
+        rank, size = self._ranks.rank, self._ranks.size
+        self._sampler.real_steps = len(steps[(rank - steps.start) % size :: size])
         with using(self._device):
-            (totals,) = self._worker.run(steps)
-        totals.counters = self._take_counters()
+            (totals,) = self._worker.run(range(steps.start, steps.stop + -len(steps) % size))
+        totals.steps, totals.counters = self._sampler.real_steps, self._take_counters()
         return self._ranks.gather(totals, self._host_group)
 
     def _take_counters(self) -> dict[str, float]:
@@ -199,7 +198,7 @@ class Shard:
         with using(self._device):
             kernels = select_kernels(self._device, reference=self._config.train.kernels == "reference")
             scorer = _ShardScorer(self._model, weights_of(self._tables), kernels, self._group)
-            counts = torch.from_numpy(contest.of_shard(self._ranks.rank, self._ranks.size).count(scorer))
+            counts = torch.from_numpy(contest.of_shard(self._ranks.rank, self._ranks.size).count_rivals(scorer))
         dist.all_reduce(counts)
         return counts.numpy()
 

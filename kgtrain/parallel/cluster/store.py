@@ -44,7 +44,9 @@ class ShardedStore:
         frozen: Tensor | None,
     ) -> None:
         """`memory` is `data.weights` and then room for one step's rows. `frozen` is a mask over this shard."""
-        self.data, self._memory, self._group, self._kernels = data, memory, group, kernels
+        self.data, self._memory, self._group = data, memory, group
+        # Its own, since merging what arrives would overwrite the scratch that holds the step's merged gradients.
+        self._kernels = type(kernels)(kernels.device)
         self._rank, self._size, self._overlap, self._frozen = group.rank(), group.size(), overlap, frozen
         self._square_width = data.accumulators.shape[1] if separate else 0
         self._buffers = Buffers(memory.device)
@@ -73,9 +75,9 @@ class ShardedStore:
         self._exchange(served, torch.tensor(asked).to(device), serving.sum(1).tolist(), counts.sum(1).tolist()).wait()
         parts = served.split_with_sizes(serving.flatten().tolist())
         for step, ((*arrays, wanted), amounts) in enumerate(zip(plans, serving.T.tolist(), strict=True)):
-            own, others, order = (torch.from_numpy(array).to(device) for array in arrays)
+            own, others, by_rank = (torch.from_numpy(array).to(device) for array in arrays)
             self._routes.append(
-                Route(own, others, order, wanted.tolist(), torch.cat(parts[step :: len(steps)]), amounts)
+                Route(own, others, by_rank, wanted.tolist(), torch.cat(parts[step :: len(steps)]), amounts)
             )
 
     def prefetch(self, ids: Tensor) -> None:
@@ -108,12 +110,6 @@ class ShardedStore:
             self._apply_received()
 
     def flush(self) -> None:
-        """A step that was announced and not taken still serves the other ranks."""
-        while self._routes:
-            no_ids, width = self._routes[0].sources, self._memory.shape[1]
-            self.lookup(no_ids, self._memory.new_empty(0, width))
-            nothing = (self._memory.new_empty(0, size) for size in (width, self._square_width))
-            self.apply(MergedGradients(no_ids, *nothing), self._received[1] if self._received else 0.0)
         self._apply_received()
 
     def _send_rows(self, route: Route) -> dist.Work:

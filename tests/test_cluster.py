@@ -1,0 +1,159 @@
+"""Real ranks on the loopback address, started by torchrun or with the variables that it sets."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracles import SlowModel
+from support import ROOT, SIMULATED, events, finish, is_alive, saved, settings, start, train, wait_for
+
+import kgtrain
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+LONG = "train.steps=400", "train.checkpoint_seconds=0.1"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(options, *arguments):
+    launcher = "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", *map(str, options), "-m", "kgtrain"
+    return start("train", *arguments, module=launcher, environment=LOOPBACK)
+
+
+def ranks(*commands, environment=None, folders=None, **options):
+    """One process for each list of arguments."""
+    shared = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(len(commands))}
+    return [
+        start(
+            *command,
+            environment=shared | (environment or {}) | {"RANK": str(rank)},
+            cwd=folders and folders[rank],
+            **options,
+        )
+        for rank, command in enumerate(commands)
+    ]
+
+
+def test_the_store_is_adagrad_on_the_whole_table():
+    assert [finish(process).status for process in ranks(*[[ROOT / "tests/sharded_table.py"]] * 3, module=())] == [0] * 3
+
+
+def test_two_agents_train_one_run_and_rank_it_as_one_process_does(cli, small_data):
+    options = "--nnodes", 2, "--master-port", free_port()
+    arguments = "--data", small_data, *settings("train.steps=121", "model.name=transr"), "--out", "run", "--json"
+    agents = [torchrun([*options, "--node-rank", node, "--nproc-per-node", 1], *arguments) for node in (0, 1)]
+    first, second = map(finish, agents)
+    assert (second.out, "step" in second.err) == ("", False)
+    slow = SlowModel("run")
+    assert first.json["test"]["mr"] == pytest.approx(slow.ranks(slow.splits["test"]).mean())
+    assert cli("eval", "run", "--json").json["mrr"] == first.json["test"]["mrr"] > 0.3
+    assert {"entity.0-of-2", "entity.1-of-2"} <= saved("run", "checkpoints").keys()
+
+
+def test_a_run_moves_between_three_ranks_one_process_and_two_ranks(small_data):
+    """61 entities and 4 relation rows make uneven shards. The old rows are frozen, so they must arrive unchanged."""
+    train(small_data, "old", "model.reciprocal=false")
+    shutil.copytree(small_data, "data")
+    with Path("data/train.tsv").open("a") as stream:
+        stream.write("g0::new\tr0\tg1::0\n")
+    recipe = "init.run=old", "init.freeze=entities", "data.type_separator=::"
+
+    def on_ranks(count, steps):
+        command = (
+            "train",
+            "--data",
+            "data",
+            *settings(*recipe, f"train.steps={steps}"),
+            "--out",
+            "run",
+            "--resume",
+            "--json",
+        )
+        return [finish(process) for process in ranks(*[command] * count)][0].json  # noqa: RUF015
+
+    assert on_ranks(3, 40)["test"]["mrr"] == kgtrain.load("run").evaluate()["mrr"]
+    shards = saved("run", "checkpoints")
+    shutil.copytree("run", "checkpoint only", ignore=shutil.ignore_patterns("best"))
+    np.testing.assert_array_equal(kgtrain.load("checkpoint only").entity_vectors()[1::3], shards["entity.1-of-3"])
+    assert train("data", "run", *recipe, "train.steps=50", resume=True)["resumed_from_step"] == 40
+    assert (saved("run", "checkpoints")["relation.accumulators"][2::3] >= shards["relation.accumulators.2-of-3"]).all()
+    assert on_ranks(2, 61)["resumed_from_step"] == 50
+    old = kgtrain.load("old")
+    np.testing.assert_array_equal(kgtrain.load("run").entity_vectors(old.entities), old.entity_vectors())
+
+
+def test_host_shards_serve_workers_on_gpus(small_data):
+    command = (
+        "train",
+        "--data",
+        small_data,
+        *settings("parallel.devices=[1]", "parallel.table=host", "train.steps=81"),
+        "--json",
+    )
+    first, _ = map(finish, ranks(command, command, environment=SIMULATED))
+    assert first.json["test"]["mrr"] > 0.5
+
+
+def test_torchrun_resumes_after_a_rank_is_killed(small_data):
+    options = "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()
+    agent = torchrun(options, "--data", small_data, *settings(*LONG), "--json")
+    wait_for(lambda: events("runs/001", "checkpoint"), agent)
+    os.kill(events("runs/001", "start")[0]["processes"]["rank 1"], signal.SIGKILL)
+    result = finish(agent).json
+    assert (result["run"], result["steps"]) == ("runs/001", 400)
+    assert result["resumed_from_step"] > 0
+    assert result["test"]["mrr"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "words"),
+    [
+        (0, signal.SIGKILL, 1, "another rank has died"),
+        (1, signal.SIGSTOP, 1, "did not answer in time"),
+        (1, signal.SIGTERM, 143, "The checkpoint is saved"),
+    ],
+)
+def test_a_signal_to_one_rank_ends_the_other(small_data, victim, number, status, words):
+    chosen = settings("train.steps=1e6", "train.checkpoint_seconds=0.1", "parallel.stall_seconds=8")
+    processes = ranks(*[["train", "--data", small_data, *chosen, "--out", "run"]] * 2)
+    try:
+        wait_for(lambda: events("run", "checkpoint"), processes[0])
+        processes[victim].send_signal(number)
+        message = finish(processes[1 - victim], status, seconds=90).err
+    finally:
+        processes[victim].kill()
+        processes[victim].communicate()
+    assert words in message
+    assert "Traceback" not in message
+    assert json.loads(Path("run/run.json").read_text())["status"] != "finished"
+    assert not any(is_alive(process.pid) for process in processes)
+
+
+@pytest.mark.parametrize("difference", ["settings", "data", "folder"])
+def test_ranks_that_differ_are_refused(small_data, difference):
+    for name in ("a", "b"):
+        shutil.copytree(small_data, f"{name}/data")
+    if difference == "data":
+        Path("b/data/test.tsv").write_text("x\ty\tz\n")
+    # This path is another folder in each process, as a local disk is on each machine.
+    command = ["train", "--data", "data", *settings(), "--out", "/proc/self/cwd/run"]
+    processes = ranks(command, command + ["train.lr=0.5"] * (difference == "settings"), folders=["a", "b"])
+    first, second = (finish(process, 2) for process in processes)
+    assert {"settings": "train.lr", "data": "other data files", "folder": "rank 1 cannot see"}[difference] in first.err
+    assert second.err == ""
+
+
+@pytest.mark.parametrize(
+    "setting", ["negatives.count=all", "encoder.name=gat", "parallel.updaters=1", "parallel.table=disk"]
+)
+def test_what_cannot_be_sharded_is_refused_by_name(cli, small_data, setting):
+    message = cli("train", "--data", small_data, *settings(setting, "parallel.ranks=4"), "--dry-run", status=2).err
+    assert setting.partition("=")[0] in message

@@ -1,0 +1,97 @@
+"""`--init-from` and `--init-vectors`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_same_model, planted_triples, settings, train, write_splits, write_tsv
+
+import kgtrain
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def weeks():
+    """Between them the group g0 and the relation r0 go, g11 and r3 come, and all ids change."""
+    triples = planted_triples()
+    before = [t for t in triples if not any(name.startswith("g11:") for name in t) and t[1] != "r3"]
+    after = [t for t in triples[::-1] if not any(name.startswith("g0:") for name in t) and t[1] != "r0"]
+    return write_splits("before", before), write_splits("after", after)
+
+
+@pytest.mark.parametrize("model", ["complex", "transr", "rotate"])
+def test_rows_are_matched_by_name_and_frozen(cli, weeks, model):
+    train(weeks[0], "old", f"model.name={model}")
+    untouched = contents("old")
+    finished = cli("train", "--data", weeks[1], "--init-from", "old", "--freeze", "all", "train.steps=30", "--json")
+    init, old, new = finished.json["init"], kgtrain.load("old"), kgtrain.load(finished.json["run"])
+    assert init["entities"] == {"kept": 50, "added": 5, "dropped": 5}
+    assert init["relations"] == {"kept": 2, "added": 1, "dropped": 1}
+    assert init["drift"]["relative_distance"] == 0
+    kept = sorted(set(old.entities) & set(new.entities))
+    np.testing.assert_array_equal(new.entity_vectors(kept), old.entity_vectors(kept))
+    np.testing.assert_array_equal(new.relation_vectors(["r1", "r2"]), old.relation_vectors(["r1", "r2"]))
+    assert "the old run trained on" in finished.err
+    assert contents("old") == untouched
+
+
+def test_a_warm_start_is_ahead_and_reports_its_drift(weeks):
+    train(weeks[0], "old", "train.steps=300")
+    warm, cold = train(weeks[1], "warm", "init.run=old", "train.steps=5"), train(weeks[1], "cold", "train.steps=5")
+    assert warm["test"]["mrr"] > cold["test"]["mrr"] + 0.2
+    old, new = kgtrain.load("old"), kgtrain.load("warm")
+    kept = sorted(set(old.entities) & set(new.entities))
+    moved = np.linalg.norm(new.entity_vectors(kept) - old.entity_vectors(kept)) / np.linalg.norm(
+        old.entity_vectors(kept)
+    )
+    assert warm["init"]["drift"]["relative_distance"] == pytest.approx(moved, rel=1e-4)
+
+
+def test_a_frozen_run_resumes_after_its_source_is_gone(weeks):
+    train(weeks[0], "old")
+    warm = "init.run=old", "init.freeze=entities"
+    train(weeks[1], "whole", *warm)
+    with pytest.raises(kgtrain.RunInterrupted):
+        train(weeks[1], "broken", *warm, "train.time_limit_seconds=1e-6")
+    shutil.rmtree("old")
+    train(weeks[1], "broken", *warm, resume=True)
+    assert_same_model("whole", "broken")
+
+
+@pytest.mark.parametrize("format", ["npy", "tsv", "parquet", "word2vec"])
+def test_every_export_seeds_the_entities(cli, weeks, format):
+    train(weeks[0], "old", "data.type_separator=::")
+    cli("export", "old", "--format", format, "--out", "vectors")
+    cli(
+        "train",
+        "--data",
+        weeks[1],
+        "--init-vectors",
+        "vectors",
+        "--freeze",
+        "entities",
+        "train.steps=9",
+        "--out",
+        "new",
+    )
+    np.testing.assert_array_equal(*(kgtrain.load(run).entity_vectors("g4::2") for run in ("old", "new")))
+
+
+def test_what_cannot_be_taken_over_is_refused(cli, weeks):
+    train(weeks[0], "old")
+    untouched = contents("old")
+    write_tsv("ragged.tsv", [("g1::0", 1, 2), ("g1::1", 1)])
+    write_tsv("strangers.tsv", [("x", 1, 2)])
+    for arguments, words in (
+        (["--init-from", "old", "model.dim=32"], "model.dim is 32"),
+        (["--init-from", "old", "--out", "old", "--overwrite"], "would change the run"),
+        (["--init-vectors", "ragged.tsv"], "line 2"),
+        (["--init-vectors", "strangers.tsv"], "no entity has a name"),
+        (["--freeze", "all", *settings()], "needs --init-from"),
+    ):
+        assert words in cli("train", "--data", weeks[1], *arguments, status=2).err
+    assert contents("old") == untouched
