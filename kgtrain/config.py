@@ -206,10 +206,18 @@ class NegativesConfig(Section):
     chunk: Count = automatic(256, "Positives that share one draw of negatives.")
     degree_fraction: Share = automatic(0.0, "Share of the negatives drawn by degree. The rest are uniform.")
     in_batch: bool = automatic(False, "Also use the chunk's own answers as negatives.")
+    anchors: bool = automatic(
+        False, "Also use the entities that the chunk's queries start from, so that none is taken for its own answer."
+    )
     local_fraction: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.75, "Under torchrun: share of the uniform negatives that a rank draws from its own rows."
     )
     typed: bool = automatic(False, "Draw negatives from the answer's type. On where entities have types.")
+
+    @property
+    def from_chunk(self) -> int:
+        """How many of a chunk's negatives are its own entities."""
+        return (self.in_batch + self.anchors) * self.chunk
 
 
 class TrainConfig(Section):

@@ -19,7 +19,7 @@ GPU_RANKING_BYTES = 2 * 10**9
 
 def candidates_per_chunk(config: Config, graph: Graph) -> int:
     negatives = config.negatives
-    return len(graph.entities) if negatives.count == "all" else negatives.count + negatives.in_batch * negatives.chunk
+    return len(graph.entities) if negatives.count == "all" else negatives.count + negatives.from_chunk
 
 
 def _encoded_rows(config: Config, graph: Graph, entities: int) -> int:

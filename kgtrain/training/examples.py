@@ -64,7 +64,7 @@ def training_set(whole: Graph, config: Config, share: Graph | None = None) -> Tr
     pools = Pools(torch.from_numpy(starts), None, None, None)
     if not np.array_equal(members, np.arange(len(members))):
         pools = pools._replace(members=torch.from_numpy(members))
-    if config.negatives.degree_fraction or config.negatives.in_batch:
+    if config.negatives.degree_fraction or config.negatives.from_chunk:
         totals = np.concatenate([[0], graph.degrees[members].cumsum()])
         pools = pools._replace(degree_totals=torch.from_numpy(totals), degrees=torch.tensor(graph.degrees).float())
     weights = None if graph.weights is None else torch.from_numpy(graph.weights)

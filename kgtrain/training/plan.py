@@ -71,6 +71,7 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
         "loss.adversarial_temperature": config.loss.name == "softmax" and not config.loss.pairwise and "on softmax",
         "negatives.degree_fraction": draws_none,
         "negatives.in_batch": draws_none,
+        "negatives.anchors": draws_none,
         "eval.every": no_valid,
         "train.patience": no_valid or (not plan.steps_per_validation and "with eval.every=0"),
     }

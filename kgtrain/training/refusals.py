@@ -61,6 +61,10 @@ REFUSALS = {
         lambda case: (case.config.negatives.typed or case.config.eval.typed) and case.graph.types is None,
         "negatives.typed and eval.typed need entity types. Set data.type_separator or data.types.",
     ),
+    "typed anchors": Refusal(
+        lambda case: case.config.negatives.typed and case.config.negatives.anchors,
+        "negatives.anchors adds negatives of any type, so it cannot go with negatives.typed. Unset one of them.",
+    ),
     "shared device table": Refusal(
         lambda case: case.config.parallel.table == "device" and case.on_gpu and case.processes > 1,
         "parallel.table=device keeps the rows in one process on one GPU. "

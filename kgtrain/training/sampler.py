@@ -67,7 +67,7 @@ class Sampler:
         predicted = data.relations * (2 if config.model.reciprocal else 1) if config.loss.relation_weight else 0
         self._predicted_relations = self._range(predicted)
         count = self.negatives.count
-        drawn = self._pool_total if count == "all" else count + self.negatives.in_batch * self.chunk_size
+        drawn = self._pool_total if count == "all" else count + self.negatives.from_chunk
         self._entities_per_step = 2 * self.batch_size + self.chunks * drawn
 
     def batches(self, steps: range) -> Iterator[Batch]:
@@ -112,7 +112,8 @@ class Sampler:
         anchors = torch.where(head_side, triples[..., TAIL], triples[..., HEAD])
         answers = torch.where(head_side, triples[..., HEAD], triples[..., TAIL])
         rows = self.model.relation_rows(triples[..., RELATION], head_side)
-        candidates, unmasked, log_draws = self._candidates(steps, self.groups.pools[group][..., None], answers)
+        own = [answers] * self.negatives.in_batch + [anchors] * self.negatives.anchors
+        candidates, unmasked, log_draws = self._candidates(steps, self.groups.pools[group][..., None], own)
         looked_up = rows[..., 0] if self.model.has_matrix_relations else rows.flatten(1)
         weights = present / self.batch_size
         return Batch(
@@ -143,7 +144,7 @@ class Sampler:
             examples = self.groups.examples[examples].long()
         return examples, present.float(), group
 
-    def _candidates(self, steps: Tensor, pool: Tensor, answers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _candidates(self, steps: Tensor, pool: Tensor, own: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """For (K, C, 1) pools: the (K, C, N) candidates, the same with -1 where masked, and log expected draws."""
         pools, count = self.data.pools, self.negatives.count
         start, stop = pools.starts[pool], pools.starts[pool + 1]
@@ -163,8 +164,8 @@ class Sampler:
             low, high = pools.degree_totals[start], pools.degree_totals[stop]
             ends = low + bits[..., uniform:] % (high - low)
             by_degree = pools.entities(torch.searchsorted(pools.degree_totals, ends, right=True) - 1)
-            # An answer is an end of a random triple, so in-batch negatives too are drawn by degree.
-            candidates = torch.cat([candidates, by_degree, *([answers] if self.negatives.in_batch else [])], dim=-1)
+            # The chunk's own entities are ends of random triples, so they too are drawn by degree.
+            candidates = torch.cat([candidates, by_degree, *own], dim=-1)
         if local_pools := self.data.local_pools:
             first, size = local_pools.starts[pool], local_pools.starts.diff()[pool]
             candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)

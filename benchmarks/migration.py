@@ -1,0 +1,64 @@
+"""Coming from DGL-KE, and from last week's model."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import workload
+from common import KGTRAIN, ONE_WORKER, config, data, dglke_files, dglke_train, main, peer, report, run, train
+
+STEPS = 2000
+
+
+def _mrr(text: str) -> float:
+    return float(re.findall(r"Test average MRR ?: (\S+)", text)[0])
+
+
+def recipes() -> None:
+    """DGL-KE's FB15k recipes, cut to 2,000 steps, run by both tools on FB15k-237 and ranked by kgtrain."""
+    for model, penalty in (("ComplEx", 2e-6), ("TransE_l2", 1e-9)):
+        flags = *workload.flags(model), "-rc", penalty, "--max_step", STEPS
+        dglke_train(*flags, "--save_path", "theirs", cores=1)
+        run([*KGTRAIN, "dglke", "train", *dglke_files(), *flags, "--save_path", "ours"])
+        ranked = {
+            tool: _mrr(run([*KGTRAIN, "dglke", "eval", *dglke_files(), "--model_path", f"{tool}/{model}_fb_0"]).out)
+            for tool in ("theirs", "ours")
+        }
+        report(model, dglke=ranked["theirs"], kgtrain=ranked["ours"])
+
+
+def export() -> None:
+    """Exports of UMLS models, ranked by the real `dglke_eval`. Its filter leaks, so it may give a little less."""
+    for model in ("complex", "rotate", "transe_l1"):
+        train(
+            "--data", data("umls"), f"model.name={model}", "model.reciprocal=false", "model.dim=64", "train.epochs=10"
+        )
+        note = run(["sh", "-c", '"$@" 2>&1', "-", *KGTRAIN, "export", "run", "--format", "dglke", "--out", model]).out
+        command = [peer("DGLKE_ENV", "dglke_eval"), *shlex.split(re.findall(r"dglke_eval (.*)", note)[0])]
+        ours = run([*KGTRAIN, "eval", "run", "--json"]).json["mrr"]
+        report(model, kgtrain=ours, dglke_eval=_mrr(run(command, DGLBACKEND="pytorch").out))
+
+
+def warm_start() -> None:
+    """Last week's graph lacks a twenty-first of FB15k-237's triples: those of 1% of its entities, and random others."""
+    lines = (data("fb15k-237") / "train.txt").read_text().splitlines()
+    ends, generator = np.array([line.split("\t")[::2] for line in lines]), np.random.default_rng(0)
+    names = np.unique(ends)
+    is_new = np.isin(ends, generator.choice(names, len(names) // 100, replace=False)).any(1)
+    is_new[generator.choice(np.flatnonzero(~is_new), len(lines) // 21 - is_new.sum(), replace=False)] = True
+    Path("before.tsv").write_text("\n".join(np.array(lines)[~is_new]))
+    train(*config("fb15k-237")[:2], "--data", "before.tsv", "data.split=false", *ONE_WORKER, out="old")
+    for name, how in (("fresh", config("fb15k-237")), ("warm", ["--data", data("fb15k-237"), "--init-from", "old"])):
+        result = train(*how, *ONE_WORKER).json
+        report(
+            name,
+            steps=result["steps"],
+            mrr=result["test"]["mrr"],
+            valid=result["valid"]["mrr"],
+            init=result.get("init"),
+        )
+
+
+if __name__ == "__main__":
+    main(__doc__, recipes, export, warm_start)

@@ -1,0 +1,157 @@
+"""Training and ranking speed, beside other tools and beside the processor's limits. Run nothing else meanwhile."""
+
+import json
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import workload
+from common import KGTRAIN, ONE_WORKER, ROOT, best_times, data, dglke_train, main, peer, report, run, train
+
+import kgtrain
+from kgtrain.kernels import select_kernels
+from kgtrain.kernels.processor import has_bf16, threads
+
+CPU = torch.device("cpu")
+# Enough for some seconds of DGL-KE.
+THEIR_STEPS = {"TransE_l1": 50, "RotatE": 4, "TransR": 3, "RESCAL": 4}
+SOFTMAX = (
+    "loss.name=softmax",
+    "negatives.count=1000",
+    "negatives.chunk=1000",
+    "penalty.name=n3",
+    "penalty.negatives=false",
+)
+
+
+def _our_rate(model: str, cores: int, *overrides: str) -> float:
+    chosen = workload.settings(model, f"train.steps={400 * cores}", f"parallel.workers={cores}", *overrides)
+    return train("--data", data("fb15k-237"), "parallel.devices=cpu", *chosen, cores=cores).json["examples_per_second"]
+
+
+def dglke() -> None:
+    """Examples/s on the speed workload, on one core and on two."""
+    for model in workload.RECIPES:
+        for cores in (1, 2):
+            steps = THEIR_STEPS.get(model, 150)
+            seconds = dglke_train(*workload.flags(model), "--max_step", steps, "--no_save_emb", cores=cores)
+            theirs, ours = cores * steps * 1000 / seconds, _our_rate(model, cores)
+            report(f"{model}, {cores} cores", dglke=round(theirs), kgtrain=round(ours), ratio=ours / theirs)
+            if has_bf16(CPU) and model in ("ComplEx", "DistMult", "TransE_l2"):
+                report("  in bf16", ratio=_our_rate(model, cores, "train.precision=bf16") / theirs)
+
+
+def biggraph() -> None:
+    """ComplEx with a softmax and no penalty, on two cores. Its second epoch counts, and an edge is two examples."""
+    settings = {
+        "entity_path": "graph",
+        "edge_paths": ["edges"],
+        "checkpoint_path": "model",
+        "entities": {"all": {"num_partitions": 1}},
+        "relations": [{"name": "all", "lhs": "all", "rhs": "all", "operator": "complex_diagonal"}],
+        "dynamic_relations": True,
+        "dimension": 400,
+        "global_emb": False,
+        "comparator": "dot",
+        "loss_fn": "softmax",
+        "batch_size": 1000,
+        "num_batch_negs": 0,
+        "num_uniform_negs": 200,
+        "num_epochs": 2,
+        "workers": 2,
+        "lr": 0.1,
+        "eval_fraction": 0,
+        "hogwild_delay": 0,
+    }
+    Path("pbg.py").write_text(f"def get_torchbiggraph_config():\n    return {settings!r}\n")
+    columns = "--lhs-col=0", "--rel-col=1", "--rhs-col=2"
+    run([peer("PEERS_ENV", "torchbiggraph_import_from_tsv"), *columns, "pbg.py", data("fb15k-237") / "train.txt"])
+    log = run(["sh", "-c", '"$0" pbg.py 2>&1', peer("PEERS_ENV", "torchbiggraph_train")], 2, OMP_NUM_THREADS="1").out
+    edges, seconds = re.findall(r"(?:Trained|Processed) (\d+) edges in ([\d.]+) s", log)[-1]
+    theirs, ours = 2 * int(edges) / float(seconds), _our_rate("ComplEx", 2, "loss.name=softmax", "penalty.name=none")
+    report("two cores", biggraph=round(theirs), kgtrain=round(ours), ratio=ours / theirs)
+
+
+def _products(chunks: int, rows: int, columns: int, *, backward: bool) -> float:
+    """Seconds for the scores' product, and its two gradients, in the fastest of torch, NumPy, oneDNN and kgtrain."""
+    queries, candidates, scores = (
+        torch.randn(chunks, *shape) for shape in ((rows, 400), (columns, 400), (rows, columns))
+    )
+    cases = [(queries, candidates.mT, scores.clone())]
+    cases += [(scores, candidates, queries.clone()), (scores.mT, queries, candidates.clone())] * backward
+    packed = [
+        [(a.contiguous().to_mkldnn(), b.T.contiguous().to_mkldnn()) for a, b in zip(*case[:2], strict=True)]
+        for case in cases
+    ]
+    kernels = select_kernels(CPU)
+    times = best_times(
+        lambda: [torch.bmm(left, right, out=out) for left, right, out in cases],
+        lambda: [np.matmul(left.numpy(), right.numpy(), out=out.numpy()) for left, right, out in cases],
+        lambda: [torch.nn.functional.linear(*pair) for pairs in packed for pair in pairs],
+        lambda: [kernels.matmul(*case) for case in cases],
+        repeats=10,
+    )
+    return min(times)
+
+
+def limits() -> None:
+    """A step against its bare matrix products, on one core. For a distance, the coordinates compared a second."""
+    with threads(1):
+        for name, model, overrides, shape in (
+            ("speed workload", "ComplEx", (), (5, 200, 200)),
+            ("softmax step", "ComplEx", SOFTMAX, (1, 1000, 1000)),
+        ):
+            with workload.ready_team(workload.settings(model, *ONE_WORKER, *overrides)) as team:
+                step = best_times(lambda: team.run(range(50)))[0] / 50
+            bare = _products(*shape, backward=True)
+            gflops = 6 * 400 * float(np.prod(shape)) / bare / 1e9
+            report(name, step_ms=1e3 * step, products_ms=1e3 * bare, ratio=step / bare, products_gflops=gflops)
+        for model in ("TransE_l1", "RotatE"):
+            with workload.ready_team(workload.settings(model, *ONE_WORKER)) as team:
+                step = best_times(lambda: team.run(range(20)))[0] / 20
+            report(model, step_ms=1e3 * step, billion_coordinates_per_second=1000 * 200 * 400 / step / 1e9)
+
+
+def ranking() -> None:
+    """Filtered ranking of FB15k-237 with ComplEx at 400 floats, beside its products, `predict` and PyKEEN."""
+    train("--data", data("fb15k-237"), *workload.settings("ComplEx", *ONE_WORKER, "train.steps=300"))
+    model = kgtrain.load("run", "cpu")
+    heads, relations = model.entities[:2500], model.relations[:4]
+    ranked, predicted = best_times(
+        lambda: model.evaluate(sample=5000, baseline=False), lambda: model.predict(heads, relations), repeats=3
+    )
+    report("10,000 queries", eval_seconds=ranked, predict_seconds=predicted, ratio=predicted / ranked)
+    command = [peer("PEERS_ENV", "python"), ROOT / "benchmarks/peers/with_pykeen.py", "rank", data("fb15k-237")]
+    theirs = json.loads(run(command, 1, OMP_NUM_THREADS="1").out)["queries_per_second"]
+    ours = run([*KGTRAIN, "eval", "run", "--device", "cpu", "--no-baseline", "--json"], 1).json
+    with threads(1):
+        bare = _products(1, 1024, len(model.entities), backward=False) * ours["queries"] / 1024
+    rate = ours["queries"] / ours["seconds"]
+    report(
+        "one core",
+        seconds=ours["seconds"],
+        over_products=ours["seconds"] / bare,
+        pykeen=theirs,
+        kgtrain=rate,
+        ratio=rate / theirs,
+    )
+
+
+def start_up() -> None:
+    """The sample from command to metrics, with the kernels compiled, and `--help`."""
+    train("--data", "geo")
+    finished, started = train("--data", "geo"), time.perf_counter()
+    for _ in range(5):
+        run([*KGTRAIN, "--help"])
+    report(
+        "sample",
+        seconds=finished.seconds,
+        test_mrr=finished.json["test"]["mrr"],
+        help_seconds=(time.perf_counter() - started) / 5,
+    )
+
+
+if __name__ == "__main__":
+    main(__doc__, dglke, biggraph, limits, ranking, start_up)

@@ -1,0 +1,56 @@
+"""The speed workload: FB15k-237, batch 1000, 200 uniform negatives a chunk, self-adversarial loss, L3 penalty."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from common import NO_RANKING, data
+
+import kgtrain
+from kgtrain.data.loading import load_graph
+from kgtrain.models.initial import initial_blocks
+from kgtrain.parallel.site import Machine
+from kgtrain.runs.snapshots import fill_rows
+from kgtrain.training.plan import make_plan
+from kgtrain.training.worker import Team
+
+# By model: hidden_dim, gamma and rate, from DGL-KE's FB15k recipes. Rows have 400 floats, and 200 beside a matrix.
+RECIPES = {
+    "ComplEx": (400, 143, 0.1),
+    "DistMult": (400, 143, 0.08),
+    "TransE_l2": (400, 19.9, 0.25),
+    "TransE_l1": (400, 16, 0.01),
+    "RotatE": (200, 12, 0.009),
+    "TransR": (200, 8, 0.015),
+    "RESCAL": (200, 24, 0.03),
+}
+
+
+def flags(model: str) -> list[object]:
+    """For DGL-KE, and for `kgtrain dglke train`."""
+    width, gamma, lr = RECIPES[model]
+    shape = ["--model_name", model, "--hidden_dim", width, *["-de"] * (model == "RotatE")]
+    return [*shape, "-g", gamma, "--lr", lr, "-adv", "--batch_size", 1000, "--neg_sample_size", 200]
+
+
+def settings(model: str, *overrides: str) -> list[str]:
+    """The same work as kgtrain's settings, with its own rule for repeats."""
+    from kgtrain.dglke.flags import parse
+    from kgtrain.dglke.translation import training_config
+
+    config = training_config(parse("train", [*map(str, flags(model)), "--dataset", "fb15k-237"]))
+    values = config.flat(given_only=True) | {"train.repeats": "sum"}
+    words = [f"{key}={value}" for key, value in values.items() if not key.startswith(("data.", "parallel."))]
+    return list({word.partition("=")[0]: word for word in (*words, *NO_RANKING, *overrides)}.values())
+
+
+@contextmanager
+def ready_team(overrides: list[str]) -> Iterator[Team]:
+    """Workers on FB15k-237, for timing steps in this process."""
+    config = kgtrain.load_config(None, overrides, data("fb15k-237"))
+    plan = make_plan(config, load_graph(config.data, 0))
+    with Machine(plan, Path()) as site:
+        for name, shape in plan.table_shapes.items():
+            fill_rows(site.tables[name].weights, initial_blocks(plan.model, name, shape, 0))
+        with site.team({}) as (team, _):
+            yield team
