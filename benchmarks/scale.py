@@ -120,9 +120,7 @@ def _evict_pages(pid: int) -> int:
         for first in range(start, stop, 2**30):
             span = (ctypes.c_size_t * 2)(first, min(2**30, stop - first))
             if ctypes.CDLL(None, use_errno=True).syscall(process_madvise, handle, span, 1, page_out, 0) < 0:
-                print(
-                    f"the pages stay mapped, so the rate below is not that of the disk: {os.strerror(ctypes.get_errno())}"
-                )
+                print(f"the pages stay cached, so no rate of the disk follows: {os.strerror(ctypes.get_errno())}")
         os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     os.kill(pid, signal.SIGCONT)
     return stop - start

@@ -156,8 +156,8 @@ class EncoderConfig(Section):
 
     name: Annotated[Literal["none", "rgcn", "compgcn", "gat"], Keyword] = setting("none", "The encoder.")
     layers: Annotated[Count, Field(le=4)] = setting(1, "Rounds of message passing.")
-    neighbours: Count = setting(16, "Edges sampled into each entity, in each layer of a step.")
-    lr: Positive = setting(0.02, "Adagrad's rate for the encoder's own weights.")
+    neighbours: Count = setting(8, "Edges sampled into each entity, in each layer of a step.")
+    lr: Positive = setting(0.005, "Adagrad's rate for the encoder's own weights.")
     own_dropout: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.0, "Share of a step's entities that go without their own row, and so rely on their neighbours."
     )
@@ -179,7 +179,7 @@ class InitConfig(Section):
 class LossConfig(Section):
     """How an answer's score is set against those of its negatives."""
 
-    name: Annotated[Literal["softmax", "logsigmoid", "hinge"], Keyword] = setting("softmax", "The loss.")
+    name: Annotated[Literal["softmax", "logsigmoid", "hinge"], Keyword] = automatic("softmax", "The loss.")
     pairwise: bool = setting(False, "Take the loss of each difference between the answer and one negative.")
     margin: float = setting(1.0, "The hinge's margin.")
     adversarial_temperature: NonNegative = automatic(

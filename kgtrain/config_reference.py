@@ -24,7 +24,12 @@ def _row(key: str, field: FieldInfo) -> str:
 
 def settings_reference() -> str:
     """Markdown."""
-    lines = []
+    lines = [
+        "# Settings",
+        "",
+        "A setting marked `chosen` follows from the graph or the machine, unless you give it.",
+        "",
+    ]
     for name, section in SECTIONS.items():
         rows = [_row(f"{name}.{key}", field) for key, field in section.model_fields.items()]
         lines += [

@@ -51,7 +51,8 @@ def test_maps_may_have_the_name_first_and_the_data_may_be_absent(cli, reference_
 
 
 def test_flags_are_converted():
-    line = "--model RotatE -de --hidden=50 -g 8 --max_step 10 --num_proc 3 --batch_size 100 --neg_sample_size 30 -adv -rc 1e-3"
+    line = "--model RotatE -de --hidden=50 -g 8 --max_step 10 --num_proc 3"
+    line += " --batch_size 100 --neg_sample_size 30 -adv -rc 1e-3"
     config = training_config(parse("train", [*line.split(), *FILES]))
     assert (config.model.dim, config.model.init, config.model.phase_scale) == (100, 0.2, math.pi / 0.2)
     assert (config.train.steps, config.train.batch_size, config.train.lr) == (30, 120, 0.01)

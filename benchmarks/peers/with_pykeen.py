@@ -1,4 +1,4 @@
-"""Runs in PyKEEN's environment: `rank DATA` times its ranking, and `train DATA SECONDS...` saves ComplEx at each time."""
+"""For PyKEEN's environment: `rank DATA` times its ranking; `train DATA SECONDS...` saves ComplEx at each time."""
 
 import json
 import sys

@@ -13,10 +13,14 @@ from kgtrain.models import Model, build_model
 from kgtrain.training import costs
 
 # Seconds on the nominal core of `costs`.
-_TRAINING_SECONDS = 90
+_TRAINING_SECONDS = 45
 _VALIDATION_SECONDS = 1.0
 _FINAL_RANKING_SECONDS = 300
 _VALIDATIONS = 5
+_FEW_ENTITIES = 400
+_SKEWED = 2.5
+_SPARSE = 4  # triples for each entity
+_LARGE_TABLES = 10**9  # bytes, above which accumulators for each coordinate cost too much memory
 
 
 class Statistics(NamedTuple):
@@ -41,6 +45,7 @@ def with_defaults(given: Config, graph: Graph) -> Config:
     """Each rule sees the user's settings and the choices of the rules before it."""
     statistics, config = Statistics.of(graph), given
     rules: list[Callable[[Config, Model, Statistics, Graph], dict[str, Any]]] = [
+        _loss,
         _shape,
         _optimiser,
         _length,
@@ -62,26 +67,43 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return min(most, max(least, 2 ** round(math.log2(max(value, 1)))))
 
 
+def _is_by_relation(model: Model) -> bool:
+    return model.has_matrix_relations or model.overrides("project")
+
+
+def _loss(config: Config, model: Model, statistics: Statistics, graph: Graph) -> dict[str, Any]:
+    """A sum of moduli or a projected distance learns best from self-adversarial weights; the rest, from a softmax."""
+    is_adversarial = model.comparator is Comparator.MODULUS or model.overrides("project")
+    return {"loss.name": "logsigmoid" if is_adversarial else "softmax"}
+
+
 def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -> dict[str, Any]:
     """The width, the batch and the negatives."""
-    parallel, given = config.parallel, config.negatives.model_fields_set
+    parallel, given, by_relation = config.parallel, config.negatives.model_fields_set, _is_by_relation(model)
     batch = _power_of_two(statistics.triples / 32, 32, 1024)
     batch = config.train.batch_size if "batch_size" in config.train.model_fields_set else batch
-    is_small = statistics.entities <= 400
-    by_relation = model.has_matrix_relations or model.overrides("project")
+    is_small, is_softmax = statistics.entities <= _FEW_ENTITIES, config.loss.name == "softmax"
     uses_all = is_small and not (parallel.updaters or parallel.ranks > 1 or parallel.table == "disk" or by_relation)
     uses_all = config.negatives.count == "all" if "count" in given else uses_all and not given - {"chunk", "typed"}
-    chunk = _power_of_two(statistics.triples / statistics.relations / 8, 8, 128) if by_relation else 256
-    # In-batch negatives are free to look up and follow the degrees, but those of one relation are often true answers.
-    in_batch = statistics.skew > 2.5 and not (uses_all or by_relation or given & {"count", "degree_fraction"})
+    # Without a matrix product, a negative costs several times as much.
+    count = 256 if costs.COMPARISON_COST[model.comparator] < 2 else 64
+    chunk = _power_of_two(statistics.triples / statistics.relations / 32, 8, 128) if by_relation else count
+    # The chunk's own entities are free to look up and follow the degrees, which only a softmax corrects for.
+    is_free = is_softmax and not (uses_all or given & {"count", "degree_fraction", "in_batch", "anchors"})
+    is_skewed, is_typed = statistics.skew > _SKEWED, graph.types is not None
+    # A translation is short in a sparse graph, so a query lands nearest to the entity that it starts from.
+    anchors = is_free and model.comparator is Comparator.L2 and statistics.density < _SPARSE and not is_typed
+    in_batch = is_free and not anchors
+    by_degree = is_skewed and not (uses_all or is_free or "count" in given)
     return {
         "model.dim": 100 if by_relation or statistics.entities > 10**6 else 400 if is_small else 200,
         "train.batch_size": batch,
-        "negatives.count": "all" if uses_all else 64 if in_batch else 256,
+        "negatives.count": "all" if uses_all else 64 if is_free and is_skewed and statistics.density >= _SPARSE else count,
         "negatives.chunk": batch if uses_all and not by_relation else _largest_divisor(batch, chunk),
         "negatives.in_batch": in_batch,
-        "negatives.degree_fraction": 0.5 if statistics.skew > 2.5 and by_relation and not uses_all else 0.0,
-        "negatives.typed": graph.types is not None,
+        "negatives.anchors": anchors,
+        "negatives.degree_fraction": 0.5 * by_degree,
+        "negatives.typed": is_typed,
     }
 
 
@@ -93,14 +115,41 @@ def _largest_divisor(batch: int, about: int) -> int:
 
 def _optimiser(config: Config, model: Model, statistics: Statistics, graph: Graph) -> dict[str, Any]:
     """The initial values, the rate and the regularisation."""
-    is_dot, is_softmax = model.comparator is Comparator.DOT, config.loss.name == "softmax"
-    weight = min(0.1, max(0.005, 0.1 * (statistics.entities / 40000) ** 0.7))
-    choices = {"model.init": 1e-3, "train.lr": 0.2, "penalty.weight": _rounded(weight)}
-    if not is_dot:
-        choices |= {"model.init": 0.01, "train.lr": 0.1, "penalty.weight": 0.02, "model.phase_scale": 5.0}
-    if not is_softmax:
-        choices |= {"model.gamma": 0.0 if is_dot else 9.0, "loss.adversarial_temperature": 1.0, "penalty.weight": 1e-3}
-    return choices
+    is_large = costs.sizes(config, model, graph).weights * config.parallel.ranks > _LARGE_TABLES
+    rules = _product_rates if model.comparator is Comparator.DOT else _distance_rates
+    choices = rules(config, model, statistics)
+    if config.loss.name != "softmax":
+        choices["loss.adversarial_temperature"] = 1.0
+    return choices | {"train.optimizer": "row_adagrad" if is_large else "adagrad"}
+
+
+def _product_rates(config: Config, model: Model, statistics: Statistics) -> dict[str, Any]:
+    """The more entities share the triples, the larger the steps and the more penalty each needs."""
+    size = statistics.entities / 40000
+    weight = min(0.1 if statistics.density < _SPARSE else 0.05, max(0.005, 0.1 * size**0.7))
+    weight *= min(1, 5e5 / statistics.triples) ** 0.5  # Much data is its own regulariser.
+    lr = min(0.6, max(0.2, 0.6 * size**0.5))
+    if model.has_matrix_relations:
+        rates = {"model.init": 0.05, "train.matrix_lr_share": 0.1 if statistics.density < _SPARSE else 0.5}
+        return rates | {"train.lr": _rounded(lr), "penalty.weight": _rounded(min(0.1, 2 * weight))}
+    # With negatives that are only pushed down, and not weighed against the answer, gradients are far smaller.
+    weight = weight / (2 if model.has_halves and not model.is_complex else 1) if config.loss.name == "softmax" else 1e-3
+    is_tiny = config.negatives.count == "all" and config.loss.name == "softmax"
+    return {
+        "model.init": 0.02 if model.encoder or statistics.density >= _SPARSE else 1e-3,
+        "train.lr": _rounded(lr),
+        "penalty.weight": _rounded(weight),
+        "loss.relation_weight": 0.5 if is_tiny and model.overrides("relation_query") else 0.0,
+    }
+
+
+def _distance_rates(config: Config, model: Model, statistics: Statistics) -> dict[str, Any]:
+    """A distance bounds its own gradient, so it needs no penalty."""
+    is_softmax = config.loss.name == "softmax"
+    lr = (0.1 if model.comparator is Comparator.L2 else 0.03) * (2 if statistics.density < _SPARSE else 1)
+    choices = {"model.init": 0.03, "train.lr": lr if is_softmax else 0.1, "model.gamma": 0.0 if is_softmax else 6.0}
+    choices |= {"model.phase_scale": 10.0} if model.has_phase_relations else {}
+    return choices | ({"train.matrix_lr_share": 0.1} if model.projection_width else {})
 
 
 def _length(config: Config, model: Model, statistics: Statistics, graph: Graph) -> dict[str, Any]:
