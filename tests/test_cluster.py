@@ -90,6 +90,17 @@ def test_a_run_moves_between_three_ranks_one_process_and_two_ranks(small_data):
     np.testing.assert_array_equal(kgtrain.load("run").entity_vectors(old.entities), old.entity_vectors())
 
 
+def test_a_rank_without_candidates_keeps_in_step(small_data):
+    """The type `alone` has one entity, and TransR fetches a projection for each block of candidates."""
+    shutil.copytree(small_data, "data")
+    for split, head in (("train", "g1::0"), ("test", "g1::1")):
+        with Path(f"data/{split}.tsv").open("a") as stream:
+            stream.write(f"{head}\tr0\talone::0\n")
+    chosen = settings("model.name=transr", "data.type_separator=::", "train.steps=3", "parallel.stall_seconds=30")
+    first, _ = map(finish, ranks(*[["train", "--data", "data", *chosen, "--out", "run", "--json"]] * 2))
+    assert first.json["test"]["mrr"] == kgtrain.load("run").evaluate()["mrr"]
+
+
 def test_host_shards_serve_workers_on_gpus(small_data):
     command = (
         "train",

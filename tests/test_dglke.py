@@ -50,6 +50,14 @@ def test_maps_may_have_the_name_first_and_the_data_may_be_absent(cli, reference_
     cli("train", "--data", reference_data / "datasets/umls", "--init-from", "run", "train.steps=5")
 
 
+def test_rows_are_never_named_by_a_guess(cli, reference_data):
+    source, ignore = reference_data / "dglke-checkpoints/ComplEx", shutil.ignore_patterns("*.tsv")
+    shutil.copytree(source, "saved", ignore=ignore)
+    data = reference_data / "datasets"
+    assert "entities.dict" in cli("dglke", "eval", "--model_path", "saved", "--data_path", data, status=2).err
+    assert "entities.tsv" in cli("import", "saved", "--data", data / "umls", "--out", "run", status=2).err
+
+
 def test_flags_are_converted():
     line = "--model RotatE -de --hidden=50 -g 8 --max_step 10 --num_proc 3"
     line += " --batch_size 100 --neg_sample_size 30 -adv -rc 1e-3"
@@ -160,6 +168,7 @@ def test_an_export_comes_back_with_the_same_scores(cli, small_data, name):
     [
         (["--model_name", "RotatE", *FILES], "needs --double_ent"),
         (["--format", "udd_hrt", "--data_files", "a"], "entities relations train"),
+        ([*FILES, "--kgtrain", "model.reciprocal=true"], "cannot set model.reciprocal"),
         ([], "Unpack DGL-KE's archive"),
         (list(FILES), "does not exist"),
     ],

@@ -136,7 +136,7 @@ def test_id_files_take_names_from_their_maps_in_either_column_order(order):
         ("head,relation,tail,weight\na,r,b,1\na,r,c,-2\n", "line 3.*data.weight"),
         ('a,r,b\nc,"r,d\ne,r",f,g\n', "line 2"),
         ("", "no triples"),
-        (gzip.compress(b"a\tr\tb\n" * 99)[:-12], "graph.txt"),
+        (gzip.compress(b"a\tr\tb\n" * 99, mtime=0)[:-12], "graph.txt"),
         ("a\tr\tb\n" + "x" * 2**25, "line 2.*limit"),
     ],
     ids=lambda value: str(value)[:24],

@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import assert_same_model, planted_triples, settings, train, write_splits, write_tsv
 
 import kgtrain
+from kgtrain.data.vectors import read_vectors
 
 
 def contents(folder):
@@ -79,6 +81,18 @@ def test_every_export_seeds_the_entities(cli, weeks, format):
         "new",
     )
     np.testing.assert_array_equal(*(kgtrain.load(run).entity_vectors("g4::2") for run in ("old", "new")))
+
+
+@pytest.mark.parametrize("file", ["tabs.tsv", "commas.csv", "floats.parquet"])
+def test_vectors_as_pandas_saves_them(file):
+    frame = pd.DataFrame([[0.5, 1.0, 2.0], [3.0, -4.0, 1e-9]], index=["New York", "007"])
+    if file.endswith("parquet"):
+        frame.rename(columns=str).reset_index().assign(kind=pd.Categorical(["a", "b"])).to_parquet(file)
+    else:
+        frame.to_csv(file, sep="\t" if file.endswith("tsv") else ",")
+    names, values = read_vectors(Path(file))
+    assert names.to_pylist() == ["New York", "007"]
+    np.testing.assert_array_equal(values, frame.to_numpy(np.float32))
 
 
 def test_what_cannot_be_taken_over_is_refused(cli, weeks):

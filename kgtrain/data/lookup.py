@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def close_matches(wrong: str, names: pa.LargeStringArray) -> list[str]:
     return [spellings[name] for name in dict.fromkeys([*containing[:2], *close])][:3]
 
 
+def _is_triple(names: Sequence[str]) -> bool:
+    return not isinstance(names, str) and len(names) == 3 and all(isinstance(name, str) for name in names)
+
+
 class Lookup:
     """Collects the unknown names of several lookups, so that one message lists them all."""
 
@@ -52,6 +57,8 @@ class Lookup:
             array = names if isinstance(names, pa.Array) else names_array(names)
         except (UnicodeError, pa.ArrowException) as error:
             raise InputError(f"{kind} names must be UTF-8 text: {error}.") from None
+        if array.null_count:
+            raise InputError(f"{kind} names must be text, and one is None.")
         ids = find_ids(array, self._names[kind])
         self._unknown |= dict.fromkeys((kind, name) for name in array.filter(ids < 0).to_pylist())
         return ids
@@ -76,7 +83,7 @@ class Lookup:
             note_reading([report])
         else:
             listed = list(triples)
-            if any(len(triple) != 3 or isinstance(triple, str) for triple in listed):
+            if not all(map(_is_triple, listed)):
                 raise InputError("each triple must be three names: a head, a relation and a tail.")
             batches = [Rows.of(listed)]
         columns = (pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3))
@@ -101,7 +108,7 @@ class Lookup:
         try:
             array = np.load(path, mmap_mode="r")
             array = array if isinstance(array, np.ndarray) else array[f"{side}_neg"]
-        except (OSError, ValueError, KeyError, EOFError) as error:
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"cannot read the {side} candidates in {path}: {error}.") from None
         if array.ndim != 2 or array.dtype.kind not in "iu" or not array.size or array.min() < 0:
             raise InputError(f"{path} must hold integers from 0, in one row of candidates for each triple.")

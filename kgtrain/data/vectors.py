@@ -54,7 +54,7 @@ def _read_parquet(path: Path) -> NamedVectors | None:
         if stream.read(5) != PARQUET_MAGIC + b"\x15":
             return None
         names, *columns = (column.combine_chunks() for column in pq.ParquetFile(stream).read().columns)
-    if lists := [column for column in columns if hasattr(column.type, "value_type")]:
+    if lists := [column for column in columns if "list" in str(column.type)]:
         if len(pc.unique(pc.list_value_length(lists[0]))) != 1:
             raise ValueError("its vectors differ in length")
         values = lists[0].flatten().to_numpy(zero_copy_only=False).reshape(len(names), -1)
@@ -73,7 +73,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         if delimiter is None and re.fullmatch(r"\d+ \d+", line):
             delimiter = " "  # word2vec's count and width
             continue
-        delimiter = delimiter or ("\t" if "\t" in line else max(" ,;", key=line.count))
+        delimiter = delimiter or ("\t" if "\t" in line else max(",; ", key=line.count))
         if delimiter == " ":
             yield number, [field for field in line.split(" ") if field]
         elif re.match(rf'"([^"]|"")*"{delimiter}', line):
@@ -85,6 +85,8 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
 def _read_text(path: Path) -> NamedVectors:
     rows, names, values = _rows(path), [], bytearray()
     number, first = next(rows, (1, []))
+    if len(first) > 1 and first == list(map(str, range(len(first)))):
+        first = ["", *first]  # The header of a pandas index, whose empty first field was taken for padding.
     lead = 2 if first[1:2] == ["type"] else 1
     width = len(first) - lead
     # pandas calls the columns of an array 0, 1, 2 and so on.

@@ -24,7 +24,8 @@ from kgtrain.runs.dglke_layout import MAPS, Shape, read_config
 from kgtrain.runs.folder import RunFolder, map_array
 from kgtrain.runs.snapshots import as_tensor, best_models, write_arrays
 
-_OTHER_MAPS = "entities.dict", "relations.dict"
+_BUILT_IN_MAPS = "entities.dict", "relations.dict"
+_COUNTED_IDS = "entity2id.txt", "relation2id.txt"
 
 
 def read_table(path: Path) -> Tensor:
@@ -59,11 +60,18 @@ def read_names(path: Path, table: Tensor) -> pa.LargeStringArray:
     return names
 
 
-def find_maps(*folders: Path) -> tuple[Path, Path] | None:
-    pairs = (
-        (folder / entities, folder / relations) for folder in folders for entities, relations in (MAPS, _OTHER_MAPS)
-    )
-    return next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
+def find_maps(data_format: str, model: Path, data: Path | None) -> tuple[Path, Path] | None:
+    """Those saved with the model, or else those of its kind of data. Another run may have left the other kind there."""
+    kinds = (_BUILT_IN_MAPS, _COUNTED_IDS) if data_format == "built_in" else (MAPS, _BUILT_IN_MAPS)
+    places = [(model, names) for names in (MAPS, _BUILT_IN_MAPS)] + [(data, names) for names in kinds if data]
+    pairs = ((folder / entities, folder / relations) for folder, (entities, relations) in places)
+    maps = next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
+    if maps is None and data_format == "built_in":
+        raise InputError(
+            f"the rows of {model} follow the entities.dict and relations.dict of DGL-KE's own archive of the data, "
+            "and those are neither there nor beside the triples. Copy them into the model's folder."
+        )
+    return maps
 
 
 def graph_of(tables: Mapping[str, Tensor], maps: tuple[Path, Path] | None, data: Graph | None) -> Graph:
@@ -100,13 +108,14 @@ def import_model(folder: Path, out: Path, given: Config) -> dict[str, Any]:
     saved = read_config(folder)
     config, tables = read_tables(folder, shape := Shape.of(saved))
     data, source = given.data, given.data.path or (given.data.train or [""])[0]
-    beside = [Path(source) if Path(source).is_dir() else Path(source).parent] if source else []
-    maps = (
-        (Path(data.entities), Path(data.relations)) if data.entities and data.relations else find_maps(folder, *beside)
-    )
-    if not (maps or source):
+    if data.entities and data.relations:
+        maps: tuple[Path, Path] | None = Path(data.entities), Path(data.relations)
+    else:
+        beside = (Path(source) if Path(source).is_dir() else Path(source).parent) if source else None
+        maps = find_maps(str(saved.get("format")), folder, beside)
+    if not maps:
         raise InputError(
-            f"{folder} has no entities.tsv and relations.tsv, which DGL-KE writes beside the data. "
+            f"{folder} has no entities.tsv and relations.tsv, which name its rows. DGL-KE writes them beside the data. "
             "Pass that folder as --data, or the maps as data.entities and data.relations."
         )
     if not data.columns and (order := str(saved.get("format")).rpartition("udd_")[2]) != "hrt" and len(order) == 3:
@@ -114,8 +123,6 @@ def import_model(folder: Path, out: Path, given: Config) -> dict[str, Any]:
     graph = graph_of(tables, maps, read_graph(data).graph if source else None)
     if not source:
         log.info("Without --data the run has no triples: eval needs --triples, and predict knows none to exclude.")
-    elif not maps:
-        log.warning("there are no maps, so names are numbered as they appear. The data must be exactly as trained on.")
     result = {
         "run": str(out),
         "model": config.model.name,

@@ -106,8 +106,8 @@ def evaluate(flags: Flags) -> None:
         flags.dataset = shape.dataset
     config, tables = saved.read_tables(folder, shape)
     data = read_graph(Config().updated(translation.data_settings(flags)).data).graph
-    beside_data = [Path(flags.data_path)] * flags.format.startswith("raw_udd")
-    maps = None if flags.format.startswith("udd") else saved.find_maps(folder, *beside_data)
+    beside = Path(flags.data_path, flags.dataset) if flags.format == "built_in" else Path(flags.data_path)
+    maps = None if flags.format.startswith("udd") else saved.find_maps(flags.format, folder, beside)
     graph = saved.graph_of(tables, maps, data)
     result = _rank_test(TrainedModel(config, graph, tables, _device(flags)), graph, flags)
     _print_metrics(result, "Test average {}: {}" if flags.num_proc > 1 else "[0]Test average {}: {}")

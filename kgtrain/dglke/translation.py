@@ -118,4 +118,12 @@ def training_config(flags: Flags) -> Config:
     }
     settings = shape.settings() | data_settings(flags) | parallel | settings
     config = Config().updated(settings, dict.fromkeys(settings, "the flags, as kgtrain's settings"))
-    return config.updated(load_config(None, flags.kgtrain).flat(given_only=True))
+    own = load_config(None, flags.kgtrain).flat(given_only=True)
+    for key in own:
+        if key.startswith(("model.", "init.")) and key not in (
+            "model.init",
+            "model.init_distribution",
+            "model.dropout",
+        ):
+            raise InputError(f"--kgtrain cannot set {key}, since DGL-KE's files could not say so. Use `kgtrain train`.")
+    return config.updated(own)

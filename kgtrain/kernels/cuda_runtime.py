@@ -69,6 +69,7 @@ class Cuda:
         return torch.cuda.get_device_name(number)
 
     def free_memory(self, number: int) -> int:
+        torch.cuda.empty_cache()  # What an earlier run in this process left there is free too.
         return torch.cuda.mem_get_info(number)[0]
 
     def bus(self, device: torch.device) -> Bus:

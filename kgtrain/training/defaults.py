@@ -98,7 +98,11 @@ def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -
     return {
         "model.dim": 100 if by_relation or statistics.entities > 10**6 else 400 if is_small else 200,
         "train.batch_size": batch,
-        "negatives.count": "all" if uses_all else 64 if is_free and is_skewed and statistics.density >= _SPARSE else count,
+        "negatives.count": "all"
+        if uses_all
+        else 64
+        if is_free and is_skewed and statistics.density >= _SPARSE
+        else count,
         "negatives.chunk": batch if uses_all and not by_relation else _largest_divisor(batch, chunk),
         "negatives.in_batch": in_batch,
         "negatives.anchors": anchors,

@@ -68,10 +68,12 @@ def _on_ranks(config: Config, sizes: costs.Sizes, on_gpu: bool) -> tuple[dict[st
     if not on_gpu:
         return choices | {"devices": "cpu", "table": "disk" if parallel.table == "disk" else "host"}, reason
     devices = list(parallel.devices if isinstance(parallel.devices, tuple) else range(accelerator().count()))
+    shares_cards = launch().local_ranks > len(set(devices))  # Which NCCL refuses.
+    if parallel.table == "device" and shares_cards:
+        raise InputError("parallel.table=device needs a GPU for each rank. Start fewer ranks, or set it to host.")
     if parallel.table == "auto":
-        # NCCL refuses two ranks on one card.
         fits = _whole_run_on_gpu(sizes) <= accelerator().free_memory(devices[0])
-        choices["table"] = "device" if fits and launch().local_ranks <= len(devices) else "host"
+        choices["table"] = "device" if fits and not shares_cards else "host"
     return choices | {"devices": devices[: launch().local_ranks]}, reason
 
 
@@ -136,7 +138,8 @@ def check_fit(config: Config, model: Model, graph: Graph, out: Path) -> None:
     # The graph and this process are in memory already.
     free = usable_memory() + sizes.graph + costs.PROCESS_BYTES
     limits = [("memory", need.memory, free, smaller + ", or set parallel.table=disk" * (smaller == SMALLER_TABLES))]
-    for number in parallel.devices if isinstance(parallel.devices, tuple) else ():
+    # Asking a card opens a context on it for good, so only the one that this process ranks on is asked.
+    for number in parallel.devices[:1] if isinstance(parallel.devices, tuple) else ():
         options = f"Set parallel.table=host. {smaller}" if parallel.table == "device" else SMALLER_STEPS
         limits.append((f"memory on GPU {number}", need.gpu_memory, accelerator().free_memory(number), options))
     existing = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())

@@ -66,10 +66,12 @@ class WarmStart:
         if self._run:
             old, manifest = self._run.config().flat(), self._run.manifest
             # An imported model says what its rows mean, but nothing of how to train them here.
-            keys = ("model.",) if "imported" in manifest else (*_RECIPE, *_OPTIMISER)
+            keys = ("model.", "encoder.name") if "imported" in manifest else (*_RECIPE, *_OPTIMISER)
             recipe = {key: value for key, value in old.items() if key.startswith(keys) and key != "negatives.typed"}
             if old["negatives.count"] == "all":  # Which may not suit the new graph, or the new machine.
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
+            if given.data.types or given.data.type_separator:
+                recipe.pop("negatives.anchors", None)
             if old["train.epochs"] and "imported" not in manifest:
                 is_warm = old["init.run"] is not None
                 recipe["train.epochs"] = old["train.epochs"] * (1 if is_warm else _SHARE_OF_EPOCHS)

@@ -54,9 +54,17 @@ class _ShardScorer(Scorer):
     def __init__(self, model: Model, tables: Mapping[str, Tensor], kernels: Kernels, group: dist.ProcessGroup) -> None:
         super().__init__(model, tables, kernels)
         self._group = group
+        self._projections: dict[int, Tensor] = {}
 
     def rows(self, table: str, ids: np.ndarray | slice) -> Tensor:
-        wanted = np.arange(ids.start, ids.stop) if isinstance(ids, slice) else ids
+        if not isinstance(ids, slice):
+            return self._fetch(table, ids)
+        # A projection is needed again for each block of candidates, and ranks differ in their number of those.
+        if ids.start not in self._projections:
+            self._projections[ids.start] = self._fetch(table, np.array([ids.start]))
+        return self._projections[ids.start]
+
+    def _fetch(self, table: str, wanted: np.ndarray) -> Tensor:
         positions, owners = np.divmod(wanted, self._group.size())
         shard, own = self.tables[table], np.flatnonzero(owners == self._group.rank())
         rows = shard.new_zeros(len(wanted), shard.shape[1])
