@@ -13,6 +13,7 @@ from kgtrain.training.worker import Worker
 
 _BASE = ["model.dim=10", "train.batch_size=15", "negatives.chunk=5", "negatives.count=7", "penalty.weight=0.05"]
 _BASE += ["model.gamma=2", "model.phase_scale=1.5", "train.optimizer=row_adagrad", "loss.relation_weight=0"]
+_BASE += ["train.matrix_lr_share=0.5"]
 _BASE += ["model.dropout=0", "model.reciprocal=true", "loss.name=softmax", "loss.adversarial_temperature=0"]
 
 

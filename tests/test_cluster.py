@@ -48,7 +48,7 @@ def test_the_store_is_adagrad_on_the_whole_table():
 
 def test_two_agents_train_one_run_and_rank_it_as_one_process_does(cli, small_data):
     options = "--nnodes", 2, "--master-port", free_port()
-    arguments = "--data", small_data, *settings("train.steps=121", "model.name=transr"), "--out", "run", "--json"
+    arguments = "--data", small_data, *settings("train.steps=121"), "--out", "run", "--json"
     agents = [torchrun([*options, "--node-rank", node, "--nproc-per-node", 1], *arguments) for node in (0, 1)]
     first, second = map(finish, agents)
     assert (second.out, "step" in second.err) == ("", False)

@@ -58,3 +58,12 @@ def test_typed_negatives_have_the_type_of_the_answer(small_data):
     for batch in sampler.batches(range(40)):
         for answers, candidates in zip(batch.entity_ids[15:30].view(3, 5), batch.candidate_ids, strict=True):
             assert len({names[entity].partition("::")[0] for entity in (*answers, *candidates)}) == 1
+
+
+def test_a_chunk_can_lend_its_answers_and_anchors_as_negatives(small_data):
+    sampler, plan = make_sampler(small_data, "negatives.in_batch=true", "negatives.anchors=true")
+    batch = next(sampler.batches(range(1)))
+    anchors, answers = batch.entity_ids[:30].view(2, 3, 5)
+    assert torch.equal(batch.candidate_ids[:, 7:], torch.cat([answers, anchors], 1))
+    shares = plan.graph.degrees[batch.candidate_ids] / plan.graph.degrees.sum()
+    np.testing.assert_allclose(batch.log_draws.exp(), 7 / 60 + 10 * shares, rtol=1e-5)

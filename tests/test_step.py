@@ -60,7 +60,8 @@ def check_step(data, overrides, reference):
     for name, table in tables.items():
         squares = before[name].grad ** 2
         squares = squares if worker.config.train.optimizer == "adagrad" else squares.mean(1, keepdim=True)
-        moved = before[name] - 0.1 * before[name].grad / ((squares + 1e-4).sqrt() + 1e-10)
+        is_matrix = name == "projection" or (name, worker.config.model.name) == ("relation", "rescal")
+        moved = before[name] - (0.05 if is_matrix else 0.1) * before[name].grad / ((squares + 1e-4).sqrt() + 1e-10)
         np.testing.assert_allclose(table.accumulators, squares + 1e-4, rtol=1e-4)
         np.testing.assert_allclose(table.weights, moved.detach(), atol=1e-5)
 

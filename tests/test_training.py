@@ -25,9 +25,11 @@ def test_the_sample_trains_with_no_settings(cli):
 
 
 @pytest.mark.parametrize("model", MODEL_NAMES)
-def test_every_model_learns_with_its_defaults(cli, small_data, model):
-    result = cli("train", "--data", small_data, f"model.name={model}", "model.dim=32", "train.epochs=8", "--json").json
-    assert result["test"]["mrr"] > 0.2  # Chance is 0.08, and DistMult cannot tell a relation from its inverse.
+def test_every_model_learns_with_its_defaults(cli, model):
+    """Without the triples that close the ring of groups, which no translation can fit."""
+    chain = [triple for triple in planted_triples() if int(triple[0][1:-3]) < int(triple[2][1:-3])]
+    arguments = "--data", write_data("chain", chain), f"model.name={model}", "model.dim=32", "train.epochs=8"
+    assert cli("train", *arguments, "--json").json["test"]["mrr"] > 0.3  # Chance is 0.08.
 
 
 def test_a_seed_decides_every_byte(small_data):
@@ -99,6 +101,10 @@ CONFLICTS = {
     "all with updaters": ["negatives.count=all", "parallel.updaters=1"],
     "all on disk": ["negatives.count=all", "parallel.table=disk"],
     "typed without types": ["negatives.typed=true"],
+    "typed anchors": ["data.type_separator=::", "negatives.anchors=true"],
+    "heads": ["encoder.name=gat", "encoder.heads=3"],
+    "encoded matrices": ["encoder.name=compgcn", "model.name=rescal"],
+    "frozen under an encoder": ["encoder.name=gat", "init.freeze=all"],
     "capture": ["parallel.cuda_graph=true"],
 }
 

@@ -40,6 +40,10 @@ class Statistics(NamedTuple):
     def density(self) -> float:
         return self.triples / self.entities
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.density < _SPARSE
+
 
 def with_defaults(given: Config, graph: Graph) -> Config:
     """Each rule sees the user's settings and the choices of the rules before it."""
@@ -90,19 +94,15 @@ def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -
     chunk = _power_of_two(statistics.triples / statistics.relations / 32, 8, 128) if by_relation else count
     # The chunk's own entities are free to look up and follow the degrees, which only a softmax corrects for.
     is_free = is_softmax and not (uses_all or given & {"count", "degree_fraction", "in_batch", "anchors"})
-    is_skewed, is_typed = statistics.skew > _SKEWED, graph.types is not None
+    is_skewed, is_sparse, is_typed = statistics.skew > _SKEWED, statistics.is_sparse, graph.types is not None
     # A translation is short in a sparse graph, so a query lands nearest to the entity that it starts from.
-    anchors = is_free and model.comparator is Comparator.L2 and statistics.density < _SPARSE and not is_typed
+    anchors = is_free and model.comparator is Comparator.L2 and is_sparse and not is_typed
     in_batch = is_free and not anchors
     by_degree = is_skewed and not (uses_all or is_free or "count" in given)
     return {
         "model.dim": 100 if by_relation or statistics.entities > 10**6 else 400 if is_small else 200,
         "train.batch_size": batch,
-        "negatives.count": "all"
-        if uses_all
-        else 64
-        if is_free and is_skewed and statistics.density >= _SPARSE
-        else count,
+        "negatives.count": "all" if uses_all else 64 if is_free and is_skewed and not is_sparse else count,
         "negatives.chunk": batch if uses_all and not by_relation else _largest_divisor(batch, chunk),
         "negatives.in_batch": in_batch,
         "negatives.anchors": anchors,
@@ -130,17 +130,17 @@ def _optimiser(config: Config, model: Model, statistics: Statistics, graph: Grap
 def _product_rates(config: Config, model: Model, statistics: Statistics) -> dict[str, Any]:
     """The more entities share the triples, the larger the steps and the more penalty each needs."""
     size = statistics.entities / 40000
-    weight = min(0.1 if statistics.density < _SPARSE else 0.05, max(0.005, 0.1 * size**0.7))
+    weight = min(0.1 if statistics.is_sparse else 0.05, max(0.005, 0.1 * size**0.7))
     weight *= min(1, 5e5 / statistics.triples) ** 0.5  # Much data is its own regulariser.
     lr = min(0.6, max(0.2, 0.6 * size**0.5))
     if model.has_matrix_relations:
-        rates = {"model.init": 0.05, "train.matrix_lr_share": 0.1 if statistics.density < _SPARSE else 0.5}
+        rates = {"model.init": 0.05, "train.matrix_lr_share": 0.1 if statistics.is_sparse else 0.5}
         return rates | {"train.lr": _rounded(lr), "penalty.weight": _rounded(min(0.1, 2 * weight))}
     # With negatives that are only pushed down, and not weighed against the answer, gradients are far smaller.
     weight = weight / (2 if model.has_halves and not model.is_complex else 1) if config.loss.name == "softmax" else 1e-3
     is_tiny = config.negatives.count == "all" and config.loss.name == "softmax"
     return {
-        "model.init": 0.02 if model.encoder or statistics.density >= _SPARSE else 1e-3,
+        "model.init": 0.02 if model.encoder or not statistics.is_sparse else 1e-3,
         "train.lr": _rounded(lr),
         "penalty.weight": _rounded(weight),
         "loss.relation_weight": 0.5 if is_tiny and model.overrides("relation_query") else 0.0,
@@ -150,8 +150,11 @@ def _product_rates(config: Config, model: Model, statistics: Statistics) -> dict
 def _distance_rates(config: Config, model: Model, statistics: Statistics) -> dict[str, Any]:
     """A distance bounds its own gradient, so it needs no penalty."""
     is_softmax = config.loss.name == "softmax"
-    lr = (0.1 if model.comparator is Comparator.L2 else 0.03) * (2 if statistics.density < _SPARSE else 1)
-    choices = {"model.init": 0.03, "train.lr": lr if is_softmax else 0.1, "model.gamma": 0.0 if is_softmax else 6.0}
+    lr = (0.1 if model.comparator is Comparator.L2 else 0.03) * (2 if statistics.is_sparse else 1)
+    gamma = 0.0
+    if not is_softmax:
+        lr, gamma = (0.2, 4.0) if statistics.is_sparse and model.has_phase_relations else (0.1, 6.0)
+    choices = {"model.init": 0.03, "train.lr": lr, "model.gamma": gamma}
     choices |= {"model.phase_scale": 10.0} if model.has_phase_relations else {}
     return choices | ({"train.matrix_lr_share": 0.1} if model.projection_width else {})
 
