@@ -96,4 +96,4 @@ def test_the_report_opens_in_a_browser(cli, awkward):
         assert [svg.bounding_box()["height"] > 100 for svg in page.locator("svg").all()] == [True] * 3
         text = page.inner_text("body")
         assert all(part in text for part in (MARKUP, "_a & $b$", f"{mrr:.3f}", "batch_size: 64", "Command"))
-        assert "of _a & $b$" in page.locator("svg").last.text_content()
+        assert "of “_a & $b$”" in page.locator("svg").last.text_content()

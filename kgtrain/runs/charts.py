@@ -68,7 +68,7 @@ def _kinds(graph: Graph, entities: np.ndarray) -> list[str]:
     pairs, counts = np.unique((ends * roles + kinds)[np.isin(ends, entities)], return_counts=True)
     commonest = dict(divmod(int(pair), roles) for pair in pairs[np.argsort(counts, kind="stable")])
     names = {role: _short(graph.relations[role // 2].as_py(), 28) for role in set(commonest.values())}
-    described = {entity: f"{('head', 'tail')[role % 2]} of {names[role]}" for entity, role in commonest.items()}
+    described = {entity: f"{('head', 'tail')[role % 2]} of “{names[role]}”" for entity, role in commonest.items()}
     return [described.get(entity, "entity") for entity in entities.tolist()]
 
 
