@@ -62,9 +62,7 @@ def hundred_million() -> None:
     for triples in (10**7, 10**8):
         file = generate(triples, triples // 10)
         sampled = "eval.every=0", "eval.final_sample=500", "data.valid_share=0.001", "data.test_share=0.001"
-        results.append(
-            finished := train("--data", file, *STEP_AS_AT_SCALE, *sampled, "train.epochs=1", "parallel.devices=cpu")
-        )
+        results.append(finished := train("--data", file, *STEP_AS_AT_SCALE, *sampled, "train.epochs=1", *ONE_WORKER))
         rate = round(finished.json["examples_per_second"])
         report(
             f"{triples:,} triples",
