@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.multiprocessing as multiprocessing
+import workload
 from common import KGTRAIN, NO_RANKING, Finished, config, data, events, main, report, start_until, torchrun, train
 
 from kgtrain.kernels import select_kernels
@@ -39,6 +40,15 @@ def modes() -> None:
     _report("a worker and an updater", train(*arguments, "parallel.workers=1", "parallel.updaters=1"), alone)
     partitioned = "parallel.workers=2", "parallel.updaters=2", "parallel.partition_relations=true"
     _report("two of each, partitions", train(*arguments, *partitioned), alone)
+
+
+def workers() -> None:
+    """Two workers against one on the speed workload, each for 2,000 steps."""
+    rates = []
+    for count in (1, 2):
+        chosen = workload.settings("ComplEx", f"train.steps={2000 * count}", f"parallel.workers={count}")
+        rates.append(train("--data", data("fb15k-237"), ON_CPU, *chosen).json["examples_per_second"])
+    report("examples/s", one=round(rates[0]), two=round(rates[1]), ratio=rates[1] / rates[0])
 
 
 def killed_rank() -> None:
@@ -127,4 +137,4 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, modes, killed_rank, queue, memory)
+    main(__doc__, modes, workers, killed_rank, queue, memory)

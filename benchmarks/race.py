@@ -25,7 +25,7 @@ def _kgtrain() -> Points:
 
 def _dglke() -> Points:
     points = []
-    for steps in (400, 1500, 5000):
+    for steps in (300, 1000, 3000):
         seconds = dglke_train(*workload.flags("ComplEx"), "--max_step", steps, "--save_path", steps, cores=1)
         run([*KGTRAIN, "import", f"{steps}/ComplEx_fb_0", "--data", "fb", "--out", f"{steps}/run"])
         points.append((seconds, kgtrain.load(f"{steps}/run").evaluate(baseline=False)["mrr"]))
@@ -33,7 +33,7 @@ def _dglke() -> Points:
 
 
 def _pykeen() -> Points:
-    times, folder = (60, 150, 300), data("fb15k-237")
+    times, folder = (50, 100, 200), data("fb15k-237")
     run(
         [peer("PEERS_ENV", "python"), ROOT / "benchmarks/peers/with_pykeen.py", "train", folder, *times],
         OMP_NUM_THREADS="1",
@@ -55,8 +55,8 @@ def draw(curves: dict[str, Points], path: Path) -> None:
         for (name, points), colour in zip(curves.items(), ("#2563a8", "#e07b1a", "#2a9d6f"), strict=True):
             axes.plot(*zip(*points, strict=True), "o-", color=colour)
             axes.annotate(f"{name} {points[-1][1]:.3f}", points[-1], (7, -3), textcoords="offset points", color=colour)
-        axes.set(xscale="log", xlim=(4, 900), xlabel="seconds of training on one core", ylabel="test MRR on FB15k-237")
-        axes.set_xticks(ticks := [5, 10, 30, 60, 120, 300], labels=map(str, ticks))
+        axes.set(xscale="log", xlim=(6, 600), xlabel="seconds of training on one core", ylabel="test MRR on FB15k-237")
+        axes.set_xticks(ticks := [10, 30, 60, 120, 240], labels=map(str, ticks))
         axes.grid(axis="y", color="#e6e6e6")
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 

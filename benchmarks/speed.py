@@ -17,7 +17,6 @@ from kgtrain.kernels.processor import has_bf16, threads
 CPU = torch.device("cpu")
 # Enough for some seconds of DGL-KE.
 THEIR_STEPS = {"TransE_l1": 50, "RotatE": 4, "TransR": 3, "RESCAL": 4}
-OUR_STEPS = {"TransE_l1": 800, "RotatE": 400, "TransR": 400, "RESCAL": 400}
 SOFTMAX = (
     "loss.name=softmax",
     "negatives.count=1000",
@@ -28,9 +27,7 @@ SOFTMAX = (
 
 
 def _our_rate(model: str, cores: int, *overrides: str) -> float:
-    chosen = workload.settings(
-        model, f"train.steps={OUR_STEPS.get(model, 1500) * cores}", f"parallel.workers={cores}", *overrides
-    )
+    chosen = workload.settings(model, f"train.steps={400 * cores}", f"parallel.workers={cores}", *overrides)
     return train("--data", data("fb15k-237"), "parallel.devices=cpu", *chosen, cores=cores).json["examples_per_second"]
 
 
