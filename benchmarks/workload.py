@@ -34,12 +34,12 @@ def flags(model: str) -> list[object]:
 
 
 def settings(model: str, *overrides: str) -> list[str]:
-    """The same work as kgtrain's settings, with its own rule for repeats."""
+    """The same work as kgtrain's settings, with its own rules for repeated rows."""
     from kgtrain.dglke.flags import parse
     from kgtrain.dglke.translation import training_config
 
     config = training_config(parse("train", [*map(str, flags(model)), "--dataset", "fb15k-237"]))
-    values = config.flat(given_only=True) | {"train.repeats": "sum"}
+    values = config.flat(given_only=True) | {"train.repeats": "sum", "penalty.distinct": False}
     words = [f"{key}={value}" for key, value in values.items() if not key.startswith(("data.", "parallel."))]
     return list({word.partition("=")[0]: word for word in (*words, *NO_RANKING, *overrides)}.values())
 

@@ -196,6 +196,9 @@ class PenaltyConfig(Section):
     )
     weight: NonNegative = automatic(0.0, "The penalty's weight.")
     p: Annotated[float, Field(ge=1)] = setting(3.0, "The power of `lp`.")
+    distinct: bool = setting(
+        False, "Penalise an entity once in a batch, however many examples have it, as DGL-KE does."
+    )
     negatives: bool = setting(False, "Penalise the rows of the negatives too, as DGL-KE does.")
 
 

@@ -133,12 +133,12 @@ def test_torchrun_resumes_after_a_rank_is_killed(small_data):
     ],
 )
 def test_a_signal_to_one_rank_ends_the_other(small_data, victim, number, status, words):
-    chosen = settings("train.steps=1e6", "train.checkpoint_seconds=0.1", "parallel.stall_seconds=8")
+    chosen = settings("train.steps=1e6", "train.checkpoint_seconds=0.1", "parallel.stall_seconds=6")
     processes = ranks(*[["train", "--data", small_data, *chosen, "--out", "run"]] * 2)
     try:
         wait_for(lambda: events("run", "checkpoint"), processes[0])
         processes[victim].send_signal(number)
-        message = finish(processes[1 - victim], status, seconds=90).err
+        message = finish(processes[1 - victim], status, seconds=150).err
     finally:
         processes[victim].kill()
         processes[victim].communicate()

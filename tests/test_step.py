@@ -18,7 +18,7 @@ VARIANTS = {
         *("penalty.name=lp", "penalty.negatives=true", "train.optimizer=adagrad"),
     ],
     "pairwise hinge": ["loss.name=hinge", "loss.pairwise=true", "loss.margin=0.5", "penalty.name=lp", "penalty.p=2"],
-    "hinge": ["loss.name=hinge", "model.score_clamp=1.2", "penalty.name=lp", "penalty.p=2.5"],
+    "hinge": ["loss.name=hinge", "model.score_clamp=1.2", "penalty.name=lp", "penalty.p=2.5", "penalty.distinct=true"],
     "pairwise logsigmoid": ["loss.name=logsigmoid", "loss.pairwise=true", "penalty.name=none"],
     "all": ["negatives.count=all", "model.reciprocal=false", "data.type_separator=::"],
 }
@@ -29,7 +29,7 @@ def expected_loss(config, tables, batch, weights):
     model, penalty = given["model"], given["penalty"]
     chunks, size = batch.present.shape
     anchors, answers = batch.entity_ids[: 2 * chunks * size].view(2, chunks, size)
-    is_complex, total = model["name"] in ("complex", "rotate"), 0
+    is_complex, total, seen = model["name"] in ("complex", "rotate"), 0, set()
     for c, i in batch.present.nonzero().tolist():
         anchor, answer, side = anchors[c, i], answers[c, i], batch.head_side[c, i]
         row = batch.relation_ids[c if model["name"] == "rescal" else c * size + i]
@@ -42,6 +42,9 @@ def expected_loss(config, tables, batch, weights):
             head, tail = ends[::-1] if side and not model["reciprocal"] else ends
             scores = oracles.triple_score(model, head, tables["relation"], tail)
             loss = loss - config.loss.relation_weight * scores.log_softmax(0)[row]
+        if penalty["distinct"]:
+            ends = [tables["entity"][entity] for entity in {int(anchor), int(answer)} - seen]
+            seen |= {int(anchor), int(answer)}
         penalised = ends + [tables["relation"][row]] * (model["name"] != "rotate")
         if penalty["negatives"] and i == 0:
             penalised += list(tables["entity"][batch.candidate_ids[c]])

@@ -99,6 +99,7 @@ def training_config(flags: Flags) -> Config:
         "penalty.name": "lp" if has_penalty else "none",
         "penalty.weight": flags.regularization_coef * batch * has_penalty,  # A sum there, and a mean here.
         "penalty.p": max(1, flags.regularization_norm),
+        "penalty.distinct": True,
         "penalty.negatives": True,
         "negatives.count": flags.neg_sample_size,
         "negatives.chunk": chunk,

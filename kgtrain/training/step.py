@@ -15,6 +15,16 @@ from kgtrain.training.sampler import Batch
 from kgtrain.training.stages import Stages
 
 
+def _first_uses(batch: Batch) -> Tensor:
+    """(2, C, S) whether an anchor or an answer is the first of its entity, with padding left out."""
+    ids = torch.where(
+        batch.present > 0, batch.entity_ids[: 2 * batch.present.numel()].view(2, *batch.present.shape), -1
+    )
+    ordered, order = ids.flatten().sort(stable=True)
+    is_first = ordered != torch.cat([ordered[:1] - 1, ordered[:-1]])
+    return torch.empty_like(is_first).scatter_(0, order, is_first).view_as(ids)
+
+
 class Step:
     """The same for every model, device and mode. Those differ in the model, the kernels and the tables' stores."""
 
@@ -124,7 +134,8 @@ class Step:
             return 0.0
         weights = batch.present * (penalty.weight / batch.present.numel())
         anchors, answers, candidates = self._entity_parts(batch, entities)
-        terms = [(anchors, weights), (answers, weights)]
+        ends = (weights * _first_uses(batch)).unbind() if penalty.distinct else (weights, weights)
+        terms = list(zip((anchors, answers), ends, strict=True))
         if not model.has_phase_relations:
             own, _ = self._relation_parts(batch, relations)
             terms.append((own, weights.sum(1) if model.has_matrix_relations else weights))

@@ -14,7 +14,7 @@ from kgtrain.machine import Launch
 
 # Ranks also wait while one of them reads the input or writes a shard, which may take far longer than a step.
 _PATIENCE_FOR_FILES = 12
-_LEAST_FILE_SECONDS = 600
+_START_SECONDS = 600
 _NETWORK_WORDS = ("gloo", "nccl", "connection", "timed out")
 
 
@@ -56,10 +56,10 @@ class Ranks:
     def __init__(self, launch: Launch, stall_seconds: float) -> None:
         self.launch, self.rank, self.size = launch, launch.rank, launch.ranks
         self._stall = timedelta(seconds=stall_seconds)
-        patience = timedelta(seconds=max(_LEAST_FILE_SECONDS, _PATIENCE_FOR_FILES * stall_seconds))
+        patience = _PATIENCE_FOR_FILES * self._stall
         self.can_talk = True
         with self.in_step():
-            store, _, _ = next(dist.rendezvous("env://", timeout=patience))
+            store, _, _ = next(dist.rendezvous("env://", timeout=max(patience, timedelta(seconds=_START_SECONDS))))
             # The agent's store outlives a restart, and would hand out the addresses of the ranks that are gone.
             store = dist.PrefixStore(f"kgtrain {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience)
