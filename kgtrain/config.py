@@ -212,6 +212,10 @@ class NegativesConfig(Section):
     anchors: bool = automatic(
         False, "Also use the entities that the chunk's queries start from, so that none is taken for its own answer."
     )
+    unseen: bool = setting(
+        False,
+        "Also draw entities that have no training triple, as DGL-KE does. They otherwise keep their first values.",
+    )
     local_fraction: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.75, "Under torchrun: share of the uniform negatives that a rank draws from its own rows."
     )

@@ -67,3 +67,11 @@ def test_a_chunk_can_lend_its_answers_and_anchors_as_negatives(small_data):
     assert torch.equal(batch.candidate_ids[:, 7:], torch.cat([answers, anchors], 1))
     shares = plan.graph.degrees[batch.candidate_ids] / plan.graph.degrees.sum()
     np.testing.assert_allclose(batch.log_draws.exp(), 7 / 60 + 10 * shares, rtol=1e-5)
+
+
+@pytest.mark.parametrize("unseen", [False, True])
+def test_entities_outside_training_are_drawn_only_on_request(unseen):
+    data = write_splits("data", [("stranger", "r0", "g0::0"), *planted_triples()])
+    sampler, plan = make_sampler(data, f"negatives.unseen={unseen}")
+    drawn = torch.cat([batch.candidate_ids.flatten() for batch in sampler.batches(range(50))])
+    assert ("stranger" in plan.graph.entities.take(drawn.numpy()).to_pylist()) == unseen

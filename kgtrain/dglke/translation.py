@@ -105,6 +105,7 @@ def training_config(flags: Flags) -> Config:
         "negatives.chunk": chunk,
         "negatives.in_batch": flags.neg_deg_sample,
         "negatives.anchors": False,
+        "negatives.unseen": True,
         "negatives.degree_fraction": 0,
         "train.steps": flags.max_step * workers,
         "train.batch_size": batch,

@@ -56,7 +56,7 @@ class TrainingSet(NamedTuple):
 
 def training_set(whole: Graph, config: Config, share: Graph | None = None) -> TrainingSet:
     """Of the whole graph, or of one rank's share of its triples. Uniform negatives come from the whole."""
-    graph, members = share or whole, np.flatnonzero(whole.degrees)
+    graph, members = share or whole, np.flatnonzero(whole.degrees + config.negatives.unseen)
     starts = np.array([0, len(members)])
     if config.negatives.typed and graph.types is not None:
         members = members[np.argsort(graph.types.ids[members], kind="stable")]
