@@ -52,7 +52,7 @@ def _pykeen() -> Points:
 def draw(curves: dict[str, Points], path: Path) -> None:
     with rc_context({"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False, "font.size": 10}):
         axes = (figure := Figure((7, 3.3), layout="constrained")).subplots()
-        for (name, points), colour in zip(curves.items(), ("#2563a8", "#e07b1a", "#2a9d6f"), strict=True):
+        for (name, points), colour in zip(curves.items(), ("#2563a8", "#e07b1a", "#2a9d6f"), strict=False):
             axes.plot(*zip(*points, strict=True), "o-", color=colour)
             axes.annotate(f"{name} {points[-1][1]:.3f}", points[-1], (7, -3), textcoords="offset points", color=colour)
         axes.set(xscale="log", xlim=(6, 600), xlabel="seconds of training on one core", ylabel="test MRR on FB15k-237")
