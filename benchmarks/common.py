@@ -36,6 +36,7 @@ def run(command: Iterable[object], cores: int | None = None, **environment: str)
     if cores:
         words = ["taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores])), *words]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        Path("/proc/self/clear_refs").write_text("5")  # A child would otherwise inherit this process's peak memory.
         started = time.perf_counter()
         process = subprocess.Popen(words, stdout=out, stderr=err, env=os.environ | environment)
         _, status, usage = os.wait4(process.pid, 0)
