@@ -43,7 +43,7 @@ def _names(flags: Flags, map_flag: str, table: Tensor) -> pa.LargeStringArray:
         return saved.numbered(len(table))
     if not getattr(flags, map_flag):
         raise InputError(f"--raw_data needs --{map_flag}.")
-    return saved.read_names(Path(getattr(flags, map_flag)), table)
+    return saved.read_row_names(Path(getattr(flags, map_flag)), table)
 
 
 def _ids(graph: Graph, kinds: Sequence[str], lists: Sequence[list[str] | None]) -> list[np.ndarray]:

@@ -52,7 +52,7 @@ def numbered(count: int) -> pa.LargeStringArray:
     return pa.array(np.arange(count)).cast(pa.large_string())
 
 
-def read_names(path: Path, table: Tensor) -> pa.LargeStringArray:
+def read_row_names(path: Path, table: Tensor) -> pa.LargeStringArray:
     if len(names := read_map(path)) != len(table):
         raise InputError(
             f"{path} has {counted(len(names), 'name')} for {len(table):,} rows. It is another model's map."
@@ -87,7 +87,7 @@ def graph_of(tables: Mapping[str, Tensor], maps: tuple[Path, Path] | None, data:
                 + "Pass the files that it was trained on, or put its entities.tsv and relations.tsv beside it."
             )
         return data
-    graph = Graph(read_names(maps[0], tables["entity"]), read_names(maps[1], tables["relation"]), no_triples())
+    graph = Graph(read_row_names(maps[0], tables["entity"]), read_row_names(maps[1], tables["relation"]), no_triples())
     if data is None:
         return graph
     holds_ids = are_all_ids(data.entities) and are_all_ids(data.relations) and not are_all_ids(graph.entities)

@@ -71,10 +71,6 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return min(most, max(least, 2 ** round(math.log2(max(value, 1)))))
 
 
-def _is_by_relation(model: Model) -> bool:
-    return model.has_matrix_relations or model.overrides("project")
-
-
 def _loss(config: Config, model: Model, statistics: Statistics, graph: Graph) -> dict[str, Any]:
     """A sum of moduli or a projected distance learns best from self-adversarial weights; the rest, from a softmax."""
     is_adversarial = model.comparator is Comparator.MODULUS or model.overrides("project")
@@ -83,7 +79,7 @@ def _loss(config: Config, model: Model, statistics: Statistics, graph: Graph) ->
 
 def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -> dict[str, Any]:
     """The width, the batch and the negatives."""
-    parallel, given, by_relation = config.parallel, config.negatives.model_fields_set, _is_by_relation(model)
+    parallel, given, by_relation = config.parallel, config.negatives.model_fields_set, model.one_relation_per_chunk
     batch = _power_of_two(statistics.triples / 32, 32, 1024)
     batch = config.train.batch_size if "batch_size" in config.train.model_fields_set else batch
     is_small, is_softmax = statistics.entities <= _FEW_ENTITIES, config.loss.name == "softmax"
