@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -50,6 +50,11 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, with the choices closest to a misspelt word. Empty when none is close."""
     close = difflib.get_close_matches(wrong, list(choices), n=3, cutoff=0.6)
     return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{what} cannot be {value!r}. It should be one of {', '.join(choices)}.")
 
 
 def describe_failure(error: BaseException) -> str | None:

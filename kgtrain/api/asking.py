@@ -1,6 +1,6 @@
 """`predict`, `score` and `similar`: from names to a search, and from its hits to tables of names."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,16 +11,11 @@ from kgtrain.data.columns import ROLES
 from kgtrain.data.graph import Graph
 from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.data.lookup import Lookup
-from kgtrain.errors import InputError
+from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.search import ANCHOR, CANDIDATE, RELATION, Hits, Search
 
 Names = str | Sequence[str] | None
-
-
-def check_choice(what: str, value: object, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{what} cannot be {value!r}. It should be one of {', '.join(choices)}.")
 
 
 def _check_top(top: int) -> None:

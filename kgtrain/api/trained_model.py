@@ -12,13 +12,13 @@ import pyarrow as pa
 from torch import Tensor
 
 from kgtrain.api import asking
-from kgtrain.api.asking import Names, check_choice
+from kgtrain.api.asking import Names
 from kgtrain.config import Config, DataConfig
 from kgtrain.data.columns import ROLES
 from kgtrain.data.graph import Graph
 from kgtrain.data.lookup import Lookup, Triples
 from kgtrain.data.writing import write_tables
-from kgtrain.errors import InputError
+from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_output
 from kgtrain.kernels import Kernels, select_kernels
 from kgtrain.kernels.devices import device_named, using

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from kgtrain.api.asking import check_choice, score_triples
+from kgtrain.api.asking import score_triples
 from kgtrain.api.trained_model import TrainedModel, scoring_kernels
 from kgtrain.config import Config
 from kgtrain.data.graph import Graph, no_triples
@@ -16,7 +16,7 @@ from kgtrain.data.lookup import Lookup
 from kgtrain.data.writing import write_tables
 from kgtrain.dglke import saved
 from kgtrain.dglke.flags import Flags
-from kgtrain.errors import InputError
+from kgtrain.errors import InputError, check_choice
 from kgtrain.files import atomic
 from kgtrain.ranking.probes import SimilarityScorer
 from kgtrain.ranking.search import ANCHOR, Search

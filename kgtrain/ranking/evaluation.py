@@ -9,7 +9,7 @@ import numpy as np
 
 from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
 from kgtrain.data.known import KnownAnswers, Queries
-from kgtrain.errors import InputError
+from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.contest import Contest, Heat
 from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
 
@@ -30,8 +30,7 @@ class Protocol:
     sample_candidates: int = 0  # entities; 0 for all
 
     def __post_init__(self) -> None:
-        if self.ties not in TIE_SHARES:
-            raise InputError(f"ties cannot be {self.ties!r}. It should be one of {', '.join(TIE_SHARES)}.")
+        check_choice("ties", self.ties, TIE_SHARES)
 
 
 def metrics(ranks: np.ndarray) -> dict[str, Any]:

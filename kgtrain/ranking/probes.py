@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.config import Config
-from kgtrain.errors import InputError
+from kgtrain.errors import check_choice
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
@@ -39,8 +39,7 @@ class SimilarityScorer(Scorer):
     """Queries have relation 0. Distances are negated, and a zero vector is similar to nothing."""
 
     def __init__(self, vectors: Tensor, metric: str, kernels: Kernels) -> None:
-        if metric not in METRICS:
-            raise InputError(f"the metric cannot be {metric!r}. It should be one of {', '.join(METRICS)}.")
+        check_choice("the metric", metric, METRICS)
         model = METRICS[metric](Config().updated({"model.dim": vectors.shape[1]}))
         super().__init__(model, {"entity": vectors, "relation": torch.zeros(2, 1)}, kernels)
         self._metric = metric

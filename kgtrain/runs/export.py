@@ -17,7 +17,7 @@ from kgtrain.console import counted, log
 from kgtrain.data.graph import Graph
 from kgtrain.data.rows import names_array
 from kgtrain.data.writing import BREAKS_A_TSV, quoted, write_lines
-from kgtrain.errors import InputError
+from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_output
 from kgtrain.models import model_class
 from kgtrain.runs.dglke_layout import write_dglke
@@ -141,8 +141,7 @@ def export(
     """A folder gets every table and a file the entities, unless `table` names one. `entities` are the ids to write."""
     sets = vector_sets(config, graph, tables)
     sets["entities"] = sets["entities"]._replace(chosen=entities)
-    if format not in FORMATS:
-        raise InputError(f"the format cannot be {format!r}. It should be one of {', '.join(FORMATS)}.")
+    check_choice("the format", format, FORMATS)
     if table and table not in sets:
         raise InputError(f"this model has no table {table!r}. It has {', '.join(sets)}.")
     if format == "dglke" and (table or entities is not None):
