@@ -13,7 +13,7 @@ import pyarrow as pa
 SPLITS = ("train", "valid", "test")
 HEAD, RELATION, TAIL = range(3)
 # Work over all triples goes in pieces of this many, so that its temporaries stay small.
-TRIPLES_PER_PIECE = 2**21
+TRIPLES_PER_PIECE = 2**18
 
 
 def pieces(triples: np.ndarray) -> Iterator[np.ndarray]:

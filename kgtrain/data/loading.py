@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 from kgtrain.config import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data import id_maps
-from kgtrain.data.duplicates import without_duplicates
+from kgtrain.data.duplicates import find_repeats, merge_repeats
 from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, Graph, no_triples
 from kgtrain.data.lists import read_lines, read_pairs
-from kgtrain.data.names import Numbering, find_ids, new_numbering
+from kgtrain.data.name_table import NameTable
+from kgtrain.data.names import find_ids
 from kgtrain.data.reader import note_reading, read_rows
 from kgtrain.data.rows import FileReport, names_array
 from kgtrain.data.sources import Sources, find_sources
@@ -57,31 +58,39 @@ def read_graph(config: DataConfig) -> Reading:
         and _starts_with_ids(sources.files["train"][0], config)
     ):
         config = config.model_copy(update={"columns": ("htr",)})
-    entities, relations = new_numbering(), new_numbering()
     reports = {split: list(map(FileReport, files)) for split, files in sources.files.items()}
-    splits, duplicates, weights = {}, {}, None
-    for split, files in reports.items():
-        triples, own_weights = _read_split(files, config, entities, relations, needs_weight=split == "train")
-        distinct = without_duplicates(triples, own_weights)
-        duplicates[split] = len(triples) - len(distinct[0])
-        splits[split], own_weights = distinct if config.duplicates == "merge" else (triples, own_weights)
-        weights = own_weights if split == "train" else weights
-        del triples, distinct
+    splits, weights, found_names = _read_splits(reports, config)
     note_reading([report for files in reports.values() for report in files])
-    for split, count in duplicates.items():
+    duplicates = {}
+    for split, triples in splits.items():
+        repeats = find_repeats(triples)
+        duplicates[split] = count = len(repeats.positions)
+        if config.duplicates == "merge":
+            splits[split], weights[split] = merge_repeats(triples, weights[split], repeats)
         if count:
             fate = "merged" if config.duplicates == "merge" else "kept"
             log.info("%s in %s %s (data.duplicates).", counted(count, "duplicate triple"), split, fate)
     if not len(splits["train"]):
         raise InputError(f"{sources.files['train'][0]} holds no triples. A line has a head, a relation and a tail.")
-    names = _mapped_names(splits, (entities.names(), relations.names()), sources, config)
-    graph = Graph(*names, splits["train"], splits["valid"], splits["test"], weights)
+    names = _mapped_names(splits, found_names, sources, config)
+    graph = Graph(*names, splits["train"], splits["valid"], splits["test"], weights["train"])
     _warn_of_unknown_header(graph, reports["train"][0], config)
     return Reading(replace(graph, types=_entity_types(graph.entities, config)), reports, duplicates, sources.is_unsplit)
 
 
+def _read_splits(
+    reports: dict[str, list[FileReport]], config: DataConfig
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None], tuple[pa.Array, pa.Array]]:
+    """Triples and weights by split, and the names of entities and relations. The hash tables are freed on return."""
+    entities, relations, splits, weights = NameTable(), NameTable(), {}, {}
+    for split, files in reports.items():
+        splits[split], weights[split] = _read_split(files, config, entities, relations, needs_weight=split == "train")
+    pa.default_memory_pool().release_unused()
+    return splits, weights, (entities.names(), relations.names())
+
+
 def _read_split(
-    reports: list[FileReport], config: DataConfig, entities: Numbering, relations: Numbering, *, needs_weight: bool
+    reports: list[FileReport], config: DataConfig, entities: NameTable, relations: NameTable, *, needs_weight: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     # A bytearray grows in place, where joining a list of batches would need the memory twice.
     triples, weights, weighted = bytearray(), bytearray(), {}

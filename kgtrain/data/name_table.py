@@ -1,85 +1,40 @@
-"""A hash table from names to consecutive ids, in numba. A name costs its bytes and about 30 more."""
+"""A hash table from names to consecutive ids. A name costs its bytes and about 25 more.
+
+It works on whole batches in NumPy. A numba loop would gain little, and numba takes a second and 160 MB to load.
+"""
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy import ndarray, uint64
 
-from kgtrain.data.graph import offsets_and_text
-from kgtrain.jit import helper, kernel, prefetch
+from kgtrain.data.graph import offsets_and_text, pieces
 
-_AHEAD = 8
 _ID_BITS = uint64(0xFFFFFFFF)
+_MULTIPLIER = uint64(0xBF58476D1CE4E5B9)
 
 
-@kernel
-def _hash_names(offsets: ndarray, text: ndarray, out: ndarray) -> None:
-    """32 bits of hash for each name, in the high half of a word."""
-    for i in range(len(offsets) - 1):
-        name, state = text[offsets[i] : offsets[i + 1]], uint64(0xCBF29CE484222325)
-        for k in range(len(name)):
-            state = (state ^ uint64(name[k])) * uint64(0x100000001B3)
-        out[i] = ((state ^ (state >> uint64(29))) * uint64(0xBF58476D1CE4E5B9)) & ~_ID_BITS
+def _mixed(words: ndarray) -> ndarray:
+    words *= _MULTIPLIER
+    words ^= words >> 32
+    return words
 
 
-@helper
-def _home(entry: uint64, slots: ndarray) -> np.int64:
-    return np.int64(entry >> uint64(32)) & (len(slots) - 1)
-
-
-@helper
-def _same(left: ndarray, right: ndarray) -> bool:
-    if len(left) != len(right):
-        return False
-    difference = 0
-    for k in range(len(left)):
-        difference |= left[k] ^ right[k]
-    return difference == 0
-
-
-@kernel
-def _add(
-    starts: ndarray,
-    stops: ndarray,
-    text: ndarray,
-    hashes: ndarray,
-    slots: ndarray,
-    offsets: ndarray,
-    names: ndarray,
-    count: int,
-    ids: ndarray,
-) -> int:
-    """A slot holds a name's hash and its id plus one. A lookup's three cache misses are each started well ahead."""
-    for i in range(len(ids)):
-        if i + 3 * _AHEAD < len(ids):
-            prefetch(slots[_home(hashes[i + 3 * _AHEAD], slots) :].ctypes.data)
-            prefetch(offsets[np.int64(slots[_home(hashes[i + 2 * _AHEAD], slots)] & _ID_BITS) :].ctypes.data)
-            likely = np.maximum(np.int64(slots[_home(hashes[i + _AHEAD], slots)] & _ID_BITS) - 1, 0)
-            prefetch(names[offsets[likely] :].ctypes.data)
-        name, slot = text[starts[i] : stops[i]], _home(hashes[i], slots)
-        while slots[slot]:
-            known = np.int64(slots[slot] & _ID_BITS) - 1
-            if slots[slot] & ~_ID_BITS == hashes[i] and _same(names[offsets[known] : offsets[known + 1]], name):
-                break
-            slot = (slot + 1) & (len(slots) - 1)
-        if not slots[slot]:
-            target = names[offsets[count] :]
-            for k in range(len(name)):
-                target[k] = name[k]
-            offsets[count + 1] = offsets[count] + len(name)
-            count += 1
-            slots[slot] = hashes[i] | uint64(count)
-        ids[i] = np.int64(slots[slot] & _ID_BITS) - 1
-    return count
-
-
-@kernel
-def _rehash(old: ndarray, slots: ndarray) -> None:
-    for entry in old:
-        if entry:
-            slot = _home(entry, slots)
-            while slots[slot]:
-                slot = (slot + 1) & (len(slots) - 1)
-            slots[slot] = entry
+def _hashes(names: pa.LargeStringArray) -> ndarray:
+    """32 bits for each name, in the high half of a word. The names are read eight bytes at a time."""
+    offsets, text = offsets_and_text(names)
+    words_at = np.ndarray(len(text) + 1, "<u8", text.tobytes() + bytes(8), strides=1)
+    starts, lengths = offsets[:-1], np.diff(offsets)
+    whole = lengths >> 3
+    last = words_at[starts + 8 * whole] << (63 - 8 * (lengths & 7)).view(uint64) << 1
+    hashes = _mixed(last ^ last >> 32 ^ lengths.view(uint64))
+    longer, number = np.flatnonzero(whole), 0
+    while len(longer):
+        which = longer if len(longer) < len(names) else slice(None)
+        hashes[which] = _mixed(hashes[which] ^ words_at[starts[which] + 8 * number])
+        number += 1
+        longer = longer[whole[which] > number]
+    return hashes * _MULTIPLIER & ~_ID_BITS
 
 
 def _with_room(array: ndarray, size: int) -> ndarray:
@@ -91,10 +46,13 @@ def _with_room(array: ndarray, size: int) -> ndarray:
 
 
 class NameTable:
+    """Ids from 0, in order of first appearance."""
+
     def __init__(self) -> None:
         self._count = 0
+        # A slot holds a name's hash and its id plus one, or 0. A name is in the first free slot from its hash on.
         self._slots = np.zeros(16, uint64)
-        self._offsets = np.zeros(2, np.int64)
+        self._offsets = np.zeros(1, np.int64)
         self._text = np.zeros(1, np.uint8)
 
     def __len__(self) -> int:
@@ -102,23 +60,83 @@ class NameTable:
 
     def add(self, *columns: pa.LargeStringArray) -> ndarray:
         """The (n, columns) ids of equally long columns. New names are numbered row by row."""
-        offsets, text = offsets_and_text(pa.concat_arrays(columns))
-        hashes = np.empty(len(offsets) - 1, uint64)
-        _hash_names(offsets, text, hashes)
-        most = self._count + len(hashes)
-        self._offsets = _with_room(self._offsets, most + 2)
-        self._text = _with_room(self._text, self._offsets[self._count] + len(text) + 1)
-        if 2 * most > len(self._slots):
-            old, self._slots = self._slots, np.zeros(2 << most.bit_length(), uint64)
-            _rehash(old, self._slots)
-        starts, stops, hashes = (
-            part.reshape(len(columns), -1).T.flatten() for part in (offsets[:-1], offsets[1:], hashes)
-        )
-        ids = np.empty(len(hashes), np.int32)
-        self._count = _add(starts, stops, text, hashes, self._slots, self._offsets, self._text, self._count, ids)
-        return ids.reshape(-1, len(columns))
+        names = pa.concat_arrays(columns)
+        if len(columns) == 1 and 0 < 8 * self._count < len(names):  # A few names recur, as relations do.
+            few = names.dictionary_encode()
+            return self._add(few.dictionary, 1).take(few.indices.to_numpy(), axis=0)
+        return self._add(names, len(columns))
 
     def names(self) -> pa.LargeStringArray:
-        offsets = self._offsets[: self._count + 1].copy()
-        text = self._text[: offsets[-1]].copy()
+        """A view. Later names go behind it, or into a new array, so it never changes."""
+        offsets = self._offsets[: self._count + 1]
+        text = self._text[: offsets[-1]]
         return pa.LargeStringArray.from_buffers(self._count, pa.py_buffer(offsets), pa.py_buffer(text))
+
+    def _add(self, names: pa.LargeStringArray, columns: int) -> ndarray:
+        hashes = _hashes(names)
+        ids = self._find(names, hashes)
+        by_row = ids.reshape(columns, -1).T
+        if ids.min(initial=0) < 0:
+            row, column = np.nonzero(by_row < 0)
+            missing = column * len(by_row) + row
+            new = names.take(missing).dictionary_encode()
+            ids[missing] = self._count + (numbers := new.indices.to_numpy())
+            entries = np.empty(len(new.dictionary), uint64)
+            entries[numbers] = hashes[missing] | (ids[missing] + 1).astype(uint64)
+            self._append(new.dictionary, entries)
+        return by_row
+
+    def _find(self, names: pa.LargeStringArray, hashes: ndarray) -> ndarray:
+        """(n,) ids, with -1 for a new name."""
+        slots = self._probe(hashes, (hashes >> 32).view(np.int64))
+        ids = self._slots[slots].astype(np.int32) - 1
+        wrong = self._mismatches(names, ids)
+        while len(wrong):  # Two names share a hash, so the search goes on behind the wrong one.
+            slots[wrong] = self._probe(hashes[wrong], slots[wrong] + 1)
+            ids[wrong] = self._slots[slots[wrong]].astype(np.int32) - 1
+            wrong = wrong[self._mismatches(names.take(wrong), ids[wrong])]
+        return ids
+
+    def _probe(self, hashes: ndarray, starts: ndarray) -> ndarray:
+        """For each hash, the first slot from its start on that holds it or is free."""
+        mask = len(self._slots) - 1
+        slots = starts & mask
+        entries = self._slots.take(slots)
+        pending = np.flatnonzero((entries ^ hashes > _ID_BITS) & (entries > 0))
+        while len(pending):
+            slots[pending] = following = slots[pending] + 1 & mask
+            entries = self._slots.take(following)
+            pending = pending.compress((entries ^ hashes[pending] > _ID_BITS) & (entries > 0))
+        return slots
+
+    def _mismatches(self, names: pa.LargeStringArray, ids: ndarray) -> ndarray:
+        """The positions where an id is not -1, and is another name's."""
+        if not self._count:
+            return ids[:0]
+        known = np.maximum(ids, 0)
+        found = pc.take(self.names(), known, boundscheck=False)
+        return np.flatnonzero(pc.not_equal(found, names).to_numpy(zero_copy_only=False) & (ids >= 0))
+
+    def _append(self, names: pa.LargeStringArray, entries: ndarray) -> None:
+        offsets, text = offsets_and_text(names)
+        first, end = self._count, self._offsets[self._count]
+        self._count += len(names)
+        self._offsets = _with_room(self._offsets, self._count + 1)
+        self._offsets[first : self._count + 1] = end + offsets
+        self._text = _with_room(self._text, end + len(text))
+        self._text[end : end + len(text)] = text
+        if 2 * self._count > len(self._slots):
+            old, self._slots = self._slots, np.zeros(2 << self._count.bit_length(), uint64)
+            for piece in pieces(old):
+                self._insert(piece[piece > 0])
+        self._insert(entries)
+
+    def _insert(self, entries: ndarray) -> None:
+        """Where several want one free slot, one gets it and the others move on."""
+        slots = (entries >> 32).view(np.int64)
+        while len(entries):
+            slots &= len(self._slots) - 1
+            is_free = self._slots[slots] == 0
+            self._slots[slots[is_free]] = entries[is_free]
+            is_left = self._slots[slots] != entries
+            slots, entries = slots[is_left] + 1, entries[is_left]

@@ -18,7 +18,7 @@ from kgtrain.console import progress
 from kgtrain.errors import InputError
 
 MAX_LINE_BYTES = 2**20
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**20
 PARQUET_MAGIC = b"PAR1"
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
