@@ -18,6 +18,12 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.numpy() for tensor in tensors]
 
 
+def _padded(rows: Tensor, parts: int) -> Tensor:
+    """(C, n, width) with each part of a row filled up to whole vectors. Columns of zeros change no distance."""
+    padding = -(rows.shape[2] // parts) % LANES
+    return pad(rows.unflatten(2, (parts, -1)), (0, padding)).flatten(2) if padding else rows
+
+
 class CpuKernels(Kernels):
     """numba checks no bounds, so callers validate ids. The reference class documents each operation."""
 
@@ -75,20 +81,24 @@ class CpuKernels(Kernels):
         return totals
 
     def _distances(self, comparator: Comparator, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
-        (distances.l1 if comparator is Comparator.L1 else distances.modulus)(*_arrays(queries, candidates, out))
+        if comparator is Comparator.L1:
+            distances.l1(*_arrays(queries, candidates, out))
+        else:
+            distances.modulus(*_arrays(_padded(queries, 2), _padded(candidates, 2), out))
 
     def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
-        backward, parts = (distances.l1_backward, 1) if comparator is Comparator.L1 else (distances.modulus_backward, 2)
-        span, zeros = queries.value.shape[2] // parts, np.zeros(grad.shape[2], np.float32)
-        values = [flow.value for flow in (queries, candidates)]
-        grads = [flow.grad for flow in (queries, candidates)]
-        if padding := -span % LANES:  # Columns of zeros change no distance.
-            values = [pad(rows.unflatten(2, (parts, span)), (0, padding)).flatten(2) for rows in values]
-            grads = list(map(torch.empty_like, values))
-        for chunk in zip(*_arrays(*values, grad, *(target.zero_() for target in grads)), strict=True):
-            backward(*chunk[:3], zeros, *chunk[3:])
-        for flow, padded in zip((queries, candidates), grads, strict=True) if padding else ():
-            flow.grad.unflatten(2, (parts, span)).copy_(padded.unflatten(2, (parts, -1))[..., :span])
+        parts, flows = 1 if comparator is Comparator.L1 else 2, (queries, candidates)
+        values = [_padded(flow.value, parts) for flow in flows]
+        is_padded = values[0] is not queries.value
+        grads = list(map(torch.zeros_like, values)) if is_padded else [flow.grad.zero_() for flow in flows]
+        for chunk in zip(*_arrays(*values, grad, *grads), strict=True):
+            if comparator is Comparator.L1:
+                distances.l1_backward(*chunk[:2], chunk[2] / 2, np.zeros_like(chunk[2][0]), *chunk[3:])
+            else:
+                distances.modulus_backward(*chunk)
+        for flow, padded in zip(flows, grads, strict=True) if is_padded else ():
+            target = flow.grad.unflatten(2, (parts, -1))
+            target.copy_(padded.unflatten(2, (parts, -1))[..., : target.shape[3]])
 
     def compare_pairs(self, comparator: Comparator, queries: Tensor, answers: Tensor, out: Tensor) -> None:
         comparators.pairs(comparator.value, *_arrays(queries, answers, out))

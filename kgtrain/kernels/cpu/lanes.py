@@ -1,6 +1,6 @@
 """A vector register's worth of floats as a numba value, for loops that the compiler cannot vectorise well by itself.
 
-The operations are LLVM's generic ones, so they compile on any processor.
+Each operation has a generic form in LLVM, so it compiles on any processor.
 """
 
 import operator
@@ -15,7 +15,9 @@ from numba.extending import intrinsic, models, overload, register_model
 from kgtrain.kernels.processor import vector_lanes
 
 LANES = vector_lanes()
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_VECTOR, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+# Such a value exists only in compiled code.
+Lanes = Any
 
 
 class _LanesType(types.Type):
@@ -51,19 +53,40 @@ def splat(typing_context: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = builder.insert_element(_VECTOR(None), arguments[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+        return builder.shuffle_vector(first, first, _WORDS(None))
 
     return _lanes(types.float32), generate
 
 
-@intrinsic
-def times_sign_of_difference(typing_context: Any, values: Any, left: Any, right: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value, *pair = arguments
-        above, below = (builder.select(builder.fcmp_ordered(test, *pair), value, _VECTOR(None)) for test in "><")
-        return builder.fsub(above, below)
+def _call(builder: Any, name: str, *arguments: Any, flags: tuple[str, ...] = ()) -> Any:
+    """An LLVM function whose result has the type of its arguments."""
+    kind = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, fastmath=flags)
 
-    return _lanes(_lanes, _lanes, _lanes), generate
+
+@intrinsic
+def twice_sign(typing_context: Any, values: Any) -> Any:
+    """-2, 0 or 2."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        twos, zeros = _VECTOR([2.0] * LANES), _VECTOR(None)
+        if LANES == 8 and "+avx2" in context.codegen().magic_tuple()[2]:
+            # Negating the bits of 2.0 as an integer gives those of -2.0, so one instruction does it all.
+            words = (builder.bitcast(vector, _WORDS) for vector in (twos, arguments[0]))
+            return builder.bitcast(_call(builder, "llvm.x86.avx2.psign.d", *words), _VECTOR)
+        signed = _call(builder, f"llvm.copysign.v{LANES}f32", twos, arguments[0])
+        return builder.select(builder.fcmp_ordered("==", arguments[0], zeros), zeros, signed)
+
+    return _lanes(_lanes), generate
+
+
+def _root(builder: Any, squares: Any, flags: tuple[str, ...] = ()) -> Any:
+    return _call(builder, f"llvm.sqrt.v{LANES}f32", squares, flags=flags)
+
+
+@intrinsic
+def root(typing_context: Any, squares: Any) -> Any:
+    return _lanes(_lanes), lambda _, builder, __, arguments: _root(builder, *arguments)
 
 
 @intrinsic
@@ -71,11 +94,33 @@ def over_root(typing_context: Any, values: Any, squares: Any) -> Any:
     """`values / sqrt(squares)`. It may use the processor's estimate, refined to within rounding."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, flags = ir.FunctionType(_VECTOR, [_VECTOR]), ("afn", "arcp", "contract", "reassoc")
-        root = cgutils.get_or_insert_function(builder.module, kind, f"llvm.sqrt.v{LANES}f32")
-        return builder.fdiv(arguments[0], builder.call(root, [arguments[1]], fastmath=flags), flags=flags)
+        flags = "afn", "arcp", "contract", "reassoc"
+        return builder.fdiv(arguments[0], _root(builder, arguments[1], flags), flags=flags)
 
     return _lanes(_lanes, _lanes), generate
+
+
+@intrinsic
+def multiply_add(typing_context: Any, left: Any, right: Any, addend: Any) -> Any:
+    """One instruction, even where the same product is needed twice."""
+    return _lanes(left, right, addend), lambda _, builder, __, three: _call(
+        builder, f"llvm.fmuladd.v{LANES}f32", *three
+    )
+
+
+@intrinsic
+def total(typing_context: Any, values: Any) -> Any:
+    """The sum of the lanes, always in the same order."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (sums,), count = arguments, LANES
+        while count := count // 2:
+            kind = ir.VectorType(ir.IntType(32), count)
+            halves = (builder.shuffle_vector(sums, sums, kind([*range(start, start + count)])) for start in (0, count))
+            sums = builder.fadd(*halves)
+        return builder.extract_element(sums, ir.IntType(32)(0))
+
+    return types.float32(_lanes), generate
 
 
 def _define(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
@@ -91,5 +136,6 @@ def _define(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
 
 
 _define(operator.add, "fadd")
+_define(operator.iadd, "fadd")
 _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
