@@ -1,77 +1,27 @@
 """The one schema of a run's settings. Validation, overrides, help and the saved config all come from it."""
 
 from collections.abc import Mapping
-from decimal import Decimal, InvalidOperation
-from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from kgtrain.config_types import (
+    Count,
+    Delimiter,
+    Devices,
+    Encoding,
+    Keyword,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    Text,
+    Texts,
+    Words,
+)
 from kgtrain.errors import InputError, suggestion
 
 DATA_SET_NAMES = ("geo", "fb15k-237", "wn18rr", "codex-s", "codex-m", "umls", "kinship")
-DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-
-
-def _whole_number(value: Any) -> Any:
-    """Accept `1e6` where an integer is expected."""
-    if isinstance(value, str):
-        try:
-            number = Decimal(value)
-            if number.is_finite() and number.adjusted() < 30 and number == number.to_integral_value():
-                return int(number)
-        except InvalidOperation:
-            pass
-    return value
-
-
-def _texts(value: Any) -> Any:
-    """Accept one value where a list is expected, and `Path` objects."""
-    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-def _numbers(value: Any) -> Any:
-    """Accept `0`, `0,1` and `[0, 1]`, and leave a keyword as it is."""
-    if isinstance(value, int):
-        return [value]
-    if isinstance(value, str) and not value.isalpha():
-        return [item.strip() for item in value.strip("[] ").split(",") if item.strip()]
-    return value
-
-
-def _words(value: Any) -> Any:
-    """Accept `a,b` and `[a, b]` for a list, and numbers as text."""
-    items = value.strip("[] ").split(",") if isinstance(value, str) else value
-    return [str(item).strip() for item in items] if isinstance(items, list | tuple) else items
-
-
-def _delimiter(text: str) -> str:
-    text = DELIMITER_WORDS.get(text.lower(), text)
-    if len(text) != 1 or text in '"\r\n':
-        raise ValueError("one character, or tab, comma, semicolon, pipe or space")
-    return text
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("the name of a text encoding, such as utf-8, utf-16, cp1252 or latin-1") from None
-    return name
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
-Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**63)]
-NonNegative = Annotated[float, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
-Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | PurePath) else value)]
-Keyword = BeforeValidator(_lower)
 
 
 def setting(default: Any, description: str) -> Any:
@@ -94,16 +44,14 @@ class DataConfig(Section):
     train: Texts = setting((), "Training files or globs, instead of `data.path`.")
     valid: Texts = setting((), "Validation files or globs.")
     test: Texts = setting((), "Test files or globs.")
-    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = automatic(
-        None, "One character, or `tab`, `comma`, `semicolon`, `pipe` or `space`."
-    )
-    columns: Annotated[tuple[str, ...], BeforeValidator(_words)] = automatic(
+    delimiter: Delimiter | None = automatic(None, "One character, or `tab`, `comma`, `semicolon`, `pipe` or `space`.")
+    columns: Words = automatic(
         (), "The head, relation and tail columns, by header name or by position from 1. Or an order such as `htr`."
     )
     header: bool | None = automatic(None, "Whether the first row names the columns.")
     skip: Natural = setting(0, "Lines to skip at the top of each file.")
     quoting: bool | None = automatic(None, "Whether double quotes enclose fields, as in CSV, or are part of names.")
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = automatic(None, "Such as `latin-1` or `cp1252`.")
+    encoding: Encoding | None = automatic(None, "Such as `latin-1` or `cp1252`.")
     weight: Text | None = automatic(None, "The column of edge weights, by name or position; `none` for no weights.")
     duplicates: Annotated[Literal["merge", "keep"], Keyword] = setting(
         "merge", "What to do with a triple that a split repeats. Merging adds up its weights."
@@ -263,9 +211,7 @@ class TrainConfig(Section):
 class ParallelConfig(Section):
     """Processes and devices."""
 
-    devices: Annotated[
-        Literal["auto", "cpu"] | Annotated[tuple[Natural, ...], Field(min_length=1)], BeforeValidator(_numbers), Keyword
-    ] = setting("auto", "`auto`, `cpu`, or a list of GPU numbers such as `[0,1]`.")
+    devices: Devices = setting("auto", "`auto`, `cpu`, or a list of GPU numbers such as `[0,1]`.")
     workers: Count = automatic(1, "Worker processes.")
     ranks: Count = automatic(1, "Processes that torchrun started. Set it only to size a cluster with `--dry-run`.")
     threads: Count = setting(1, "Threads for each worker's matrix products. More workers use cores better.")

@@ -14,6 +14,7 @@ import yaml
 
 from kgtrain.config import DATA_SET_NAMES, KEYS, SECTIONS, Config, unknown_key
 from kgtrain.errors import InputError
+from kgtrain.files import PathLike
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
@@ -23,9 +24,9 @@ _PATH_KEYS = ("data.path", *_FILE_LISTS, "data.entities", "data.relations", "dat
 
 
 def load_config(
-    file: str | os.PathLike[str] | None = None,
+    file: PathLike | None = None,
     overrides: Sequence[str] = (),
-    data: str | os.PathLike[str] | None = None,
+    data: PathLike | None = None,
 ) -> Config:
     """The settings of `file`, then `overrides` such as `"train.lr=0.1"`, then `data` in place of every input."""
     config = Config()

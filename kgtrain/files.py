@@ -10,6 +10,7 @@ from typing import Any
 
 from kgtrain.errors import InputError
 
+PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 
 

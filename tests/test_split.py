@@ -35,6 +35,12 @@ def test_a_split_is_seeded_and_is_the_one_that_train_makes(cli):
     assert train("graph.tsv", "all", "data.split=false")["test"] is None
 
 
+def test_a_setting_that_a_split_would_ignore_is_refused(cli):
+    file = write_tsv("graph.tsv", planted_triples())
+    assert "train.seed has no meaning" in cli("split", file, "--out", "out", "train.seed=3", status=2).err
+    assert "model.dim has no meaning" in cli("inspect", file, "model.dim=3", status=2).err
+
+
 def test_chosen_relations_and_pairs(cli):
     triples = planted_triples()
     triples += [(tail, "back", head) for head, relation, tail in triples if relation == "r0"]

@@ -6,10 +6,8 @@ from typing import Any
 from kgtrain.config import KEYS, SECTIONS, Config
 from kgtrain.config_file import config_text
 from kgtrain.console import byte_size, counted, table
-from kgtrain.ranking.evaluation import summary
+from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
 from kgtrain.training.plan import Plan
-
-_METRICS = {"mrr": ".4f", "mr": ".1f", "hits@1": ".4f", "hits@3": ".4f", "hits@10": ".4f", "queries": ","}
 
 
 def describe_plan(plan: Plan) -> str:
@@ -62,10 +60,8 @@ def describe_ranking(result: dict[str, Any]) -> str:
         lines.append(f"  by degree alone: {summary(result['baseline'])}")
     for kind in ("side", "relation"):
         if breakdown := result.get(f"by_{kind}"):
-            rows = [
-                [name, *(format(row[key], spec) for key, spec in _METRICS.items())] for name, row in breakdown.items()
-            ]
-            lines += ["", table([[kind, *_METRICS], *rows])]
+            rows = [[name, *metric_cells(row, 4).values()] for name, row in breakdown.items()]
+            lines += ["", table([[kind, *METRICS, "queries"], *rows])]
     return "\n".join(lines)
 
 

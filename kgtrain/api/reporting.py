@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from kgtrain.api.descriptions import describe_protocol
-from kgtrain.api.trained_model import load
+from kgtrain.api.trained_model import model_in
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, new_output
 from kgtrain.runs.folder import REPORT, RunFolder
@@ -15,8 +15,9 @@ def write_report(run: str, out: str | None, device: str) -> Path:
         raise InputError("the report is drawn with matplotlib, which is not installed. Run: pip install matplotlib")
     from kgtrain.runs.report import page
 
-    folder, model = RunFolder.open(run), load(run, device)
+    folder = RunFolder.open(run)
     graph, target = folder.graph(), Path(out) if out else folder.path / REPORT
+    model = model_in(folder, graph, device)
     with (new_output if out else atomic)(target) as partial:
         split = next((split for split in ("test", "valid") if len(graph.splits[split])), None)
         ranking = model.evaluate(split, by=["relation"], sample=model.config.eval.final_sample) if split else None

@@ -1,6 +1,5 @@
 """A trained model, opened from its run folder alone."""
 
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.lookup import Lookup, Triples
 from kgtrain.data.writing import write_tables
 from kgtrain.errors import InputError, check_choice
-from kgtrain.files import new_output
+from kgtrain.files import PathLike, new_output
 from kgtrain.kernels import Kernels, select_kernels
 from kgtrain.kernels.devices import device_named, using
 from kgtrain.kernels.processor import threads
@@ -33,8 +32,6 @@ from kgtrain.runs.export import export, vector_sets
 from kgtrain.runs.folder import CHECKPOINTS, RunFolder
 from kgtrain.runs.snapshots import saved_model
 from kgtrain.training.neighbours import encode_all
-
-PathLike = str | os.PathLike[str]
 
 
 @contextmanager
@@ -218,8 +215,12 @@ def _write_ranks(path: Path, evaluation: Evaluation, ranks: np.ndarray) -> None:
 
 def load(run: PathLike, device: str | int = "auto") -> TrainedModel:
     """Open a run folder's best model. `device` is "auto", "cpu" or a GPU's number."""
-    chosen, folder = device_named(device), RunFolder.open(run)
-    config, graph, snapshot = folder.config(), folder.graph(), saved_model(folder)
+    folder = RunFolder.open(run)
+    return model_in(folder, folder.graph(), device)
+
+
+def model_in(folder: RunFolder, graph: Graph, device: str | int) -> TrainedModel:
+    chosen, config, snapshot = device_named(device), folder.config(), saved_model(folder)
     model, sizes = build_model(config), (len(graph.entities), len(graph.relations))
     if model.encoder and snapshot.path.parent.name == CHECKPOINTS:
         tables = snapshot.load(model.trained_shapes(*sizes))

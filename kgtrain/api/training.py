@@ -1,6 +1,5 @@
 """`kgtrain train`: from settings and a folder to a planned run, alone or as one of torchrun's ranks."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ from kgtrain.console import log
 from kgtrain.data.inspection import column_warnings
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, describe_failure
+from kgtrain.files import PathLike
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import launch
 from kgtrain.models import model_class
@@ -27,8 +27,6 @@ from kgtrain.training.placement import check_devices, check_fit, needs
 from kgtrain.training.plan import Plan, make_plan, note_ignored_settings
 from kgtrain.training.stopping import StopRequest
 from kgtrain.training.warm_start import Inheritance, WarmStart
-
-PathLike = str | os.PathLike[str]
 
 
 def train(

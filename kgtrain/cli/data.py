@@ -14,9 +14,8 @@ from kgtrain.cli import options
 def inspect(data: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Show how triples are read, and what is in them."""
     from kgtrain.api import preparing
-    from kgtrain.config_file import load_config
 
-    options.show(preparing.inspect(load_config(None, overrides, data).data), preparing.describe_inspection, as_json)
+    options.show(preparing.inspect(options.reading(overrides, data).data), preparing.describe_inspection, as_json)
 
 
 @click.command()
@@ -45,11 +44,10 @@ def split(
     Every entity and relation that is held out also stays in training.
     """
     from kgtrain.api import preparing
-    from kgtrain.config_file import load_config
 
     flags = {"valid_share": valid, "test_share": test, "split_relations": relations, "split_pairs": pairs}
     changes = {f"data.{key}": value for key, value in flags.items() if value}
-    config = load_config(None, overrides, file).updated(changes, dict.fromkeys(changes, "command line"))
+    config = options.reading(overrides, file).updated(changes, dict.fromkeys(changes, "command line"))
     options.show(preparing.split(config.data, seed, Path(out)), preparing.describe_split, as_json)
 
 

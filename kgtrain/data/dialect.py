@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from kgtrain.config import DELIMITER_WORDS, DataConfig
+from kgtrain.config import DataConfig
+from kgtrain.config_types import DELIMITER_WORDS
 from kgtrain.data.columns import Layout, choose_layout, known_roles, named_columns
 from kgtrain.data.fields import Row, split_rows
 from kgtrain.errors import InputError

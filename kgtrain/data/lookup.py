@@ -19,8 +19,9 @@ from kgtrain.data.names import find_ids
 from kgtrain.data.reader import note_reading, read_rows
 from kgtrain.data.rows import FileReport, Rows, names_array
 from kgtrain.errors import InputError, suggestion
+from kgtrain.files import PathLike
 
-Triples = str | os.PathLike[str] | Iterable[Sequence[str]]
+Triples = PathLike | Iterable[Sequence[str]]
 _SHORTLIST = 2000
 _NAMES_WITH_MATCHES = 20
 

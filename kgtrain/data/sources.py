@@ -6,17 +6,12 @@ from typing import NamedTuple
 
 from kgtrain.config import DATA_SET_NAMES, DataConfig
 from kgtrain.console import log
+from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.downloads import data_set_folder
 from kgtrain.data.graph import SPLITS
 from kgtrain.errors import InputError, suggestion
 
 _STEMS = {"train": "train", "valid": "valid", "validation": "valid", "dev": "valid", "test": "test"}
-# DGL-KE's layouts. In the last, a triple's columns are head, tail, relation.
-_MAP_NAMES = (
-    ("entities.dict", "relations.dict"),
-    ("entities.tsv", "relations.tsv"),
-    ("entity2id.txt", "relation2id.txt"),
-)
 _DATA_SUFFIXES = {".tsv", ".csv", ".txt", ".nt", ".parquet", ".gz", ".bz2", ".zst", ".xz"}
 
 
@@ -27,7 +22,7 @@ class Sources(NamedTuple):
 
     @property
     def ids_are_head_tail_relation(self) -> bool:
-        return self.found_maps is not None and self.found_maps[0].name == _MAP_NAMES[-1][0]
+        return self.found_maps is not None and self.found_maps[0].name == COUNTED_MAPS[0]
 
 
 def find_sources(config: DataConfig) -> Sources:
@@ -72,7 +67,7 @@ def _parts(folder: Path) -> list[Path]:
 def _in_folder(folder: Path) -> Sources:
     entries = _visible(folder)
     by_split = {split: [e for e in entries if _STEMS.get(e.name.split(".")[0].lower()) == split] for split in SPLITS}
-    pairs = ((folder / entities, folder / relations) for entities, relations in _MAP_NAMES)
+    pairs = ((folder / names[0], folder / names[1]) for names in (BUILT_IN_MAPS, WRITTEN_MAPS, COUNTED_MAPS))
     maps = next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
     for split, rivals in by_split.items():
         if len(rivals) > 1:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-MODELS = ("TransE", "TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE")
+from kgtrain.data.dglke_names import MODEL_NAMES
 
 
 class Flag(NamedTuple):
@@ -15,7 +15,7 @@ class Flag(NamedTuple):
 
 
 _SHARED = (
-    Flag("--model_name", "TransE", "The score function.", MODELS),
+    Flag("--model_name", "TransE", "The score function.", MODEL_NAMES),
     Flag("--data_path", "data", "The folder of the data files."),
     Flag("--dataset", "FB15k", "A built-in data set, or a label for the output."),
     Flag("--format", "built_in", "built_in, raw_udd_hrt or udd_hrt, with h, r and t in the columns' order."),

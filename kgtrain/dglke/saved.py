@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kgtrain.config import Config
 from kgtrain.console import counted, log
+from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.graph import Graph, no_triples
 from kgtrain.data.id_maps import are_all_ids, read_map
 from kgtrain.data.loading import read_graph
@@ -20,12 +21,10 @@ from kgtrain.data.lookup import Lookup
 from kgtrain.errors import DivergedError, InputError
 from kgtrain.files import new_output
 from kgtrain.models import build_model
-from kgtrain.runs.dglke_layout import MAPS, Shape, read_config
+from kgtrain.runs.arrays import as_tensor, write_arrays
+from kgtrain.runs.dglke_layout import Shape, read_config
 from kgtrain.runs.folder import RunFolder, map_array
-from kgtrain.runs.snapshots import as_tensor, best_models, write_arrays
-
-_BUILT_IN_MAPS = "entities.dict", "relations.dict"
-_COUNTED_IDS = "entity2id.txt", "relation2id.txt"
+from kgtrain.runs.snapshots import best_models
 
 
 def read_table(path: Path) -> Tensor:
@@ -62,8 +61,8 @@ def read_row_names(path: Path, table: Tensor) -> pa.LargeStringArray:
 
 def find_maps(data_format: str, model: Path, data: Path | None) -> tuple[Path, Path] | None:
     """Those saved with the model, or else those of its kind of data. Another run may have left the other kind there."""
-    kinds = (_BUILT_IN_MAPS, _COUNTED_IDS) if data_format == "built_in" else (MAPS, _BUILT_IN_MAPS)
-    places = [(model, names) for names in (MAPS, _BUILT_IN_MAPS)] + [(data, names) for names in kinds if data]
+    kinds = (BUILT_IN_MAPS, COUNTED_MAPS) if data_format == "built_in" else (WRITTEN_MAPS, BUILT_IN_MAPS)
+    places = [(model, names) for names in (WRITTEN_MAPS, BUILT_IN_MAPS)] + [(data, names) for names in kinds if data]
     pairs = ((folder / entities, folder / relations) for folder, (entities, relations) in places)
     maps = next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
     if maps is None and data_format == "built_in":

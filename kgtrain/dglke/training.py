@@ -9,18 +9,18 @@ from kgtrain.api.trained_model import TrainedModel
 from kgtrain.api.training import train as train_run
 from kgtrain.config import Config
 from kgtrain.console import log
+from kgtrain.data.dglke_names import WRITTEN_MAPS
 from kgtrain.data.graph import Graph
 from kgtrain.data.loading import read_graph
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
+from kgtrain.ranking.evaluation import METRICS
 from kgtrain.runs import dglke_layout
 from kgtrain.runs.claim import numbered_folder
 from kgtrain.runs.dglke_layout import Shape
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import saved_model
-
-_METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 
 
 def _check_ranking_flags(flags: Flags) -> None:
@@ -29,7 +29,7 @@ def _check_ranking_flags(flags: Flags) -> None:
 
 
 def _print_metrics(result: dict[str, Any], line: str) -> None:
-    for name in _METRICS:
+    for name in METRICS:
         print(line.format(name.upper(), result[name]))
 
 
@@ -84,7 +84,7 @@ def _write_maps_beside_data(flags: Flags, graph: Graph) -> None:
     folder = Path(flags.data_path)
     try:
         inputs = {(folder / name).resolve() for name in flags.data_files}
-        if any((folder / name).resolve() in inputs for name in dglke_layout.MAPS):
+        if any((folder / name).resolve() in inputs for name in WRITTEN_MAPS):
             raise FileExistsError(0, "an input file has the name of a map")
         dglke_layout.write_maps(folder, graph, flags.delimiter)
     except OSError as error:

@@ -17,7 +17,8 @@ from kgtrain.parallel.crew import allocate_tables, start_team
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.ranking.contest import Contest, Poll
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.runs.snapshots import INPUT_PREFIX, Descriptions, arrays_of, weights_of, write_arrays
+from kgtrain.runs.arrays import Descriptions, write_arrays
+from kgtrain.runs.snapshots import INPUT_PREFIX, arrays_of, weights_of
 from kgtrain.tables.store import TableData
 from kgtrain.training.loop import Tables
 from kgtrain.training.neighbours import encode_all

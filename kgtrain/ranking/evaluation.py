@@ -15,6 +15,7 @@ from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
 
 # The share of the rivals that tie with an answer which count as ahead of it.
 TIE_SHARES = {"mean": 0.5, "pessimistic": 1.0, "optimistic": 0.0}
+METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 BREAKDOWNS = ("relation", "side")
 _SAMPLE_SEED = 0
 
@@ -133,3 +134,9 @@ def summary(result: dict[str, Any]) -> str:
     """A result's metrics on one line."""
     hits = "  ".join(f"Hits@{k} {result[f'hits@{k}']:.4f}" for k in (1, 3, 10))
     return f"MRR {result['mrr']:.4f}  MR {result['mr']:.1f}  {hits}"
+
+
+def metric_cells(result: dict[str, Any], digits: int) -> dict[str, str]:
+    """A result as a row of a table, by column."""
+    cells = {name: f"{result[name]:.{1 if name == 'mr' else digits}f}" for name in METRICS}
+    return cells | {"queries": f"{result['queries']:,}"}

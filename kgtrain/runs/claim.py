@@ -2,14 +2,13 @@
 
 import errno
 import fcntl
-import os
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
 from kgtrain.console import log
 from kgtrain.errors import InputError
-from kgtrain.files import PARTIAL_SUFFIX
+from kgtrain.files import PARTIAL_SUFFIX, PathLike
 from kgtrain.runs.folder import RunFolder
 
 LOCK = ".lock"
@@ -39,7 +38,7 @@ def run_of_launch(out: Path | None, agents: Collection[str]) -> Path | None:
 class Claim(ExitStack):
     """Refuses a bad `out` at once, but creates and changes nothing until `take`. Leaving the block unlocks it."""
 
-    def __init__(self, out: str | os.PathLike[str] | None, *, resume: bool = False, overwrite: bool = False) -> None:
+    def __init__(self, out: PathLike | None, *, resume: bool = False, overwrite: bool = False) -> None:
         super().__init__()
         if resume and overwrite:
             raise InputError("--resume and --overwrite cannot go together. Keep one.")

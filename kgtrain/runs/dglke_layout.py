@@ -13,15 +13,14 @@ import pyarrow.compute as pc
 
 from kgtrain.config import Config
 from kgtrain.console import log
+from kgtrain.data.dglke_names import MODEL_NAMES, WRITTEN_MAPS
 from kgtrain.data.graph import Graph, pieces
 from kgtrain.data.writing import write_lines
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, write_text
-from kgtrain.runs.snapshots import write_array
+from kgtrain.runs.arrays import write_array
 from kgtrain.tables.store import row_blocks
 
-MODEL_NAMES = ("TransE", "TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE")
-MAPS = "entities.tsv", "relations.tsv"
 _SIMPLE_BOUND = 20.0
 # The keys of the 0.1.2 release that have other names in the development tree.
 _RELEASE_KEYS = {"model": "model_name", "emb_size": "hidden_dim", "max_train_step": "max_step", "emap_file": "emp_file"}
@@ -98,13 +97,13 @@ def write_model(folder: Path, flags: Mapping[str, Any], graph: Graph, tables: Ma
     for table, values in tables.items():
         with atomic(Shape.of(flags).file(folder, table)) as partial:
             write_array(partial, values.shape, (values[rows] for rows in row_blocks(len(values), values.shape[1])))
-    values_by_key = {**flags, "emp_file": MAPS[0], "rmap_file": MAPS[1]}
+    values_by_key = {**flags, "emp_file": WRITTEN_MAPS[0], "rmap_file": WRITTEN_MAPS[1]}
     release = {old: values_by_key.get(new) for old, new in _RELEASE_KEYS.items()}
     write_text(folder / "config.json", json.dumps(values_by_key | release, indent=4) + "\n")
 
 
 def write_maps(folder: Path, graph: Graph, delimiter: str = "\t") -> None:
-    for file, names in zip(MAPS, (graph.entities, graph.relations), strict=True):
+    for file, names in zip(WRITTEN_MAPS, (graph.entities, graph.relations), strict=True):
         with atomic(folder / file) as partial, partial.open("wb") as stream:
             write_lines(stream, [pa.array(np.arange(len(names))), names], delimiter)
 

@@ -20,8 +20,8 @@ from kgtrain.data.writing import BREAKS_A_TSV, quoted, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_output
 from kgtrain.models import model_class
+from kgtrain.runs.arrays import as_tensor, write_array
 from kgtrain.runs.dglke_layout import write_dglke
-from kgtrain.runs.snapshots import as_tensor, write_array
 from kgtrain.tables.store import row_blocks
 
 _BLOCK_FLOATS = 2**20

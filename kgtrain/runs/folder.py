@@ -18,7 +18,7 @@ from kgtrain.config import Config
 from kgtrain.config_file import config_text, load_config
 from kgtrain.data.graph import SPLITS, EntityTypes, Graph
 from kgtrain.errors import InputError
-from kgtrain.files import PARTIAL_SUFFIX, atomic, remove, write_json, write_text
+from kgtrain.files import PARTIAL_SUFFIX, PathLike, atomic, remove, write_json, write_text
 from kgtrain.version import __version__
 
 FORMAT = 1
@@ -53,7 +53,7 @@ class RunFolder:
         self.path = path
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
+    def open(cls, path: PathLike) -> "RunFolder":
         """An existing run that has its settings and its graph."""
         folder = cls(Path(path))
         if not folder.is_run():

@@ -10,6 +10,7 @@ import numpy as np
 from kgtrain.config_file import config_text
 from kgtrain.console import counted, printable
 from kgtrain.data.graph import Graph
+from kgtrain.ranking.evaluation import METRICS, metric_cells
 from kgtrain.runs import charts
 from kgtrain.runs.folder import RunFolder
 
@@ -25,7 +26,6 @@ pre { background: #f4f5f7; padding: .8rem; white-space: pre-wrap; overflow-wrap:
 pre.settings { columns: 3 }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_METRICS = {"mrr": ".3f", "mr": ".1f", "hits@1": ".3f", "hits@3": ".3f", "hits@10": ".3f", "queries": ","}
 
 
 def _text(value: object) -> str:
@@ -33,10 +33,10 @@ def _text(value: object) -> str:
 
 
 def _metrics_table(title: str, rows: dict[str, dict[str, Any]]) -> str:
-    names = "".join(f"<th>{name.upper() if len(name) < 4 else name.capitalize()}" for name in _METRICS)
+    names = "".join(f"<th>{name.upper() if len(name) < 4 else name.capitalize()}" for name in (*METRICS, "queries"))
     lines = [f"<table><tr><th>{title}<th>{names}"]
     for name, row in rows.items():
-        cells = "".join(f"<td>{row[key]:{spec}}" for key, spec in _METRICS.items())
+        cells = "".join(f"<td>{cell}" for cell in metric_cells(row, 3).values())
         lines.append(f'<tr><td>{_text(name)}<td class="bar"><div style="width: {row["mrr"]:.1%}"></div>{cells}')
     return "\n".join([*lines, "</table>"])
 

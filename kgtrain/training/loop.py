@@ -10,8 +10,9 @@ from typing import Any, Protocol
 from kgtrain.console import log, progress
 from kgtrain.errors import DivergedError
 from kgtrain.ranking.evaluation import summary
+from kgtrain.runs.arrays import Descriptions
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.snapshots import Descriptions, best_models, checkpoints
+from kgtrain.runs.snapshots import best_models, checkpoints
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest, StopRequested
 from kgtrain.training.worker import Team, Totals

@@ -18,8 +18,9 @@ from kgtrain.data.names import find_ids
 from kgtrain.data.vectors import read_vectors
 from kgtrain.errors import InputError
 from kgtrain.models import build_model
+from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.folder import DamagedRunError, RunFolder
-from kgtrain.runs.snapshots import Snapshot, as_tensor, checkpoints, saved_model
+from kgtrain.runs.snapshots import Snapshot, checkpoints, saved_model
 from kgtrain.tables.store import row_blocks
 from kgtrain.training.plan import Plan
 

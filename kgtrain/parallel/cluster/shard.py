@@ -21,7 +21,8 @@ from kgtrain.parallel.cluster.store import ShardedStore
 from kgtrain.parallel.jobs import home_kernels, moved, training_kernels
 from kgtrain.ranking.contest import Contest
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.runs.snapshots import Descriptions, arrays_of, shard_suffix, weights_of, write_arrays
+from kgtrain.runs.arrays import Descriptions, shard_suffix, write_arrays
+from kgtrain.runs.snapshots import arrays_of, weights_of
 from kgtrain.tables.store import RowStore, TableData
 from kgtrain.tables.transfer import TransferStore
 from kgtrain.training.examples import Groups, TrainingSet
@@ -81,13 +82,8 @@ class Shard:
     def __init__(
         self, ranks: Ranks, config: Config, model: Model, shapes: Mapping[str, tuple[int, int]], total_steps: int
     ) -> None:
-        self._ranks, self._config, self._model, self._shapes, self._total_steps = (
-            ranks,
-            config,
-            model,
-            shapes,
-            total_steps,
-        )
+        self._ranks, self._config, self._model = ranks, config, model
+        self._shapes, self._total_steps = shapes, total_steps
         self._device = worker_device(config, ranks.launch.local_rank)
         self._home = self._device if config.parallel.table == "device" else CPU
         self._host_group = ranks.fast_group(CPU)

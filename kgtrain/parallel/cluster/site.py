@@ -14,7 +14,8 @@ from kgtrain.parallel.cluster.ranks import CREATE, END, LOOK, SEE, Order, Ranks
 from kgtrain.parallel.cluster.shard import Shard
 from kgtrain.parallel.cluster.shares import shares
 from kgtrain.ranking.contest import Contest, Poll
-from kgtrain.runs.snapshots import Descriptions, arrays_of, weights_of, write_arrays
+from kgtrain.runs.arrays import Descriptions, write_arrays
+from kgtrain.runs.snapshots import arrays_of, weights_of
 from kgtrain.tables.store import TableData
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest

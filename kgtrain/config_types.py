@@ -1,0 +1,76 @@
+"""The kinds of value that a setting can have, each with the ways in which people write it."""
+
+from decimal import Decimal, InvalidOperation
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+
+
+def _whole_number(value: Any) -> Any:
+    """Accept `1e6` where an integer is expected."""
+    if isinstance(value, str):
+        try:
+            number = Decimal(value)
+            if number.is_finite() and number.adjusted() < 30 and number == number.to_integral_value():
+                return int(number)
+        except InvalidOperation:
+            pass
+    return value
+
+
+def _texts(value: Any) -> Any:
+    """Accept one value where a list is expected, and `Path` objects."""
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _numbers(value: Any) -> Any:
+    """Accept `0`, `0,1` and `[0, 1]`, and leave a keyword as it is."""
+    if isinstance(value, int):
+        return [value]
+    if isinstance(value, str) and not value.isalpha():
+        return [item.strip() for item in value.strip("[] ").split(",") if item.strip()]
+    return value
+
+
+def _words(value: Any) -> Any:
+    """Accept `a,b` and `[a, b]` for a list, and numbers as text."""
+    items = value.strip("[] ").split(",") if isinstance(value, str) else value
+    return [str(item).strip() for item in items] if isinstance(items, list | tuple) else items
+
+
+def _delimiter(text: str) -> str:
+    text = DELIMITER_WORDS.get(text.lower(), text)
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError("one character, or tab, comma, semicolon, pipe or space")
+    return text
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("the name of a text encoding, such as utf-8, utf-16, cp1252 or latin-1") from None
+    return name
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**63)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | PurePath) else value)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Delimiter = Annotated[str, AfterValidator(_delimiter)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
+Keyword = BeforeValidator(_lower)
+Devices = Annotated[
+    Literal["auto", "cpu"] | Annotated[tuple[Natural, ...], Field(min_length=1)], BeforeValidator(_numbers), Keyword
+]
