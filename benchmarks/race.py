@@ -45,6 +45,9 @@ def _pykeen() -> Points:
         rows = 2 * np.searchsorted(saved["relations"], graph.relations.to_pylist())[:, None] + [0, 1]
         tables = {"entity": torch.tensor(entities), "relation": torch.tensor(saved["relation"][rows.ravel()])}
         model = kgtrain.TrainedModel(kgtrain.Config().updated({"model.dim": 200}), graph, tables, "cpu")
+        for side in ("tail", "head"):  # PyKEEN's own scores show that its rows are read as it means them.
+            scores = model.score(saved["sample"].tolist(), side=side)["score"]
+            np.testing.assert_allclose(scores, saved[side], rtol=1e-3, atol=1e-3)
         points.append((float(saved["seconds"]), model.evaluate(baseline=False)["mrr"]))
     return points
 

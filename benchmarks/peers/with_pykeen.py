@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ maps = {"entity_to_id": whole.entity_to_id, "relation_to_id": whole.relation_to_
 
 
 class Saver(TrainingCallback):
-    """Saves the rows as [real half, imaginary half], and ends the process after the last time."""
+    """At each time, saves the rows as [real half, imaginary half] and a few scores. Ends the process after the last."""
 
     def __init__(self, times: list[float]) -> None:
         super().__init__()
@@ -33,7 +34,15 @@ class Saver(TrainingCallback):
         tables = self.model.entity_representations[0]().detach(), self.model.relation_representations[0]().detach()
         entities, relations = (torch.cat([rows.real, rows.imag], 1).numpy() for rows in tables)
         names = {"entities": list(whole.entity_to_id), "relations": list(whole.relation_to_id)}
-        np.savez(f"pykeen-{self.times.pop(0):g}.npz", entity=entities, relation=relations, seconds=seconds, **names)
+        sample = torch.as_tensor(whole.map_triples(splits["valid"][:50]))
+        scores = {
+            "tail": self.model.predict_t(sample[:, :2]).gather(1, sample[:, 2:]).detach().flatten(),
+            "head": self.model.predict_h(sample[:, 1:]).gather(1, sample[:, :1]).detach().flatten(),
+        }
+        arrays = {"entity": entities, "relation": relations, "sample": whole.label_triples(sample), **names, **scores}
+        np.savez(f"pykeen-{self.times.pop(0):g}.npz", seconds=seconds, **arrays)
+        self.model.train()
+        self.started = time.perf_counter() - seconds
         if not self.times:
             sys.exit()
 
@@ -50,7 +59,6 @@ if sys.argv[1] == "rank":
 else:
     # Its best kind of recipe for ComplEx: reciprocal relations, a softmax over all entities, and Adagrad.
     factory = TriplesFactory.from_labeled_triples(splits["train"], create_inverse_triples=True, **maps)
-    start = {"entity_initializer": "normal", "relation_initializer": "normal"}
     model = ComplEx(
         triples_factory=factory,
         embedding_dim=100,
@@ -58,11 +66,9 @@ else:
         regularizer=None,
         regularizer_kwargs=None,
         random_seed=0,
-        **start,
+        entity_initializer=partial(torch.nn.init.normal_, std=0.02),
+        relation_initializer=partial(torch.nn.init.normal_, std=0.02),
     )
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.mul_(0.02)
     loop = LCWATrainingLoop(
         model=model, triples_factory=factory, optimizer=torch.optim.Adagrad(model.parameters(), 0.1)
     )

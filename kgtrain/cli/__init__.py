@@ -37,6 +37,8 @@ def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
+    # Arrow's own allocator sets a gigabyte aside at once, which counts against a job's `ulimit -d` or `-v`.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # Names are UTF-8 under any locale.
     try:
