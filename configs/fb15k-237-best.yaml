@@ -4,4 +4,4 @@ model: {name: complex, dim: 2000, init: 0.01}
 loss: {name: softmax, relation_weight: 1}
 penalty: {name: n3, weight: 0.05}
 negatives: {count: 256, chunk: 250, in_batch: true}
-train: {epochs: 10, batch_size: 2000, lr: 0.18, optimizer: adagrad}
+train: {epochs: 14, batch_size: 2000, lr: 0.18, optimizer: adagrad}
