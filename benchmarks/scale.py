@@ -98,6 +98,8 @@ def disk() -> None:
     resumed = [event["examples_per_second"] for event in events("run", "progress") if event["step"] > 500]
     ranked = run([*limited, "eval", "run", "--sample", 100, "--json"]).json
     report("examples/s", cached=round(first["examples_per_second"]), after_eviction=list(map(round, resumed)))
+    saves = [round(event["seconds"]) for event in events("run", "checkpoint")]
+    report("seconds for a checkpoint", cached=saves[0], after_eviction=saves[1])
     report("resumed and ranked", status=process.returncode, evicted_gb=evictions / 1e9, queries=ranked["queries"])
 
 

@@ -16,6 +16,7 @@ from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
 from kgtrain.parallel.partition import PartitionedStore
 from kgtrain.parallel.queue import GradientQueue, QueuedStore, RingEnd, receive
+from kgtrain.tables.disk import DiskStore
 from kgtrain.tables.store import LocalStore, RowStore, TableData
 from kgtrain.tables.transfer import TransferStore
 from kgtrain.training.examples import Groups, TrainingSet
@@ -75,6 +76,8 @@ class WorkerJob:
         stores: dict[str, RowStore] = {}
         for number, (name, data) in enumerate(self.tables.items()):
             stores[name] = QueuedStore(data, at_home, queue, number) if queue else LocalStore(data, at_home)
+            if config.parallel.table == "disk":
+                stores[name] = DiskStore(stores[name])
             if home != device:
                 stores[name] = TransferStore(stores[name], kernels, overlap=depth > 0)
             if self.row_owners is not None and name in ("relation", "projection"):

@@ -1,7 +1,7 @@
 """Where a run's tables live and its workers run. This is one machine; `cluster` has the same for several."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -19,6 +19,7 @@ from kgtrain.ranking.contest import Contest, Poll
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.runs.arrays import Descriptions, write_arrays
 from kgtrain.runs.snapshots import INPUT_PREFIX, arrays_of, weights_of
+from kgtrain.tables.disk import read_in_order
 from kgtrain.tables.store import TableData
 from kgtrain.training.loop import Tables
 from kgtrain.training.neighbours import encode_all
@@ -49,16 +50,23 @@ class Machine(ExitStack):
         return start_team(self._plan, self.tables, self._memory, frozen)
 
     def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
-        """On the first worker's device, and with every core, since no worker runs meanwhile."""
-        with using(self._device), threads(usable_cores()):
+        with self._whole_pass():
             return contest.count_rivals(Scorer(self._plan.model, self._model(), self._kernels), poll)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:
-        return write_arrays(arrays_of(self.tables), folder)
+        with self._whole_pass():
+            return write_arrays(arrays_of(self.tables), folder)
 
     def write_model(self, folder: Path) -> Descriptions:
-        with using(self._device), threads(usable_cores()):
+        with self._whole_pass():
             return write_arrays(self._model(), folder)
+
+    @contextmanager
+    def _whole_pass(self) -> Iterator[None]:
+        """On the first worker's device, and with every core, since no worker runs meanwhile."""
+        on_disk = self.tables.values() if self._plan.config.parallel.table == "disk" else ()
+        with using(self._device), threads(usable_cores()), read_in_order(on_disk):
+            yield
 
     @cached_property
     def _kernels(self) -> Kernels:
