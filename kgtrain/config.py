@@ -160,6 +160,9 @@ class NegativesConfig(Section):
     anchors: bool = automatic(
         False, "Also use the entities that the chunk's queries start from, so that none is taken for its own answer."
     )
+    by_relation: bool = automatic(
+        False, "Give each chunk one relation, so that its own answers are hard negatives. On for RESCAL and TransR."
+    )
     unseen: bool = setting(
         False,
         "Also draw entities that have no training triple, as DGL-KE does. They otherwise keep their first values.",
@@ -185,7 +188,9 @@ class TrainConfig(Section):
     matrix_lr_share: Positive = automatic(
         1.0, "The share of that rate at which the matrices of RESCAL and TransR learn."
     )
-    schedule: Annotated[Literal["constant", "linear"], Keyword] = setting("linear", "`linear` falls to 0 at the end.")
+    schedule: Annotated[Literal["constant", "linear", "arch"], Keyword] = automatic(
+        "linear", "`linear` falls to 0 at the end. `arch` first rises, to make up for Adagrad's own decay."
+    )
     seed: Natural = setting(0, "Decides the initial values, the batches and any split.")
     patience: Count | None = setting(None, "Stop after this many validations without a better MRR.")
     optimizer: Annotated[Literal["row_adagrad", "adagrad"], Keyword] = automatic(

@@ -44,6 +44,21 @@ def test_negatives_are_drawn_as_often_as_the_correction_says(tmp_path, fraction,
     np.testing.assert_allclose(ids.flatten().bincount() / len(ids), stated, rtol=0.12)
 
 
+@pytest.mark.parametrize("source", ["in_batch", "anchors"])
+@pytest.mark.parametrize("grouping", ["model.name=rescal", "negatives.by_relation=true"])
+def test_the_correction_holds_for_each_relation_where_a_chunk_has_only_one(tmp_path, grouping, source):
+    triples = [(f"e{i % 3}", "r", f"e{i}") for i in range(3, 18)] + [("e4", "s", f"e{i}") for i in range(3)]
+    write_tsv(tmp_path / "train.tsv", triples)
+    chosen = grouping, "negatives.count=8", "negatives.degree_fraction=0.25", f"negatives.{source}=true"
+    batches = list(make_sampler(tmp_path, *chosen)[0].batches(range(6000)))
+    rows, ids, log_draws = (
+        torch.cat([getattr(b, name) for b in batches]) for name in ("projection_ids", "candidate_ids", "log_draws")
+    )
+    for own in (rows == row for row in range(4)):
+        stated = torch.zeros(18).index_put_((ids[own].flatten(),), log_draws[own].flatten().exp())
+        np.testing.assert_allclose(ids[own].flatten().bincount() / own.sum(), stated, rtol=0.15)
+
+
 def test_an_entity_outside_training_is_never_a_negative(tmp_path):
     folder = write_splits(tmp_path, [("stranger", "r0", "g0::0"), *planted_triples()])
     for count in (50, "all"):

@@ -69,6 +69,15 @@ def check_step(data, overrides, reference):
         np.testing.assert_allclose(table.weights, moved.detach(), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "shares"),
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.8, 0.5, 0]), ("arch", [1, 1.6, 8.5**0.5 / 2, 0])],
+)
+def test_the_rate_follows_its_schedule(small_data, schedule, shares):
+    worker, _ = make_worker(small_data, select_kernels(CPU), f"train.schedule={schedule}", "train.lr=0.5")
+    assert [2 * worker.lr(step) for step in (0, 8, 20, 40)] == pytest.approx(shares)
+
+
 def test_every_built_in_model_is_tested():
     assert set(MODEL_NAMES) == {name for name, kind in MODELS.items() if kind.__module__.startswith("kgtrain.")}
 

@@ -69,8 +69,9 @@ def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
     shapes = [(-(-rows // config.parallel.ranks), width) for rows, width in whole]
     weights = 4 * sum(rows * width for rows, width in shapes)
     accumulators = weights if config.train.optimizer == "adagrad" else 4 * sum(rows for rows, _ in shapes)
-    is_ordered = model.one_relation_per_chunk or config.negatives.typed or config.parallel.partition_relations
+    is_ordered = config.negatives.by_relation or config.negatives.typed or config.parallel.partition_relations
     graph_bytes = sum(triples.nbytes for triples in graph.splits.values()) + 8 * is_ordered * len(graph.train)
+    graph_bytes += 24 * (config.negatives.by_relation and config.negatives.from_chunk > 0) * len(graph.train)
     graph_bytes += graph.entities.nbytes + 28 * len(graph.entities)
     batch, candidates = config.train.batch_size, candidates_per_chunk(config, graph)
     chunks = batch // config.negatives.chunk

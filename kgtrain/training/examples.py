@@ -33,12 +33,25 @@ class Pools(NamedTuple):
         return Pools(torch.searchsorted(positions, self.starts), members, None, None)
 
 
+class Lent(NamedTuple):
+    """How many of each group's examples lend an entity to their chunk as a negative."""
+
+    keys: Tensor  # (n,) `group << 32 | entity`, ascending
+    counts: Tensor  # (n,)
+
+    def count(self, groups: Tensor, entities: Tensor) -> Tensor:
+        keys = groups << 32 | entities
+        positions = torch.searchsorted(self.keys, keys).clamp(max=len(self.keys) - 1)
+        return self.counts[positions] * (self.keys[positions] == keys)
+
+
 class Groups(NamedTuple):
     """One worker's examples. A chunk never mixes groups, so it can have one relation or one type of answer."""
 
     examples: Tensor | None  # example ids, group after group; None for all of them, in order
     sizes: Tensor  # (groups,)
     pools: Tensor  # (groups,) where each group's negatives come from
+    lent: Lent | None = None  # None where the degrees say the same
 
     def chunks(self, chunk_size: int) -> Tensor:
         """(groups,) how many chunks each group fills in an epoch. The last of them may be padded."""
@@ -75,10 +88,28 @@ def training_set(whole: Graph, config: Config, share: Graph | None = None) -> Tr
 
 def example_groups(graph: Graph, config: Config, model: Model, triples: np.ndarray | None = None) -> Groups:
     """The groups of all training triples, or of those at the (n,) positions `triples`."""
+    groups = _grouped(graph, config, model, triples)
+    # The ends of a few relations' triples are nothing like a draw by degree.
+    if config.negatives.from_chunk and (config.negatives.by_relation or triples is not None):
+        return groups._replace(lent=_lent(graph, config, groups))
+    return groups
+
+
+def _lent(graph: Graph, config: Config, groups: Groups) -> Lent:
+    assert groups.examples is not None
+    positions, head_side = np.divmod(groups.examples.numpy(), 2)
+    group = np.repeat(np.arange(len(groups.sizes)), groups.sizes.numpy())
+    ends = [(HEAD, TAIL)] * config.negatives.in_batch + [(TAIL, HEAD)] * config.negatives.anchors
+    keys = np.concatenate([group << 32 | graph.train[positions, np.where(head_side, *columns)] for columns in ends])
+    distinct, counts = np.unique(keys, return_counts=True)
+    return Lent(torch.from_numpy(distinct), torch.from_numpy(counts).float())
+
+
+def _grouped(graph: Graph, config: Config, model: Model, triples: np.ndarray | None) -> Groups:
     types = graph.types if config.negatives.typed else None
     id_type = np.int32 if 2 * len(graph.train) < 2**31 else np.int64
     examples = None if triples is None else np.add.outer(2 * triples, [0, 1]).astype(id_type).ravel()
-    if types is None and not model.one_relation_per_chunk:
+    if types is None and not config.negatives.by_relation:
         size = 2 * len(graph.train if triples is None else triples)
         return Groups(None if examples is None else torch.from_numpy(examples), torch.tensor([size]), torch.tensor([0]))
 
@@ -86,7 +117,7 @@ def example_groups(graph: Graph, config: Config, model: Model, triples: np.ndarr
     pools = 1 if types is None else len(types.names)
     keys = np.zeros((len(chosen), 2), np.min_scalar_type(2 * len(graph.relations) * pools))
     for head_side, answer in enumerate((TAIL, HEAD)):
-        if model.one_relation_per_chunk:
+        if config.negatives.by_relation:
             rows = model.relation_rows(torch.tensor(chosen[:, RELATION], dtype=torch.int64), torch.tensor(head_side))
             keys[:, head_side] = rows.numpy() * pools
         if types is not None:

@@ -42,6 +42,8 @@ class Plan:
 def make_plan(given: Config, graph: Graph) -> Plan:
     config = _whole_chunks(with_defaults(given, graph))
     model = build_model(config)
+    if model.one_relation_per_chunk:
+        config = config.updated({"negatives.by_relation": True})
     groups = example_groups(graph, config, model)
     per_epoch = steps_per_epoch(groups, config)
     total_steps = config.train.steps or max(1, round((config.train.epochs or 1) * per_epoch))
@@ -75,6 +77,8 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
         "eval.every": no_valid,
         "train.patience": no_valid or (not plan.steps_per_validation and "with eval.every=0"),
     }
+    if chosen.get("negatives.by_relation") is False and config.negatives.by_relation:
+        log.warning("negatives.by_relation=false has no effect %s, whose chunks share one matrix.", other_model)
     for key, reason in reasons.items():
         if reason and chosen.get(key):
             log.warning("%s has no effect %s.", key, reason)

@@ -113,7 +113,7 @@ class Sampler:
         answers = torch.where(head_side, triples[..., HEAD], triples[..., TAIL])
         rows = self.model.relation_rows(triples[..., RELATION], head_side)
         own = [answers] * self.negatives.in_batch + [anchors] * self.negatives.anchors
-        candidates, unmasked, log_draws = self._candidates(steps, self.groups.pools[group][..., None], own)
+        candidates, unmasked, log_draws = self._candidates(steps, group[..., None], own)
         looked_up = rows[..., 0] if self.model.has_matrix_relations else rows.flatten(1)
         weights = present / self.batch_size
         return Batch(
@@ -144,9 +144,9 @@ class Sampler:
             examples = self.groups.examples[examples].long()
         return examples, present.float(), group
 
-    def _candidates(self, steps: Tensor, pool: Tensor, own: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """For (K, C, 1) pools: the (K, C, N) candidates, the same with -1 where masked, and log expected draws."""
-        pools, count = self.data.pools, self.negatives.count
+    def _candidates(self, steps: Tensor, group: Tensor, own: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """For (K, C, 1) groups: the (K, C, N) candidates, the same with -1 where masked, and log expected draws."""
+        pools, pool, count = self.data.pools, self.groups.pools[group], self.negatives.count
         start, stop = pools.starts[pool], pools.starts[pool + 1]
         if count == "all":
             positions = self._range(self._pool_total).expand(*pool.shape[:2], -1)
@@ -164,12 +164,16 @@ class Sampler:
             low, high = pools.degree_totals[start], pools.degree_totals[stop]
             ends = low + bits[..., uniform:] % (high - low)
             by_degree = pools.entities(torch.searchsorted(pools.degree_totals, ends, right=True) - 1)
-            # The chunk's own entities are ends of random triples, so they too are drawn by degree.
             candidates = torch.cat([candidates, by_degree, *own], dim=-1)
         if local_pools := self.data.local_pools:
             first, size = local_pools.starts[pool], local_pools.starts.diff()[pool]
             candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)
             draws = draws + local / size * (candidates % self._ranks == self._stream)
+        if lent := self.groups.lent:
+            draws = draws + self.chunk_size * lent.count(group, candidates) / self.groups.sizes[group]
         if pools.degrees is not None:
-            draws = draws + (candidates.shape[-1] - uniform) * pools.degrees[candidates] / (high - low)
+            # Otherwise the chunk's own entities are ends of random triples, so they too are drawn by degree.
+            draws = draws + ((count if lent else candidates.shape[-1]) - uniform) * pools.degrees[candidates] / (
+                high - low
+            )
         return candidates, candidates, draws.log().expand(candidates.shape)

@@ -18,6 +18,14 @@ from kgtrain.tables.traced import TracedTable
 from kgtrain.training.sampler import Batch, Sampler
 from kgtrain.training.step import Step
 
+# The share of the rate, by the share of the run that is done.
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1,
+    "linear": lambda done: 1 - done,
+    # Adagrad divides by a root that grows like that of the steps, so the real step falls about linearly.
+    "arch": lambda done: (1 - done) * (1 + 15 * done) ** 0.5,
+}
+
 
 @dataclass
 class Totals:
@@ -89,8 +97,7 @@ class Worker:
         self._replay: Callable[..., Tensor] | None = None
 
     def lr(self, step: int) -> float:
-        train = self.config.train
-        return train.lr * max(0, 1 - step / self.total_steps) if train.schedule == "linear" else train.lr
+        return self.config.train.lr * _SCHEDULES[self.config.train.schedule](min(1, step / self.total_steps))
 
     def warm_up(self) -> None:
         """Compile the kernels and fill the buffers."""
