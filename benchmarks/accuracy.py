@@ -1,4 +1,4 @@
-"""Test MRR. Every run has one worker, so its result follows from its seed, whatever else the machine does."""
+"""Test MRR. A run with one worker follows from its seed, whatever else the machine does."""
 
 import statistics
 
@@ -24,9 +24,15 @@ def _report(what: str, *runs: Finished) -> None:
 
 
 def short() -> None:
-    """The short configs, with three seeds."""
-    for name in GRAPHS:
+    """The short configs with three seeds and one worker, apart from FB15k-237's."""
+    for name in GRAPHS[1:]:
         _report(name, *(train(*config(name), *ONE_WORKER, f"train.seed={seed}") for seed in range(3)))
+
+
+def two_cores() -> None:
+    """FB15k-237's short config, which counts on both cores, with three seeds. Run nothing else meanwhile."""
+    chosen = *config("fb15k-237"), "parallel.devices=cpu"
+    _report("fb15k-237", *(train(*chosen, f"train.seed={seed}", cores=2) for seed in range(3)))
 
 
 def best() -> None:
@@ -56,4 +62,4 @@ def encoders() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, short, best, defaults, models, encoders)
+    main(__doc__, short, two_cores, best, defaults, models, encoders)

@@ -86,6 +86,13 @@ def config(name: str, data_set: str | None = None) -> list[object]:
     return ["--config", ROOT / f"configs/{name}.yaml", "--data", data(data_set or name)]
 
 
+def plain_recipe() -> list[object]:
+    """FB15k-237 with mixed chunks and a linear schedule. Modes of training are compared on this, and not retuned."""
+    negatives = "count=64", "chunk=250", "degree_fraction=0", "by_relation=false"
+    training = "train.epochs=8", "train.lr=0.35", "train.schedule=linear"
+    return [*config("fb15k-237"), *(f"negatives.{setting}" for setting in negatives), *training]
+
+
 def peer(variable: str, program: str) -> Path:
     if variable not in os.environ:
         sys.exit(f"Set {variable} to the environment that has this peer. docs/benchmarks.md says how to make it.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import workload
-from common import KGTRAIN, ONE_WORKER, config, data, dglke_files, dglke_train, main, peer, report, run, train
+from common import KGTRAIN, ONE_WORKER, data, dglke_files, dglke_train, main, peer, plain_recipe, report, run, train
 
 STEPS = 2000
 
@@ -48,8 +48,8 @@ def warm_start() -> None:
     is_new = np.isin(ends, generator.choice(names, len(names) // 100, replace=False)).any(1)
     is_new[generator.choice(np.flatnonzero(~is_new), len(lines) // 21 - is_new.sum(), replace=False)] = True
     Path("before.tsv").write_text("\n".join(np.array(lines)[~is_new]))
-    train(*config("fb15k-237")[:2], "--data", "before.tsv", "data.split=false", *ONE_WORKER, out="old")
-    for name, how in (("fresh", config("fb15k-237")), ("warm", ["--data", data("fb15k-237"), "--init-from", "old"])):
+    train(*plain_recipe(), "--data", "before.tsv", "data.split=false", *ONE_WORKER, out="old")
+    for name, how in (("fresh", plain_recipe()), ("warm", ["--data", data("fb15k-237"), "--init-from", "old"])):
         result = train(*how, *ONE_WORKER).json
         report(
             name,

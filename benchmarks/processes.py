@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.multiprocessing as multiprocessing
 import workload
-from common import KGTRAIN, NO_RANKING, Finished, config, data, events, main, report, start_until, torchrun, train
+from common import KGTRAIN, NO_RANKING, Finished, data, events, main, plain_recipe, report, start_until, torchrun, train
 
 from kgtrain.kernels import select_kernels
 from kgtrain.kernels.types import MergedGradients
@@ -30,8 +30,8 @@ def _report(what: str, finished: Finished, alone: Finished) -> None:
 
 
 def modes() -> None:
-    """configs/fb15k-237.yaml in each mode."""
-    arguments = *config("fb15k-237"), ON_CPU
+    """The plain recipe in each mode."""
+    arguments = *plain_recipe(), ON_CPU
     _report("one worker", alone := train(*arguments, "parallel.workers=1"), alone)
     _report("two workers", train(*arguments, "parallel.workers=2"), alone)
     _report("two ranks", train(*arguments, program=torchrun(2)), alone)
@@ -52,8 +52,8 @@ def workers() -> None:
 
 
 def killed_rank() -> None:
-    """The same config on two ranks, of which one is killed after the second checkpoint."""
-    arguments = *config("fb15k-237"), ON_CPU, "train.checkpoint_seconds=8", "--out", "run", "--json"
+    """The same recipe on two ranks, of which one is killed after the second checkpoint."""
+    arguments = *plain_recipe(), ON_CPU, "train.checkpoint_seconds=8", "--out", "run", "--json"
     agent = start_until("checkpoint", [*torchrun(2, "--max-restarts", 1), "train", *arguments], "run", 2)
     os.kill(events("run", "start")[0]["processes"]["rank 1"], signal.SIGKILL)
     result = Finished(agent.communicate()[0], 0, 0).json

@@ -94,7 +94,7 @@ def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -
     # A translation is short in a sparse graph, so a query lands nearest to the entity that it starts from.
     anchors = is_free and model.comparator is Comparator.L2 and is_sparse and not is_typed
     in_batch = is_free and not anchors
-    by_degree = is_skewed and not (uses_all or is_free or "count" in given)
+    by_degree = is_softmax and is_skewed and not (uses_all or is_free or "count" in given)
     return {
         "model.dim": 100 if by_relation or statistics.entities > 10**6 else 400 if is_small else 200,
         "train.batch_size": batch,
@@ -130,7 +130,8 @@ def _product_rates(config: Config, model: Model, statistics: Statistics) -> dict
     weight *= min(1, 5e5 / statistics.triples) ** 0.5  # Much data is its own regulariser.
     lr = min(0.6, max(0.2, 0.6 * size**0.5))
     if model.has_matrix_relations:
-        rates = {"model.init": 0.05, "train.matrix_lr_share": 0.1 if statistics.is_sparse else 0.5}
+        init, share = (0.05, 0.1) if statistics.is_sparse else (0.02, 0.25)
+        rates = {"model.init": init, "train.matrix_lr_share": share}
         return rates | {"train.lr": _rounded(lr), "penalty.weight": _rounded(min(0.1, 2 * weight))}
     # With negatives that are only pushed down, and not weighed against the answer, gradients are far smaller.
     weight = weight / (2 if model.has_halves and not model.is_complex else 1) if config.loss.name == "softmax" else 1e-3
@@ -146,11 +147,12 @@ def _product_rates(config: Config, model: Model, statistics: Statistics) -> dict
 def _distance_rates(config: Config, model: Model, statistics: Statistics) -> dict[str, Any]:
     """A distance bounds its own gradient, so it needs no penalty."""
     is_softmax = config.loss.name == "softmax"
-    lr = (0.1 if model.comparator is Comparator.L2 else 0.03) * (2 if statistics.is_sparse else 1)
+    lr = (0.05 if model.comparator is Comparator.L2 else 0.015) * (2 if statistics.is_sparse else 1)
     gamma = 0.0
     if not is_softmax:
         lr, gamma = (0.2, 4.0) if statistics.is_sparse and model.has_phase_relations else (0.1, 6.0)
     choices = {"model.init": 0.03, "train.lr": lr, "model.gamma": gamma}
+    choices |= {"train.schedule": "arch"} if is_softmax else {}
     choices |= {"model.phase_scale": 10.0} if model.has_phase_relations else {}
     return choices | ({"train.matrix_lr_share": 0.1} if model.projection_width else {})
 
