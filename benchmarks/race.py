@@ -19,7 +19,7 @@ Points = list[tuple[float, float]]
 
 def _kgtrain() -> Points:
     """A run for each point, since the rate falls to zero at a run's end."""
-    runs = (train(*config("fb15k-237"), *ONE_WORKER, "eval.every=0", f"train.epochs={n}").json for n in (1, 2, 4, 8))
+    runs = (train(*config("fb15k-237"), *ONE_WORKER, "eval.every=0", f"train.epochs={n}").json for n in (1, 2, 5, 12))
     return [(result["train_seconds"], result["test"]["mrr"]) for result in runs]
 
 

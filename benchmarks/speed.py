@@ -5,6 +5,7 @@ import re
 import time
 from pathlib import Path
 
+import numba
 import numpy as np
 import torch
 import workload
@@ -12,6 +13,7 @@ from common import KGTRAIN, ONE_WORKER, ROOT, best_times, data, dglke_train, mai
 
 import kgtrain
 from kgtrain.kernels import select_kernels
+from kgtrain.kernels.cpu.lanes import LANES, splat, total
 from kgtrain.kernels.processor import has_bf16, threads
 
 CPU = torch.device("cpu")
@@ -39,8 +41,10 @@ def dglke() -> None:
             seconds = dglke_train(*workload.flags(model), "--max_step", steps, "--no_save_emb", cores=cores)
             theirs, ours = cores * steps * 1000 / seconds, _our_rate(model, cores)
             report(f"{model}, {cores} cores", dglke=round(theirs), kgtrain=round(ours), ratio=ours / theirs)
-            if has_bf16(CPU) and model in ("ComplEx", "DistMult", "TransE_l2"):
-                report("  in bf16", ratio=_our_rate(model, cores, "train.precision=bf16") / theirs)
+            if model in ("ComplEx", "DistMult", "TransE_l2"):
+                report("  with nothing but the products", ratio=_rate_of_products(cores) / theirs)
+                if has_bf16(CPU):
+                    report("  in bf16", ratio=_our_rate(model, cores, "train.precision=bf16") / theirs)
 
 
 def biggraph() -> None:
@@ -72,6 +76,25 @@ def biggraph() -> None:
     edges, seconds = re.findall(r"(?:Trained|Processed) (\d+) edges in ([\d.]+) s", log)[-1]
     theirs, ours = 2 * int(edges) / float(seconds), _our_rate("ComplEx", 2, "loss.name=softmax", "penalty.name=none")
     report("two cores", biggraph=round(theirs), kgtrain=round(ours), ratio=ours / theirs)
+    report("  with nothing but the products", ratio=_rate_of_products(2) / theirs)
+
+
+def _rate_of_products(cores: int) -> float:
+    """Examples/s on the speed workload if all else were free, and no core slowed another."""
+    with threads(1):
+        return cores * 1000 / _products(5, 200, 200, backward=True)
+
+
+@numba.njit
+def _multiply_adds(rounds: int, factor: np.float32) -> np.float32:
+    """Ten a round, on whole vectors that stay in registers and do not wait for one another."""
+    by = splat(factor)
+    a, b, c, d, e = splat(0), splat(1), splat(2), splat(3), splat(4)
+    f, g, h, i, j = splat(5), splat(6), splat(7), splat(8), splat(9)
+    for _ in range(rounds):
+        a, b, c, d, e = a * by + by, b * by + by, c * by + by, d * by + by, e * by + by
+        f, g, h, i, j = f * by + by, g * by + by, h * by + by, i * by + by, j * by + by
+    return total(a + b + c + d + e + f + g + h + i + j)
 
 
 def _products(chunks: int, rows: int, columns: int, *, backward: bool) -> float:
@@ -97,7 +120,7 @@ def _products(chunks: int, rows: int, columns: int, *, backward: bool) -> float:
 
 
 def limits() -> None:
-    """A step against its bare matrix products, on one core. For a distance, the coordinates compared a second."""
+    """A step against its bare matrix products, on one core. A distance's, against the vector rate."""
     with threads(1):
         for name, model, overrides, shape in (
             ("speed workload", "ComplEx", (), (5, 200, 200)),
@@ -108,10 +131,12 @@ def limits() -> None:
             bare = _products(*shape, backward=True)
             gflops = 6 * 400 * float(np.prod(shape)) / bare / 1e9
             report(name, step_ms=1e3 * step, products_ms=1e3 * bare, ratio=step / bare, products_gflops=gflops)
+        each = best_times(lambda: _multiply_adds(10**7, np.float32(0.5)), repeats=10)[0] / 10**8
+        report("vector rate", billion_multiply_adds=1e-9 / each, gflops=2e-9 * LANES / each)
         for model in ("TransE_l1", "RotatE"):
             with workload.ready_team(workload.settings(model, *ONE_WORKER)) as team:
                 step = best_times(lambda: team.run(range(20)))[0] / 20
-            report(model, step_ms=1e3 * step, billion_coordinates_per_second=1000 * 200 * 400 / step / 1e9)
+            report(model, step_ms=1e3 * step, multiply_adds_per_vector=step / each / (1000 * 200 * 400 / LANES))
 
 
 def ranking() -> None:

@@ -79,7 +79,8 @@ def _loss(config: Config, model: Model, statistics: Statistics, graph: Graph) ->
 
 def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -> dict[str, Any]:
     """The width, the batch and the negatives."""
-    parallel, given, by_relation = config.parallel, config.negatives.model_fields_set, model.one_relation_per_chunk
+    parallel, given, has_matrices = config.parallel, config.negatives.model_fields_set, model.one_relation_per_chunk
+    by_relation = has_matrices or config.negatives.by_relation
     batch = _power_of_two(statistics.triples / 32, 32, 1024)
     batch = config.train.batch_size if "batch_size" in config.train.model_fields_set else batch
     is_small, is_softmax = statistics.entities <= _FEW_ENTITIES, config.loss.name == "softmax"
@@ -96,7 +97,7 @@ def _shape(config: Config, model: Model, statistics: Statistics, graph: Graph) -
     in_batch = is_free and not anchors
     by_degree = is_softmax and is_skewed and not (uses_all or is_free or "count" in given)
     return {
-        "model.dim": 100 if by_relation or statistics.entities > 10**6 else 400 if is_small else 200,
+        "model.dim": 100 if has_matrices or statistics.entities > 10**6 else 400 if is_small else 200,
         "train.batch_size": batch,
         "negatives.count": "all" if uses_all else 64 if is_free and is_skewed and not is_sparse else count,
         "negatives.chunk": batch if uses_all and not by_relation else _largest_divisor(batch, chunk),
