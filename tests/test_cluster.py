@@ -96,7 +96,8 @@ def test_a_rank_without_candidates_keeps_in_step(small_data):
     for split, head in (("train", "g1::0"), ("test", "g1::1")):
         with Path(f"data/{split}.tsv").open("a") as stream:
             stream.write(f"{head}\tr0\talone::0\n")
-    chosen = settings("model.name=transr", "data.type_separator=::", "train.steps=3", "parallel.stall_seconds=30")
+    recipe = "model.name=transr", "data.type_separator=::", "negatives.in_batch=true", "train.steps=3"
+    chosen = settings(*recipe, "parallel.stall_seconds=30")
     first, _ = map(finish, ranks(*[["train", "--data", "data", *chosen, "--out", "run", "--json"]] * 2))
     assert first.json["test"]["mrr"] == kgtrain.load("run").evaluate()["mrr"]
 

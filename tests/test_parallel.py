@@ -86,6 +86,7 @@ def test_workers_share_the_work_and_their_number_may_change(small_data):
 
 def test_partitions_with_relation_prediction_train_every_relation(small_data):
     crew = "parallel.workers=2", "parallel.partition_relations=true", "loss.relation_weight=0.2"
+    crew += "negatives.in_batch=true", "negatives.by_relation=true"
     assert train(small_data, "run", "train.steps=340", "model.dim=32", *crew)["test"]["mrr"] > 0.9
     assert saved("run", "checkpoints")["relation.accumulators"].all()
 

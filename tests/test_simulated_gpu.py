@@ -24,13 +24,14 @@ for model in ("complex", "transr", "rotate"):
     for table in ("device", "host"):
         place = f"parallel.table={table}", "parallel.devices=[1]", "parallel.updaters=0", "parallel.queue_depth=0"
         out = f"{model} {table}"
-        result = train(sys.argv[1], out, f"model.name={model}", "train.steps=6", "eval.every=0", *place)
+        recipe = f"model.name={model}", "train.steps=6", "eval.every=0", "negatives.in_batch=true"
+        result = train(sys.argv[1], out, *recipe, *place)
         results[out] = [result["test"]["mr"], kgtrain.load(out, 0).evaluate()["mr"]]
 print(json.dumps(results))
 """
     for out, mean_ranks in run_script(script, small_data).items():
         overrides = f"model.name={out.split()[0]}", "train.steps=6", "eval.every=0", "train.kernels=reference"
-        expected = train(small_data, "cpu", *overrides, overwrite=True)
+        expected = train(small_data, "cpu", *overrides, "negatives.in_batch=true", overwrite=True)
         assert mean_ranks == pytest.approx([expected["test"]["mr"]] * 2, rel=0.01)
         np.testing.assert_allclose(saved(out)["entity"], saved("cpu")["entity"], atol=1e-4)
 

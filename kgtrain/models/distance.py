@@ -1,5 +1,7 @@
 """Models that score a candidate by gamma less its distance from the query."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -56,6 +58,23 @@ class TransR(_Translation):
         return torch.eye(self.dim, self.relation_width).flatten()
 
 
+class _Rotations(torch.autograd.Function):
+    """Scaled phases as [cosines, sines]. These are each other's slopes, which autograd would work out again."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, scale: float) -> Tensor:
+        phases = rows * scale
+        cosines, sines = phases.cos(), phases.sin_()
+        context.save_for_backward(cosines, sines)
+        context.scale = scale
+        return torch.cat([cosines, sines], dim=-1)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (cosines, sines), (of_cosines, of_sines) = context.saved_tensors, grad.chunk(2, dim=-1)
+        return (of_sines * cosines).addcmul_(of_cosines, sines, value=-1).mul_(context.scale), None
+
+
 class RotatE(Model):
     """gamma - sum(|h * exp(i * phase) - t|), over complex coordinates. Sun et al., 2019."""
 
@@ -69,8 +88,7 @@ class RotatE(Model):
         return self.dim // 2
 
     def relation_operand(self, rows: Tensor) -> Tensor:
-        phases = rows * self.config.phase_scale
-        return torch.cat([phases.cos(), phases.sin()], dim=-1)
+        return _Rotations.apply(rows, self.config.phase_scale)
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
         return complex_product(head, relation)

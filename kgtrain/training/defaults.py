@@ -152,7 +152,7 @@ def _distance_rates(config: Config, model: Model, statistics: Statistics) -> dic
     gamma = 0.0
     if not is_softmax:
         lr, gamma = (0.2, 4.0) if statistics.is_sparse and model.has_phase_relations else (0.1, 6.0)
-    choices = {"model.init": 0.03, "train.lr": lr, "model.gamma": gamma}
+    choices: dict[str, Any] = {"model.init": 0.03, "train.lr": lr, "model.gamma": gamma}
     choices |= {"train.schedule": "arch"} if is_softmax else {}
     choices |= {"model.phase_scale": 10.0} if model.has_phase_relations else {}
     return choices | ({"train.matrix_lr_share": 0.1} if model.projection_width else {})

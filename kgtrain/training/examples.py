@@ -39,7 +39,7 @@ class Lent(NamedTuple):
     keys: Tensor  # (n,) `group << 32 | entity`, ascending
     counts: Tensor  # (n,)
 
-    def count(self, groups: Tensor, entities: Tensor) -> Tensor:
+    def times(self, groups: Tensor, entities: Tensor) -> Tensor:
         keys = groups << 32 | entities
         positions = torch.searchsorted(self.keys, keys).clamp(max=len(self.keys) - 1)
         return self.counts[positions] * (self.keys[positions] == keys)

@@ -170,7 +170,7 @@ class Sampler:
             candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)
             draws = draws + local / size * (candidates % self._ranks == self._stream)
         if lent := self.groups.lent:
-            draws = draws + self.chunk_size * lent.count(group, candidates) / self.groups.sizes[group]
+            draws = draws + self.chunk_size * lent.times(group, candidates) / self.groups.sizes[group]
         if pools.degrees is not None:
             # Otherwise the chunk's own entities are ends of random triples, so they too are drawn by degree.
             draws = draws + ((count if lent else candidates.shape[-1]) - uniform) * pools.degrees[candidates] / (
