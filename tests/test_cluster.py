@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from oracles import SlowModel
+from steps import make_sampler
 from support import ROOT, SIMULATED, events, finish, is_alive, saved, settings, start, train, wait_for
 
 import kgtrain
+from kgtrain.parallel.cluster.shares import shares
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 LONG = "train.steps=400", "train.checkpoint_seconds=0.1"
@@ -100,6 +102,15 @@ def test_a_rank_without_candidates_keeps_in_step(small_data):
     chosen = settings(*recipe, "parallel.stall_seconds=30")
     first, _ = map(finish, ranks(*[["train", "--data", "data", *chosen, "--out", "run", "--json"]] * 2))
     assert first.json["test"]["mrr"] == kgtrain.load("run").evaluate()["mrr"]
+
+
+@pytest.mark.parametrize(("by_relation", "own_share"), [(False, 1), (True, 0.5)])
+def test_triples_go_to_their_rarer_end_unless_they_are_the_hard_negatives(tmp_path, by_relation, own_share):
+    (tmp_path / "train.tsv").write_text("".join(f"hub\tr\te{number}\n" for number in range(1000)))
+    chosen = "parallel.ranks=2", "negatives.in_batch=true", f"negatives.by_relation={by_relation}"
+    tails = [data.triples[:, 2].numpy() for data, _ in shares(make_sampler(tmp_path, *chosen)[1])]
+    assert sorted(np.concatenate(tails)) == list(range(1, 1001))
+    assert [np.mean(own % 2 == rank) for rank, own in enumerate(tails)] == pytest.approx([own_share] * 2, abs=0.06)
 
 
 def test_host_shards_serve_workers_on_gpus(small_data):

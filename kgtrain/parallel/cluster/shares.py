@@ -30,7 +30,11 @@ def deal_triples(graph: Graph, ranks: int, seed: int) -> np.ndarray:
 def shares(plan: Plan) -> Iterator[tuple[TrainingSet, Groups]]:
     """What each rank's sampler draws from. Fewer triples than ranks are repeated, so that none is without."""
     graph, config, ranks = plan.graph, plan.config, plan.config.parallel.ranks
-    owners = deal_triples(graph, ranks, config.train.seed)
+    if config.negatives.by_relation and config.negatives.from_chunk:
+        # A chunk's own answers are then its only hard negatives, so they must not favour the rank's own rows.
+        owners = np.random.default_rng(config.train.seed).permutation(len(graph.train)) % ranks
+    else:
+        owners = deal_triples(graph, ranks, config.train.seed)
     for rank in range(ranks):
         mine = np.flatnonzero(owners == rank) if rank < len(owners) else np.array([rank % len(owners)])
         share = replace(graph, train=graph.train[mine], weights=None if graph.weights is None else graph.weights[mine])
