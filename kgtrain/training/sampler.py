@@ -169,11 +169,11 @@ class Sampler:
             first, size = local_pools.starts[pool], local_pools.starts.diff()[pool]
             candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)
             draws = draws + local / size * (candidates % self._ranks == self._stream)
+        # The chunk's own entities are ends of random triples, and so count as drawn by degree, unless `lent` has them.
+        degree_draws = candidates.shape[-1] - uniform
         if lent := self.groups.lent:
             draws = draws + self.chunk_size * lent.times(group, candidates) / self.groups.sizes[group]
+            degree_draws = count - uniform
         if pools.degrees is not None:
-            # Otherwise the chunk's own entities are ends of random triples, so they too are drawn by degree.
-            draws = draws + ((count if lent else candidates.shape[-1]) - uniform) * pools.degrees[candidates] / (
-                high - low
-            )
+            draws = draws + degree_draws * pools.degrees[candidates] / (high - low)
         return candidates, candidates, draws.log().expand(candidates.shape)
