@@ -31,7 +31,8 @@ print(json.dumps(results))
 """
     for out, mean_ranks in run_script(script, small_data).items():
         overrides = f"model.name={out.split()[0]}", "train.steps=6", "eval.every=0", "train.kernels=reference"
-        expected = train(small_data, "cpu", *overrides, "negatives.in_batch=true", overwrite=True)
+        overrides += "negatives.in_batch=true", "train.precision=fp32"  # The simulated devices have no bf16.
+        expected = train(small_data, "cpu", *overrides, overwrite=True)
         assert mean_ranks == pytest.approx([expected["test"]["mr"]] * 2, rel=0.01)
         np.testing.assert_allclose(saved(out)["entity"], saved("cpu")["entity"], atol=1e-4)
 
