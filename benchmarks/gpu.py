@@ -1,42 +1,100 @@
-"""Steps and ranking on a real card, against the reference kernels. It needs no download: the graph is generated."""
+"""The step on a GPU. `operations` needs no card."""
 
 import os
+import sys
 
 import torch
 import workload
-from common import best_times, main, report
-from scale import generate
+from common import NO_RANKING, ROOT, best_times, config, data, main, report, run, train
 
 import kgtrain
+from kgtrain.kernels import select_kernels
+from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.devices import accelerator
+from kgtrain.kernels.runs import runs_of
+from kgtrain.kernels.types import RowRules, Rows, Uses
 
-STEPS = 300
 ON_CARD = "parallel.devices=[0]", "parallel.table=device"
+CARD = torch.device("cuda", 0)
 
 
-def _rate(file: str, model: str, *overrides: str) -> int:
-    settings = workload.settings(model, *ON_CARD, f"train.steps={STEPS}", *overrides)
-    return round(kgtrain.train(kgtrain.load_config(None, settings, file), "run", overwrite=True)["examples_per_second"])
+def operations() -> None:
+    """Device operations and megabytes written in a step, counted in Triton's interpreter."""
+    print(run([sys.executable, ROOT / "benchmarks/operations.py"], TRITON_INTERPRET="1").out, end="")
+
+
+def _rate(model: str, steps: int, *overrides: str) -> int:
+    """Examples/s on the speed workload, once the first steps are past."""
+    with workload.ready_team(workload.settings(model, *ON_CARD, "train.steps=1e6", *overrides)) as team:
+        examples = sum(totals.examples for totals in team.run(range(steps)))
+        return round(examples / best_times(lambda: team.run(range(steps)), repeats=2)[0])
 
 
 def card() -> None:
-    """The speed workload's step on a graph of FB15k-237's size."""
-    report("card", name=accelerator().name(0), torch=torch.__version__, cores=os.cpu_count())
-    file = generate(300_000, 15_000)
-    for model in ("TransE_l1", "RotatE", "TransR", "ComplEx"):
-        reference = _rate(file, model, "train.kernels=reference", "train.steps=30")
-        report(model, reference=reference, tuned=_rate(file, model))
+    """Examples/s on the speed workload, against the reference kernels on the same card."""
+    report("card", name=accelerator().card(0).name, torch=torch.__version__, cores=os.cpu_count())
+    for model in workload.RECIPES:
+        reference, tuned = _rate(model, 30, "train.kernels=reference"), _rate(model, 1024)
+        report(model, reference=reference, tuned=tuned, ratio=tuned / reference)
     for mode in (
         "train.precision=bf16",
-        "parallel.cuda_graph=true",
-        "parallel.table=host",
-        "parallel.table=host parallel.workers=2 parallel.partition_relations=true",
+        "parallel.cuda_graph=false",
+        "train.kernels=reference parallel.cuda_graph=true",
     ):
-        report(f"ComplEx, {mode}", examples_per_second=_rate(file, "ComplEx", *mode.split()))
+        report(f"ComplEx, {mode}", examples_per_second=_rate("ComplEx", 512, *mode.split()))
+
+
+def host() -> None:
+    """The same with a host table, and where the worker's and an updater's time goes."""
+    for mode in ("", "parallel.updaters=1", "parallel.updaters=0", "parallel.pin_table=false"):
+        with workload.ready_team(workload.settings("ComplEx", *ON_CARD, "parallel.table=host", *mode.split())) as team:
+            team.run(range(200))
+            (totals,) = team.run(range(2000))
+        each = {
+            f"{name}_us": 1e6 * value / totals.steps for name, value in totals.counters.items() if "seconds" in name
+        }
+        report(f"ComplEx, host table {mode}", examples_per_second=round(totals.examples / totals.seconds), **each)
+
+
+def hot_ids() -> None:
+    """The update of 15,000 rows of 400 floats, from even ids and when one id fills half of the batch."""
+    kernels, table = select_kernels(CARD), (torch.randn(15_000, 400, device=CARD), torch.ones(15_000, 1, device=CARD))
+    for count in (3000, 100_000):
+        microseconds = {}
+        for name, hot in (("even", 0), ("hot", count // 2)):
+            ids = torch.randint(15_000, (count,), device=CARD)
+            ids[torch.randperm(count)[:hot]] = 7
+            uses = Uses(ids, torch.tensor(0.1, device=CARD), ids[0], runs=runs_of(ids, 15_000))
+            lookup = kernels.lookup(kernels, Buffers(CARD), RowRules(), Rows(table[0], ids), uses, table)
+            lookup.grads.normal_()
+            lookup.update()
+            replay, _ = accelerator().recorder().record(lambda lookup=lookup: [lookup.update() for _ in range(100)])
+            (seconds,) = best_times(lambda replay=replay: (replay(), torch.cuda.synchronize()))
+            microseconds[f"{name}_us"] = 1e4 * seconds
+        report(f"{count} ids", **microseconds)
+
+
+def accuracy() -> None:
+    """The whole command with each graph's GPU config, with its short config, and with none."""
+    for name in ("fb15k-237", "wn18rr", "codex-s"):
+        for recipe, arguments in (
+            ("gpu", config(f"{name}-gpu", name)),
+            ("short", config(name)),
+            ("no config", ["--data", data(name)]),
+        ):
+            finished = train(*arguments, "parallel.devices=[0]")
+            result = finished.json
+            figures = {"valid": result["valid"]["mrr"], "test": result["test"]["mrr"]}
+            report(f"{name}, {recipe}", **figures, train_seconds=result["train_seconds"], seconds=finished.seconds)
+
+
+def ranking() -> None:
+    """FB15k-237's test triples, on the card and on all cores."""
+    train("--data", data("fb15k-237"), *workload.settings("ComplEx", *ON_CARD, *NO_RANKING, "train.steps=300"))
     models = kgtrain.load("run", 0), kgtrain.load("run", "cpu")
     on_card, on_cpu = best_times(*(lambda model=model: model.evaluate(baseline=False) for model in models), repeats=2)
     report("ranking", card_seconds=on_card, cpu_seconds=on_cpu)
 
 
 if __name__ == "__main__":
-    main(__doc__, card)
+    main(__doc__, operations, card, host, hot_ids, accuracy, ranking)

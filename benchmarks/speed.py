@@ -43,7 +43,7 @@ def dglke() -> None:
             report(f"{model}, {cores} cores", dglke=round(theirs), kgtrain=round(ours), ratio=ours / theirs)
             if model in ("ComplEx", "DistMult", "TransE_l2"):
                 report("  with nothing but the products", ratio=_rate_of_products(cores) / theirs)
-                if has_bf16(CPU):
+                if has_bf16():
                     report("  in bf16", ratio=_our_rate(model, cores, "train.precision=bf16") / theirs)
 
 

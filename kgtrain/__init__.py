@@ -11,6 +11,7 @@ from kgtrain.version import __version__ as __version__
 if TYPE_CHECKING:
     from kgtrain.api.trained_model import TrainedModel, load
     from kgtrain.api.training import train
+    from kgtrain.checking.survey import check
     from kgtrain.config import Config
     from kgtrain.config_file import load_config
     from kgtrain.errors import InputError, KgtrainError, RunError, RunInterrupted
@@ -24,12 +25,21 @@ __all__ = [
     "RunError",
     "RunInterrupted",
     "TrainedModel",
+    "check",
     "load",
     "load_config",
     "train",
 ]
 # Lightest first: the search stops at the first module that has the name.
-_MODULES = ("errors", "config", "config_file", "tables.embedding", "api.trained_model", "api.training")
+_MODULES = (
+    "errors",
+    "config",
+    "config_file",
+    "tables.embedding",
+    "api.trained_model",
+    "api.training",
+    "checking.survey",
+)
 
 
 def __getattr__(name: str) -> Any:

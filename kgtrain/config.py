@@ -228,7 +228,8 @@ class ParallelConfig(Section):
     partition_relations: bool = setting(False, "Deal triples to workers by relation, and keep relations on them.")
     table: Annotated[Literal["auto", "device", "host", "disk"], Keyword] = setting("auto", "Where the rows live.")
     stall_seconds: Positive = setting(300.0, "End the run when a process makes no progress for this long.")
-    cuda_graph: bool = setting(False, "Replay the step as a CUDA graph. Not yet run on a real card.")
+    pin_table: bool = automatic(False, "Pin a host table, so that GPUs read and write its rows by themselves.")
+    cuda_graph: bool = automatic(False, "Record steps as CUDA graphs, and replay those.")
 
 
 class EvalConfig(Section):

@@ -1,7 +1,4 @@
-"""How the numba kernels are compiled.
-
-numba's cache misses edits to a callee in another file, so each kernel module holds its own helpers.
-"""
+"""How the numba kernels are compiled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,12 +29,23 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
-    """Start loading the cache line at an address, which need not be valid."""
+    """Start loading the line at an address into the second-level cache. The address need not be valid."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         word, pointer = ir.IntType(32), cgutils.voidptr_t
         kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(2), word(1)])
 
     return types.void(types.uintp), generate
+
+
+@intrinsic
+def use_widest_vectors(typing_context: Any) -> Any:
+    """For the kernel that calls this. On Intel, LLVM otherwise leaves half of each 512-bit register unused."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        # llvmlite's own `add` takes only the attributes that it lists.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return types.void(), generate

@@ -26,9 +26,9 @@ for overlap, separate, reference in ((False, False, False), (False, True, True),
     store.announce([step[rank] for step in ids])
     weights, totals = start.clone(), torch.zeros_like(start)
     for step in range(STEPS):
-        store.lookup(ids[step][rank], rows := torch.empty(counts[step, rank], WIDTH))
+        source, positions = store.lookup(ids[step][rank])
         if not overlap or step == 0:
-            torch.testing.assert_close(rows, weights[ids[step][rank]])
+            torch.testing.assert_close(source[positions], weights[ids[step][rank]])
         store.apply(kernels.merge(ids[step][rank], grads[step][rank].clone(), WIDTH * separate), 0.1)
         senders = torch.arange(3).repeat_interleave(torch.tensor(counts[step]))
         every_id, every_grad = torch.cat(ids[step]), torch.cat(grads[step])

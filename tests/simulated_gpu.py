@@ -1,21 +1,33 @@
 """Two make-believe GPUs whose tensors hold real values. Importing this module takes over the process's torch.
 
-As on CUDA, mixing devices raises and so does `.numpy()`. `COUNTS` has the transfers and the host's waits.
+As on CUDA, mixing devices raises and so does `.numpy()`. `COUNTS` has the transfers and the host's waits. A recorded
+graph repeats the same operations on the same memory, and runs no Python. These variables change the cards:
+
+SIMULATED_GPU_BYTES   the free memory
+SIMULATED_CAPABILITY  of each card, such as "7.5 6.0"; torch has code for 7.5 and later
+SIMULATED_EXCLUSIVE   a folder for the locks that allow one process on each card
+SIMULATED_FAULT       "kernel", "crash", "graph" or "pin"
 """
 
+import fcntl
 import os
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import cache
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from kgtrain.kernels.bus import Bus
+from kgtrain.kernels.bus import Bus, PinningError
+from kgtrain.kernels.cards import Card
+from kgtrain.kernels.reference import Kernels
 
 _setup_privateuseone_for_python_backend("sim")
 COUNTS = Counter()
+FAULT = os.environ.get("SIMULATED_FAULT")
+_RECORDINGS = []
 # Operations whose result's shape or value the host must wait for.
 _WAITS = ("_local_scalar_dense", "nonzero", "unique", "masked_select", "bincount", "repeat_interleave", "equal")
 
@@ -47,6 +59,75 @@ def _count_transfer(values, source, target):
         COUNTS.update({f"{direction}s": 1, f"{direction} bytes": values.numel() * values.element_size()})
 
 
+@cache
+def _open_context(device):
+    if folder := os.environ.get("SIMULATED_EXCLUSIVE"):
+        try:
+            fcntl.flock(os.open(f"{folder}/{device.index}", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable") from None
+
+
+def _call(function, arguments, options):
+    return function(*arguments, **options)
+
+
+class _Graph:
+    def __init__(self):
+        self.calls, self.overwritten = [], []
+
+    def note(self, function, arguments, options):
+        if function._schema.is_mutable:
+            written = options.get("out", arguments[0])
+            self.overwritten.append((written, written.clone()))
+        result = function(*arguments, **options)
+        if not function.is_view:
+            self.calls.append((function, arguments, options, None if function._schema.is_mutable else result))
+        return result
+
+    def replay(self):
+        COUNTS["replays"] += 1
+        for function, arguments, options, result in self.calls[: -1 if FAULT == "graph" else None]:
+            fresh = function(*arguments, **options)
+            for fixed, values in (
+                zip(tree_leaves(result), tree_leaves(fresh), strict=True) if result is not None else ()
+            ):
+                fixed.copy_(values)
+
+
+class _Recorder:
+    warming_up = nullcontext
+
+    def record(self, function):
+        _RECORDINGS.append(graph := _Graph())
+        try:
+            result = function()
+        finally:
+            _RECORDINGS.clear()
+        for tensor, before in reversed(graph.overwritten):  # A real recording does none of the work.
+            tensor.copy_(before)
+        return graph.replay, result
+
+
+class _Bus(Bus):
+    @contextmanager
+    def pinned(self, tensor):
+        if FAULT == "pin":
+            raise PinningError("out of memory")
+        yield SimulatedTensor(tensor, self.device)
+
+
+class _TunedKernels(Kernels):
+    name = "simulated"
+
+    def compare_backward(self, comparator, queries, candidates, scores):
+        super().compare_backward(comparator, queries, candidates, scores)
+        if FAULT == "kernel":
+            candidates.grad[:, -1] = 0
+        if FAULT == "crash":
+            os.abort()
+
+
 def _dispatch(function, arguments, options):
     tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
     devices = {tensor.device for tensor in tensors if isinstance(tensor, SimulatedTensor)}
@@ -60,10 +141,15 @@ def _dispatch(function, arguments, options):
     elif len(devices) > 1 or (devices and any(tensor.device.type == "cpu" and tensor.dim() for tensor in tensors)):
         raise RuntimeError(f"{name} got tensors on {[str(tensor.device) for tensor in tensors]}")
     is_masked = name.startswith("index") and any(tensor.dtype == torch.bool for tensor in tensors[1:])
-    COUNTS["waits"] += is_masked or any(word in name for word in _WAITS)
+    waits = is_masked or any(word in name for word in _WAITS)
+    COUNTS["waits"] += waits
     device = target or devices.pop()
+    _open_context(device if device.type == "sim" else arguments[-1].device if name == "copy_" else arguments[0].device)
     plain, plain_options = tree_map_only(SimulatedTensor, lambda tensor: tensor.host, (arguments, options))
-    result = function(*plain, **plain_options | ({"device": torch.device("cpu")} if "device" in options else {}))
+    plain_options |= {"device": torch.device("cpu")} if "device" in options else {}
+    if _RECORDINGS and (waits or device.type == "cpu" or any(t.device.type == "cpu" and t.dim() for t in tensors)):
+        raise RuntimeError(f"{name} needs the host, and so cannot be recorded")
+    result = (_RECORDINGS[0].note if _RECORDINGS else _call)(function, plain, plain_options)
     if device.type == "cpu":
         return result
     wrapped = tree_map_only(torch.Tensor, lambda values: SimulatedTensor(values, device), result)
@@ -82,14 +168,19 @@ class Simulator:
     def device(self, number):
         return torch.device("sim", number)
 
-    def name(self, number):
-        return "simulated"
-
-    def free_memory(self, number):
-        return int(os.environ.get("SIMULATED_GPU_BYTES", 80 * 10**9))
+    def card(self, number):
+        capability = tuple(map(int, os.environ.get("SIMULATED_CAPABILITY", "7.5 7.5").split()[number].split(".")))
+        free, is_exclusive = int(os.environ.get("SIMULATED_GPU_BYTES", 80 * 10**9)), "SIMULATED_EXCLUSIVE" in os.environ
+        return Card("simulated", capability, ["sm_75", "sm_80", "sm_90"], free, is_exclusive, "1.0")
 
     def bus(self, device):
-        return Bus(device)
+        return _Bus(device)
+
+    def kernels(self, device, bf16):
+        return _TunedKernels(device, bf16=bf16)
+
+    def recorder(self):
+        return _Recorder()
 
     def using(self, device):
         return nullcontext()

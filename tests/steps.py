@@ -5,27 +5,32 @@ from support import settings
 
 import kgtrain
 from kgtrain.data.loading import load_graph
+from kgtrain.kernels.trees import moved
 from kgtrain.tables.store import LocalStore, TableData
 from kgtrain.training.examples import training_set
 from kgtrain.training.plan import make_plan
-from kgtrain.training.sampler import Batch, Sampler
+from kgtrain.training.sampler import Sampler
 from kgtrain.training.worker import Worker
 
 _BASE = ["model.dim=10", "train.batch_size=15", "negatives.chunk=5", "negatives.count=7", "penalty.weight=0.05"]
 _BASE += ["model.gamma=2", "model.phase_scale=1.5", "train.optimizer=row_adagrad", "loss.relation_weight=0"]
-_BASE += ["train.matrix_lr_share=0.5"]
+_BASE += ["train.matrix_lr_share=0.5", "train.lr=0.1"]
 _BASE += ["model.dropout=0", "model.reciprocal=true", "loss.name=softmax", "loss.adversarial_temperature=0"]
 
 
-def make_sampler(data, *overrides):
+def make_sampler(data, *overrides, device="cpu", as_on_gpu=False):
     config = kgtrain.load_config(None, settings(*_BASE, *overrides), data)
     plan = make_plan(config, load_graph(config.data, 0))
-    return Sampler(training_set(plan.graph, plan.config), plan.groups, plan.config, plan.model), plan
+    if as_on_gpu:
+        plan.config = plan.config.updated({"parallel.devices": [0], "parallel.table": "device"})
+    sources = (moved(part, device) for part in (training_set(plan.graph, plan.config), plan.groups))
+    return Sampler(*sources, plan.config, plan.model), plan
 
 
 def make_worker(data, kernels, *overrides):
     """Accumulators start above zero, so that rounding cannot flip the direction of a first step."""
-    sampler, plan = make_sampler(data, *overrides)
+    device = kernels.device if kernels.device.type == "cuda" else "cpu"
+    sampler, plan = make_sampler(data, *overrides, device=device, as_on_gpu=kernels.name == "triton")
     generator, tables = torch.Generator().manual_seed(0), {}
     for name, (rows, width) in plan.table_shapes.items():
         weights = torch.randn(rows, width, generator=generator) * 0.4
@@ -35,8 +40,7 @@ def make_worker(data, kernels, *overrides):
     return Worker(plan.config, plan.model, sampler, stores, kernels, plan.total_steps), tables
 
 
-def step_once(worker, lr):
-    batch = next(worker.sampler.batches(range(1)))
-    moved = Batch(*(part.to(worker.device) for part in batch.tensors), batch.neighbourhood)
-    loss = worker.step(moved, moved, lr)
-    return (loss if worker.device.type == "meta" else float(loss)), batch
+def step_once(worker):
+    """The first step's loss and batch."""
+    (totals,) = worker.run(range(1))
+    return totals.loss / worker.config.train.batch_size, next(worker.sampler.batches(range(1)))

@@ -1,5 +1,6 @@
 """Workers and updaters as real processes."""
 
+import itertools
 import json
 import os
 import re
@@ -17,35 +18,36 @@ from support import assert_same_model, events, finish, is_alive, saved, settings
 import kgtrain
 from kgtrain.data.graph import Graph
 from kgtrain.data.rows import names_array
-from kgtrain.kernels import select_kernels
 from kgtrain.kernels.types import MergedGradients
+from kgtrain.parallel.dealing import Dealer, claimed
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.partition import CROSS, partition_relations
 from kgtrain.parallel.queue import GradientQueue, PeerLostError, RowFormat, make_ring, receive
 
 
 def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
-    workers, updaters, kernels = 2, 3, select_kernels(torch.device("cpu"))
-    sent, received = torch.zeros(workers, 50, 4), torch.zeros(updaters, 50, 4)
+    workers, updaters = 2, 3
+    sent, received = torch.zeros(workers, 2, 50, 4), torch.zeros(updaters, 2, 50, 4)
 
     def update(number):
         with suppress(PeerLostError):
-            for _, gradients, lr in receive([ring[number][1] for ring in rings], lambda: None):
-                received[number].index_add_(0, gradients.ids, gradients.sums * lr)
+            for table, (ids, sums, squares), lr in receive(
+                [ring[1][number] for ring in rings], number, 3, lambda: None
+            ):
+                received[number, table].index_add_(0, ids[ids >= 0], (sums * squares)[ids >= 0] * lr)
 
     def work(rank):
-        queue = GradientQueue([ring[0] for ring in rings[rank]], 2, kernels, lambda: None)
+        queue = GradientQueue(rings[rank][0], 2, lambda: None)
         random = torch.Generator().manual_seed(rank)
-        for step in range(100):
-            ids = torch.randperm(51, generator=random)[:30] - 1
-            sums = torch.randint(1, 9, (30, 4), generator=random).float()
-            queue.send(0, MergedGradients(ids, sums, sums[:, :1].clone()), float(step))
-            sent[rank].index_add_(0, ids[ids >= 0], sums[ids >= 0] * step)
+        for step, table in itertools.product(range(100), range(2)):
+            ids = torch.randperm(51, generator=random)[: step % 31] - 1
+            sums = torch.randint(1, 9, (len(ids), 4), generator=random).float()
+            queue.put(table, MergedGradients(ids, sums, sums[:, :1].clone()), float(step))
+            sent[rank, table].index_add_(0, ids[ids >= 0], (sums * sums[:, :1])[ids >= 0] * step)
         queue.drain()
 
     with SharedMemory() as memory:
-        formats = [RowFormat(4, 1, 30)]
-        rings = [[make_ring(memory, formats, updaters, 2, 100) for _ in range(updaters)] for _ in range(workers)]
+        rings = [make_ring(memory, [RowFormat(4, 1, 12), RowFormat(4, 1, 7)], updaters, 2) for _ in range(workers)]
         threads = [threading.Thread(target=work, args=[rank]) for rank in range(workers)]
         threads += [threading.Thread(target=update, args=[number], daemon=True) for number in range(updaters)]
         for thread in threads:
@@ -54,8 +56,29 @@ def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
             thread.join()
         for number in range(updaters):
             assert torch.equal(received[number], sent.sum(0) * (torch.arange(50) % updaters == number)[:, None])
-        for ring in rings[0]:
-            os.close(ring[0].outgoing)
+        for pipes in rings[0][0].pipes:
+            os.close(pipes.outgoing)
+
+
+@pytest.mark.parametrize("workers", [2, 3, 64])
+@pytest.mark.parametrize("count", [1, 5, 1000, 10**9])
+def test_dealt_shares_are_each_step_once(count, workers):
+    with Dealer() as dealer:
+        dealer.deal(range(7, 7 + count), workers)
+        shares = list(claimed(dealer.descriptor))
+    assert [share.start for share in shares] == [7, *(share.stop for share in shares[:-1])]
+    assert shares[-1].stop == 7 + count
+    assert all(shares)
+
+
+def test_a_slow_worker_takes_fewer_steps(small_data):
+    import faulty_model  # noqa: F401 - registers the model
+
+    result = train(small_data, "run", "model.name=lopsided", "parallel.workers=2", "train.steps=1020", "eval.every=0")
+    slow, fast = np.sum([[worker["steps"] for worker in event["workers"]] for event in events("run", "progress")], 0)
+    assert slow + fast == 1020
+    assert result["examples"] == 30 * 2 * 1080
+    assert slow < fast / 1.5
 
 
 def test_a_worker_that_waits_for_each_update_matches_training_in_place(small_data):

@@ -10,7 +10,7 @@ from kgtrain.kernels.processor import has_bf16
 CPU = torch.device("cpu")
 
 
-@pytest.mark.skipif(not has_bf16(CPU), reason="needs AVX-512 with bf16")
+@pytest.mark.skipif(not has_bf16(), reason="needs AVX-512 with bf16")
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (7, 33, 17), (50, 1100, 70), (200, 400, 200)])
 def test_products_of_any_shape_and_layout(bf16, rows, depth, columns):

@@ -21,6 +21,7 @@ VARIANTS = {
     "hinge": ["loss.name=hinge", "model.score_clamp=1.2", "penalty.name=lp", "penalty.p=2.5", "penalty.distinct=true"],
     "pairwise logsigmoid": ["loss.name=logsigmoid", "loss.pairwise=true", "penalty.name=none"],
     "all": ["negatives.count=all", "model.reciprocal=false", "data.type_separator=::"],
+    "all, untyped": ["negatives.count=all", "loss.name=logsigmoid", "penalty.negatives=true"],
 }
 
 
@@ -33,10 +34,11 @@ def expected_loss(config, tables, batch, weights):
     for c, i in batch.present.nonzero().tolist():
         anchor, answer, side = anchors[c, i], answers[c, i], batch.head_side[c, i]
         row = batch.relation_ids[c if model["name"] == "rescal" else c * size + i]
-        kept = (batch.candidate_ids[c] != answer) & (batch.candidate_ids[c] >= 0)
+        candidates, log_draws = (part.expand(chunks, -1)[c] for part in (batch.candidate_ids, batch.log_draws))
+        kept = (candidates != answer) & (candidates >= 0)
         positive = oracles.query_scores(model, tables, anchor, row, side, answer)
-        negatives = oracles.query_scores(model, tables, anchor, row, side, batch.candidate_ids[c][kept])
-        loss = oracles.example_loss(given["loss"], positive, negatives, batch.log_draws[c][kept])
+        negatives = oracles.query_scores(model, tables, anchor, row, side, candidates[kept])
+        loss = oracles.example_loss(given["loss"], positive, negatives, log_draws[kept])
         ends = [tables["entity"][anchor], tables["entity"][answer]]
         if config.loss.relation_weight:
             head, tail = ends[::-1] if side and not model["reciprocal"] else ends
@@ -47,16 +49,18 @@ def expected_loss(config, tables, batch, weights):
             seen |= {int(anchor), int(answer)}
         penalised = ends + [tables["relation"][row]] * (model["name"] != "rotate")
         if penalty["negatives"] and i == 0:
-            penalised += list(tables["entity"][batch.candidate_ids[c]])
+            penalised += list(tables["entity"][candidates[candidates >= 0]])
         cost = penalty["weight"] * sum(oracles.row_penalty(penalty, rows, is_complex) for rows in penalised)
         total = total + (loss * weights[c, i] + cost) / (chunks * size)
     return total
 
 
-def check_step(data, overrides, reference):
+def check_step(data, overrides, reference, piece=None):
     worker, tables = make_worker(data, select_kernels(CPU, reference=reference), *overrides)
+    if piece:
+        worker.step.pieces = worker.sampler.layout.pieces(piece)
     before = {name: table.weights.double().requires_grad_() for name, table in tables.items()}
-    loss, batch = step_once(worker, lr=0.1)
+    loss, batch = step_once(worker)
     expected = expected_loss(worker.config, before, batch, batch.present)
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
@@ -75,7 +79,7 @@ def check_step(data, overrides, reference):
 )
 def test_the_rate_follows_its_schedule(small_data, schedule, shares):
     worker, _ = make_worker(small_data, select_kernels(CPU), f"train.schedule={schedule}", "train.lr=0.5")
-    assert [2 * worker.lr(step) for step in (0, 8, 20, 40)] == pytest.approx(shares)
+    assert (2 * worker.lr(torch.tensor([0, 8, 20, 40]))).tolist() == pytest.approx(shares)
 
 
 def test_every_built_in_model_is_tested():
@@ -95,19 +99,28 @@ def test_relation_prediction_matches_autograd(small_data, model, reciprocal):
     check_step(small_data, [f"model.name={model}", f"model.reciprocal={reciprocal}", "loss.relation_weight=0.5"], False)
 
 
+@pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
+@pytest.mark.parametrize("variant", ["adversarial", "all", "all, untyped"])
+@pytest.mark.parametrize("model", ["complex", "transe_l2", "rescal", "transr"])
+def test_a_step_in_pieces_matches_autograd(small_data, model, variant, reference):
+    cuts_chunks = variant != "adversarial" and model in ("complex", "transe_l2")
+    predicted = f"loss.relation_weight={0 if model == 'transr' else 0.5}"
+    check_step(small_data, [f"model.name={model}", *VARIANTS[variant], predicted], reference, 3 if cuts_chunks else 10)
+
+
 @pytest.mark.parametrize("model", MODEL_NAMES)
 def test_tuned_kernels_follow_the_reference_with_dropout_and_separate_repeats(small_data, model):
     overrides = f"model.name={model}", "model.dim=70", "model.dropout=0.3", "train.repeats=separate"
     results = []
     for reference in (False, True):
         worker, tables = make_worker(small_data, select_kernels(CPU, reference=reference), *overrides)
-        step_once(worker, lr=0.1)
+        step_once(worker)
         results.append(tables)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_bf16_products_stay_near_fp32(small_data):
-    losses = [step_once(make_worker(small_data, select_kernels(CPU, bf16=bf16))[0], 0.1)[0] for bf16 in (False, True)]
+    losses = [step_once(make_worker(small_data, select_kernels(CPU, bf16=bf16))[0])[0] for bf16 in (False, True)]
     assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
 
@@ -119,7 +132,7 @@ def test_a_weight_applies_once_to_its_own_triple(tmp_path, loss):
     (tmp_path / "train.csv").write_text("head,relation,tail,weight\n" + "".join(lines))
     worker, tables = make_worker(tmp_path, select_kernels(CPU), f"loss.name={loss}")
     before = {name: table.weights.double() for name, table in tables.items()}
-    value, batch = step_once(worker, 0.1)
+    value, batch = step_once(worker)
     names = list(dict.fromkeys(name for pair in weight_of for name in pair))
     pairs = zip(*batch.entity_ids[: 2 * batch.present.numel()].view(2, -1), batch.head_side.flatten(), strict=True)
     weights = torch.tensor([weight_of[(names[a], names[b])[:: -1 if side else 1]] for a, b, side in pairs])

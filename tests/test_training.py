@@ -105,6 +105,7 @@ CONFLICTS = {
     "heads": ["encoder.name=gat", "encoder.heads=3"],
     "encoded matrices": ["encoder.name=compgcn", "model.name=rescal"],
     "frozen under an encoder": ["encoder.name=gat", "init.freeze=all"],
+    "pin": ["parallel.pin_table=true"],
     "capture": ["parallel.cuda_graph=true"],
 }
 

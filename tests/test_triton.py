@@ -8,14 +8,13 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 SCRIPT = ("-m", "triton_cases")
 
 
-def test_every_kernel_and_a_whole_step_match_the_reference_when_interpreted(small_data):
-    assert run("interpret", small_data, module=SCRIPT, environment={"TRITON_INTERPRET": "1"}).out == "12\n"
+def test_every_kernel_and_whole_blocks_match_the_reference_when_interpreted(small_data):
+    assert run("interpret", small_data, module=SCRIPT, environment={"TRITON_INTERPRET": "1"}).out == "27\n"
 
 
-def test_every_kernel_compiles_for_sm_90(tmp_path):
-    compiled = run("compile", module=SCRIPT, environment={"TRITON_CACHE_DIR": str(tmp_path)}).out.split()
-    assert set(compiled) == {
-        f"kgtrain.kernels.gpu.{path.stem}.{name}"
-        for path in (ROOT / "kgtrain/kernels/gpu").glob("*.py")
-        for name in re.findall(r"@triton.jit\ndef ([a-z]\w*)", path.read_text())
-    }
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_variant_compiles(small_data, tmp_path, capability):
+    cache = {"TRITON_CACHE_DIR": str(tmp_path)}
+    compiled = run("compile", small_data, capability, module=SCRIPT, environment=cache).out.split()
+    launched = "".join(path.read_text() for path in (ROOT / "kgtrain/kernels/gpu").glob("*.py"))
+    assert set(compiled) == {f"kgtrain.kernels.gpu.{name}" for name in re.findall(r"launch\(\s*(\w+\.\w+),", launched)}

@@ -8,6 +8,7 @@ from typing import Any
 from kgtrain.api import resuming
 from kgtrain.api.descriptions import describe_plan
 from kgtrain.api.running import Run
+from kgtrain.checking.first_run import checked
 from kgtrain.config import Config
 from kgtrain.console import log
 from kgtrain.data.inspection import column_warnings
@@ -125,6 +126,7 @@ def _train(
             sizes = {f"{name}_bytes": size for name, size in need.items()}
             return {"settings": plan.config.model_dump(mode="json"), "steps": plan.total_steps, **sizes}
 
+        plan = checked(plan)
         folder = claim.take()
         if ranks:
             check_shared(ranks, folder.path)

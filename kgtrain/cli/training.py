@@ -1,11 +1,11 @@
-"""The commands `train`, `eval` and `settings`."""
+"""The commands `train`, `eval`, `check` and `settings`."""
 
 from typing import Any
 
 import click
 
 from kgtrain.cli import options
-from kgtrain.errors import RunInterrupted
+from kgtrain.errors import RunError, RunInterrupted
 
 
 @click.command()
@@ -75,6 +75,24 @@ def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], *
 
 
 @click.command()
+@options.device
+@options.as_json
+def check(device: str, as_json: bool) -> None:
+    """Compare every model and mode with plain torch on this machine, and time them.
+
+    The exit status is 1 if any differs or crashes. The output is meant for a bug report.
+    """
+    from kgtrain.checking import survey
+
+    result = survey.check(device)
+    options.show(result, survey.describe_check, as_json)
+    if not result["passed"]:
+        raise RunError(
+            "a check failed. On a GPU, training leaves out what fails. On a CPU, set train.kernels=reference."
+        )
+
+
+@click.command()
 def settings() -> None:
     """List every setting, with its default and its meaning."""
     from kgtrain.config_reference import settings_reference
@@ -82,4 +100,4 @@ def settings() -> None:
     print(settings_reference(), end="")
 
 
-COMMANDS = [train, evaluate, settings]
+COMMANDS = [train, evaluate, check, settings]

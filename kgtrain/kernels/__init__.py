@@ -5,6 +5,7 @@ from functools import cache
 import torch
 
 from kgtrain.console import log
+from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.messages import MessageKernels
 from kgtrain.kernels.reference import Kernels
 
@@ -18,16 +19,11 @@ def select_kernels(device: torch.device, *, reference: bool = False, bf16: bool 
             log.warning("numba cannot start (%s), so the slower reference kernels run.", error)
         else:
             return CpuKernels(device, bf16=bf16)
-    if not reference and device.type == "cuda":
+    if not reference and device.type not in ("cpu", "meta"):
         try:
-            from kgtrain.kernels.gpu import TritonKernels
-
-            kernels = TritonKernels(device, bf16=bf16)
-            kernels.probe()
+            return accelerator().kernels(device, bf16)
         except Exception as error:  # Triton may be missing, or lack a C compiler or Python's headers.
             log.warning("Triton cannot start (%s: %s), so the reference kernels run.", type(error).__name__, error)
-        else:
-            return kernels
     return Kernels(device, bf16=bf16)
 
 

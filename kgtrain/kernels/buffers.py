@@ -44,5 +44,7 @@ class Buffers:
             view = self._views[name] = memory[:size].view(shape)
         return view
 
-    def flow(self, name: str, *shape: int) -> Flow:
-        return Flow(self.get(name, *shape), self.get(f"{name} gradient", *shape))
+    def flow(
+        self, name: str, *shape: int, dtype: torch.dtype = torch.float32, grad_dtype: torch.dtype = torch.float32
+    ) -> Flow:
+        return Flow(self.get(name, *shape, dtype=dtype), self.get(f"{name} gradient", *shape, dtype=grad_dtype))

@@ -1,12 +1,17 @@
 """Moving tensors between the host and a worker's device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 # A transfer that has started. Calling it gives the tensors, ready for use on the receiving side.
 Arrival = Callable[[], list[Tensor]]
+
+
+class PinningError(Exception):
+    """The device cannot be given access to that host memory."""
 
 
 class Bus:
@@ -28,3 +33,13 @@ class Bus:
         """The caller may overwrite the tensors at once."""
         copies = [tensor.to("cpu", copy=True) for tensor in tensors]
         return lambda: copies
+
+    def download_into(self, targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> Arrival:
+        """Into memory that is `pinned`. Later work on the device may overwrite the tensors."""
+        copies = [target.copy_(tensor) for target, tensor in zip(targets, tensors, strict=True)]
+        return lambda: copies
+
+    @contextmanager
+    def pinned(self, tensor: Tensor) -> Iterator[Tensor]:
+        """The device's view of a contiguous host tensor that has its pages to itself. May raise `PinningError`."""
+        yield tensor

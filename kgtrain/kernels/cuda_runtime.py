@@ -1,14 +1,21 @@
 """All the code that only a real card can run: queries of the driver, pinned memory, streams and graph capture."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
-from kgtrain.kernels.bus import Arrival, Bus
+from kgtrain.kernels.bus import Arrival, Bus, PinningError
+from kgtrain.kernels.cards import Card, query_card
 
-_CAPTURE_WARM_UPS = 3
+if TYPE_CHECKING:
+    from kgtrain.kernels.reference import Kernels
+
+Result = TypeVar("Result")
+_REGISTER_MAPPED = 2  # cudaHostRegisterMapped
 
 
 class CudaBus(Bus):
@@ -27,7 +34,7 @@ class CudaBus(Bus):
 
     def upload(self, *tensors: Tensor) -> Arrival:
         with torch.cuda.stream(self._up):
-            copies = [tensor.pin_memory().to(self.device, non_blocking=True) for tensor in tensors]
+            copies = [tensor.contiguous().pin_memory().to(self.device, non_blocking=True) for tensor in tensors]
         copied = self._up.record_event()
 
         def arrive() -> list[Tensor]:
@@ -44,16 +51,59 @@ class CudaBus(Bus):
         copies = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
         self._down.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._down):
-            for source, copy in zip(sources, copies, strict=True):
-                copy.copy_(source, non_blocking=True)
+            for source in sources:
                 source.record_stream(self._down)
-        copied = self._down.record_event()
+            return self.download_into(copies, sources)
+
+    def download_into(self, targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> Arrival:
+        for target, tensor in zip(targets, tensors, strict=True):
+            target.copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream(self.device).record_event()
 
         def arrive() -> list[Tensor]:
             copied.synchronize()  # A non-blocking copy to the host returns before the data lands.
-            return copies
+            return list(targets)
 
         return arrive
+
+    @contextmanager
+    def pinned(self, tensor: Tensor) -> Iterator[Tensor]:
+        runtime = torch.cuda.cudart()
+        flush = torch.zeros(1, device=self.device)  # It also opens the context that the memory is pinned for.
+        if (status := runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _REGISTER_MAPPED)) != 0:
+            with suppress(RuntimeError):  # CUDA keeps the error, and torch would blame the next launch for it.
+                flush.zero_().add_(1)
+            raise PinningError(runtime.cudaGetErrorString(status))
+        try:
+            # With unified addressing, the card finds pinned memory at the host's own address.
+            interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False), "version": 2}
+            view = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+            yield view.view(tensor.dtype).view(tensor.shape)
+        finally:
+            torch.cuda.synchronize(self.device)
+            runtime.cudaHostUnregister(tensor.data_ptr())
+
+
+class Recorder:
+    """Records work as CUDA graphs. They share their temporaries' memory, so they must be replayed one at a time."""
+
+    def __init__(self) -> None:
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Work must really run once before it is recorded, and on the same stream: cuBLAS keeps memory for each."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def record(self, function: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        """Calls `function`, whose work on the device is noted and not done. Each replay fills the result's tensors."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            result = function()
+        return graph.replay, result
 
 
 class Cuda:
@@ -65,15 +115,22 @@ class Cuda:
     def device(self, number: int) -> torch.device:
         return torch.device("cuda", number)
 
-    def name(self, number: int) -> str:
-        return torch.cuda.get_device_name(number)
-
-    def free_memory(self, number: int) -> int:
-        torch.cuda.empty_cache()  # What an earlier run in this process left there is free too.
-        return torch.cuda.mem_get_info(number)[0]
+    def card(self, number: int) -> Card:
+        return query_card(number)
 
     def bus(self, device: torch.device) -> Bus:
         return CudaBus(device)
+
+    def kernels(self, device: torch.device, bf16: bool) -> "Kernels":
+        """The tuned ones. Raises if they cannot start."""
+        from kgtrain.kernels.gpu import TritonKernels
+
+        kernels = TritonKernels(device, bf16=bf16)
+        kernels.probe()
+        return kernels
+
+    def recorder(self) -> Recorder:
+        return Recorder()
 
     @contextmanager
     def using(self, device: torch.device) -> Iterator[None]:
@@ -85,27 +142,3 @@ class Cuda:
                 yield
         finally:
             matmul.fp32_precision = before
-
-    def capture(self, function: Callable[..., Tensor], *examples: Tensor) -> Callable[..., Tensor]:
-        """`function` as a CUDA graph. It really runs on the examples first. A replay also takes floats for scalars."""
-        inputs = [example.clone() for example in examples]
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(_CAPTURE_WARM_UPS):
-                function(*inputs)
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side):
-            output = function(*inputs)
-
-        def replay(*values: Tensor | float) -> Tensor:
-            for fixed, value in zip(inputs, values, strict=True):
-                if isinstance(value, Tensor):
-                    fixed.copy_(value)
-                else:
-                    fixed.fill_(value)
-            graph.replay()
-            return output
-
-        return replay

@@ -1,5 +1,7 @@
 """Comparators, losses and penalties as differentiable torch expressions: the definitions that kernels must match."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import relu, softplus
@@ -24,12 +26,17 @@ def compare(comparator: Comparator, queries: Tensor, candidates: Tensor) -> Tens
     return -_root(real.square() + imaginary.square()).sum(-1)
 
 
-def loss(kind: Loss, positive: Tensor, negative: Tensor, contrast: Contrast) -> Tensor:
-    """The weighted total for answer scores (C, S) and candidate scores (C, S, N)."""
-    candidate_ids = contrast.candidate_ids[:, None, :]
-    kept = (candidate_ids != contrast.answer_ids[:, :, None]) & (candidate_ids >= 0)
+def loss(kind: Loss, positive: Tensor | None, negative: Tensor, contrast: Contrast) -> Tensor:
+    """The weighted total for a comparator's outputs: (n,) for the answers, and (n, N) for the candidates.
+
+    `contrast` has one group, or one for each example. Without `positive`, an answer's id is its column.
+    """
+    if positive is None:
+        positive = negative.gather(1, contrast.answer_ids[:, None])[:, 0]
+    positive, negative = ((raw + kind.offset).clamp(-kind.bound, kind.bound) for raw in (positive, negative))
+    kept = (contrast.candidate_ids != contrast.answer_ids[:, None]) & (contrast.candidate_ids >= 0)
     if kind.is_softmax:
-        logits = torch.where(kept, negative - contrast.log_draws[:, None, :], MASKED)
+        logits = torch.where(kept, negative - contrast.log_draws, MASKED)
         each = torch.cat([positive[..., None], logits], dim=-1).logsumexp(-1) - positive
         return (each * contrast.weights).sum()
 
@@ -52,3 +59,11 @@ def penalty(rows: Tensor, weights: Tensor, power: float, is_complex: bool) -> Te
     else:
         powers = rows.abs() ** power
     return (powers.sum(-1) * weights).sum()
+
+
+def differentiate(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
+    """The function's value, and its backward pass: from the value's gradient to one gradient per input."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with torch.enable_grad():
+        value = function(*leaves)
+    return value.detach(), lambda grad=None: torch.autograd.grad(value, leaves, grad, materialize_grads=True)

@@ -21,12 +21,17 @@ def random_bits(key: Tensor | int, counter: Tensor) -> Tensor:
     return _folded(x, 31) & (2**63 - 1)
 
 
-def random_words(key: Tensor, count: int) -> Tensor:
-    """(count,) values of 32 bits. Cheaper than `random_bits`, for dropout, which needs one per table value."""
-    x = (torch.arange(count, device=key.device) + (key & WORD)) & WORD
+def dropout_threshold(rate: float) -> int:
+    """A value is dropped if its 32 random bits are below this."""
+    return int(rate * 2**32)
+
+
+def dropout_scales(key: Tensor, rate: float, positions: range) -> Tensor:
+    """(n,) 0 for a dropped value and 1 / (1 - rate) for a kept one. It needs a hash for each, so that is a cheap one."""
+    x = (torch.arange(positions.start, positions.stop, device=key.device) + (key & WORD)) & WORD
     x = (((x >> 16) ^ x) * WORD_MULTIPLIER + ((key >> 32) & WORD)) & WORD
     x = (((x >> 16) ^ x) * WORD_MULTIPLIER) & WORD
-    return (x >> 16) ^ x
+    return ((x >> 16) ^ x >= dropout_threshold(rate)) / (1 - rate)
 
 
 def permuted(position: Tensor, size: Tensor, key: Tensor) -> Tensor:
@@ -37,9 +42,10 @@ def permuted(position: Tensor, size: Tensor, key: Tensor) -> Tensor:
     """
     bits = torch.frexp(size.double()).exponent.long() - 1
     mask, shift = (torch.ones_like(bits) << bits) - 1, (bits + 2) // 2
-    for turn in range(4):
-        turn_key = random_bits(turn, key)
-        mixed = (position * (turn_key | 1) + (turn_key >> 31)) & mask
+    keys = random_bits(torch.arange(4, device=key.device).view(4, *[1] * key.dim()), key)
+    last = size - 1
+    for factor, addend in zip(keys | 1, keys >> 31, strict=True):
+        mixed = torch.addcmul(addend, position, factor) & mask
         mixed = ((mixed ^ (mixed >> shift)) * _FIRST) & mask
-        position = size - 1 - torch.where(position <= mask, mixed ^ (mixed >> shift), position)
+        position = last - torch.where(position <= mask, mixed ^ (mixed >> shift), position)
     return position

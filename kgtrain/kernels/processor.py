@@ -1,5 +1,7 @@
 """What the processor is good at. Choices follow its features and never a timing, so that a seed stays repeatable."""
 
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,12 +12,24 @@ import torch
 
 
 @cache
-def _description() -> frozenset[str]:
-    """The words that Linux lists for the first core: its vendor and feature flags among them."""
+def _first_core() -> str:
+    """As Linux describes it."""
     try:
-        return frozenset(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+        return Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
-        return frozenset()
+        return ""
+
+
+@cache
+def _description() -> frozenset[str]:
+    """The vendor and the feature flags are among these words."""
+    return frozenset(_first_core().split())
+
+
+def processor_name() -> str:
+    return (
+        found[1] if (found := re.search(r"^model name\s*: (.*)", _first_core(), re.MULTILINE)) else platform.machine()
+    )
 
 
 def is_amd() -> bool:
@@ -27,11 +41,13 @@ def vector_lanes() -> int:
     return 16 if "avx512f" in _description() else 8
 
 
-def has_bf16(device: torch.device) -> bool:
-    """Without hardware support, bf16 products are slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and not _description().isdisjoint({"avx512_bf16", "amx_bf16"})
+def has_bf16() -> bool:
+    return not _description().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def bf16_pays() -> bool:
+    """Only matrix units make up for the conversion. With vector instructions alone, a Zen 4 ran 0.92 times as fast."""
+    return "amx_bf16" in _description()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ Shapes are fixed and no value is read back, so a step never waits for a GPU. C i
 a chunk and N the candidates that they share. Results go into the caller's buffers, which are contiguous.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from torch import Tensor
 from kgtrain.kernels import formulas
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.devices import bus_for
-from kgtrain.kernels.hashing import random_words
+from kgtrain.kernels.formulas import differentiate
+from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.runs import runs_of
 from kgtrain.kernels.types import (
     ADAGRAD_EPSILON,
     TINY_SQUARE,
@@ -21,21 +23,12 @@ from kgtrain.kernels.types import (
     Flow,
     Loss,
     MergedGradients,
-    QueryForm,
+    Queries,
+    QueryRule,
 )
 
 # Bounds the queries x candidates x width temporary of a distance that no matrix product gives.
 _PIECE_FLOATS = 2**23
-
-
-def _differentiate(
-    function: Callable[..., Tensor], *inputs: Tensor
-) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]]]:
-    """The function's value, and its backward pass: from the value's gradient to one gradient per input."""
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    with torch.enable_grad():
-        value = function(*leaves)
-    return value.detach(), lambda grad=None: torch.autograd.grad(value, leaves, grad, materialize_grads=True)
 
 
 def _squared(grads: Tensor, width: int) -> Tensor:
@@ -47,19 +40,27 @@ class Kernels:
     """The reference implementation. Tuned subclasses replace single operations."""
 
     name = "reference"
-    fused_queries: frozenset[QueryForm] = frozenset()
+    lookup: type[Lookup] = Lookup
+    fuses_queries = False
+    # A step whose operands are larger than this many floats runs faster in pieces, each of which stays in a cache.
+    cached_floats: int | None = None
 
     def __init__(self, device: torch.device, *, bf16: bool = False) -> None:
         self.device = device
         self.bf16 = bf16
         self.buffers = Buffers(device)
         self.bus = bus_for(device)
+        # Losses and penalties add up here, so that no step waits for its own. Only the total has a meaning.
+        self.tally = torch.zeros(1, dtype=torch.float64, device=device)
+
+    def add_to_tally(self, value: Tensor | float) -> None:
+        self.tally[:1].add_(value)
 
     # Table rows
 
     def gather(self, table: Tensor, ids: Tensor, out: Tensor) -> None:
-        """Copy rows (n,) of a (rows, width) table into (n, width)."""
-        torch.index_select(table, 0, ids, out=out)
+        """Copy rows (n,) of a (rows, width) table into (n, width). Off the CPU, id -1 leaves its row undefined."""
+        torch.index_select(table, 0, ids.clamp(min=0), out=out)
 
     def merge(self, ids: Tensor, grads: Tensor, square_width: int) -> MergedGradients:
         """Sum the (n, width) gradients of repeated (n,) ids. May overwrite `grads`.
@@ -67,19 +68,12 @@ class Kernels:
         Their squares are summed too, unless `square_width` is 0. Off the CPU, the distinct ids come first and in
         ascending order, so that only those need cross the bus.
         """
-        ordered, order, segment = self._segments(ids)
-        grads = grads.index_select(0, order)
-        sums = torch.zeros_like(grads).index_add_(0, segment, grads)
+        runs = runs_of(ids, len(ids))
+        sums = torch.zeros_like(grads).index_add_(0, runs.of_use, grads)
         squares = grads.new_zeros(len(ids), square_width)
         if square_width:
-            squares.index_add_(0, segment, _squared(grads, square_width))
-        return MergedGradients(torch.full_like(ids, -1).scatter_(0, segment, ordered), sums, squares)
-
-    @staticmethod
-    def _segments(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The sorted ids, their former positions, and the number of the run of equal ids that each is in."""
-        ordered, order = ids.sort(stable=True)
-        return ordered, order, (ordered != torch.cat([ordered[:1], ordered[:-1]])).cumsum(0)
+            squares.index_add_(0, runs.of_use, _squared(grads, square_width))
+        return MergedGradients(runs.ids, sums, squares)
 
     def adagrad(self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor) -> None:
         """Update (rows, width) weights and their (rows, 1) or (rows, width) accumulators in place."""
@@ -95,33 +89,38 @@ class Kernels:
         accumulators.index_add_(0, ids, squares)
         weights.index_add_(0, ids, torch.where(live, -lr * gradients.sums / (totals.sqrt() + ADAGRAD_EPSILON), 0))
 
-    def dropout(self, values: Tensor, rate: float, key: Tensor, out: Tensor) -> None:
-        """Zero a share of the values and scale up the rest. The same key gives the same mask, for the backward pass."""
-        kept = random_words(key, values.numel()).view(values.shape) >= int(rate * 2**32)
-        torch.mul(values, kept / (1 - rate), out=out)
+    # Queries. The reference is the models' own torch code under autograd, so only subclasses set `fuses_queries`.
 
-    def penalise(self, flow: Flow, weights: Tensor, power: float, is_complex: bool) -> Tensor | float:
-        """The penalty of (n, width) rows with (n,) weights. Its gradient is added to the rows'."""
-        value, backward = _differentiate(lambda x: formulas.penalty(x, weights, power, is_complex), flow.value)
-        flow.grad.add_(backward()[0])
-        return value
+    def queries(
+        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+    ) -> None:
+        """Look up the rows of some of a batch's B examples, drop values out, and fill in what the examples ask.
 
-    # Queries. The models' own torch code is the reference, so only subclasses list `fused_queries`.
+        Example i has uses i and B + i of the entities, as its anchor and its answer, and use i of the relations.
+        (B,) `head_side` marks those that ask for a head.
+        """
+        raise NotImplementedError
 
-    def query(self, form: QueryForm, entities: Tensor, relations: Tensor, reverse: Tensor, out: Tensor) -> None:
-        """Combine (n, width) entity and relation rows; (n,) `reverse` marks the queries that ask for a head."""
-        raise NotImplementedError(form)
-
-    def query_backward(self, form: QueryForm, entities: Flow, relations: Flow, reverse: Tensor, grad: Tensor) -> None:
-        """Set the gradients of both inputs of `query`."""
-        raise NotImplementedError(form)
+    def queries_backward(
+        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+    ) -> None:
+        """Give those uses their gradients, as `Lookup.give` does. May overwrite the gradients in `out`."""
+        raise NotImplementedError
 
     # Comparators
+
+    def operand_type(self, comparator: Comparator) -> torch.dtype:
+        """In which `compare` is fastest to take its inputs, and `compare_backward` the scores' gradient."""
+        return torch.float32
+
+    def scores(self, comparator: Comparator, name: str, *shape: int) -> Flow:
+        """Buffers for the output of `compare` and for its gradient."""
+        return self.buffers.flow(name, *shape, grad_dtype=self.operand_type(comparator))
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         """A batch of matrix products, in the chosen precision. The inputs may be transposed views."""
         if self.bf16 and self.device.type == "cuda":
-            out.copy_(torch.bmm(left.bfloat16(), right.bfloat16(), out_dtype=torch.float32))
+            torch.bmm(left.bfloat16(), right.bfloat16(), out_dtype=torch.float32, out=out)
         elif self.bf16:
             out.copy_(torch.bmm(left.bfloat16(), right.bfloat16()))
         else:
@@ -129,10 +128,10 @@ class Kernels:
 
     def compare(self, comparator: Comparator, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         """Score (C, S, width) queries against (C, N, width) candidates into (C, S, N)."""
-        if comparator in (Comparator.DOT, Comparator.L2):
+        if comparator is Comparator.DOT:
             self.matmul(queries, candidates.mT, out)
-            if comparator is Comparator.L2:
-                self._products_to_distances(queries, candidates, out)
+        elif comparator is Comparator.L2:
+            self._l2(queries, candidates, out)
         else:
             self._distances(comparator, queries, candidates, out)
 
@@ -141,11 +140,7 @@ class Kernels:
         if comparator is Comparator.DOT:
             self._product_backward(queries, candidates, scores.grad)
         elif comparator is Comparator.L2:
-            # With w = gradient / distance, a query's gradient is the sum of w x (candidate - query).
-            query_totals, candidate_totals = self._divide_by_distances(scores)
-            self._product_backward(queries, candidates, scores.grad)
-            queries.grad.addcmul_(queries.value, query_totals[..., None], value=-1)
-            candidates.grad.addcmul_(candidates.value, candidate_totals[..., None], value=-1)
+            self._l2_backward(queries, candidates, scores)
         else:
             self._distances_backward(comparator, queries, candidates, scores.grad)
 
@@ -153,14 +148,17 @@ class Kernels:
         self.matmul(grad, candidates.value, queries.grad)
         self.matmul(grad.mT, queries.value, candidates.grad)
 
-    def _products_to_distances(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
+    def _l2(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
+        self.matmul(queries, candidates.mT, out)
         out.mul_(-2).add_(queries.square().sum(-1)[:, :, None]).add_(candidates.square().sum(-1)[:, None, :])
         out.clamp_(min=TINY_SQUARE).sqrt_().neg_()
 
-    def _divide_by_distances(self, scores: Flow) -> tuple[Tensor, Tensor]:
-        """Divide the gradient in place, and give its sums per query (C, S) and per candidate (C, N)."""
-        scores.grad.copy_(torch.where(scores.value.square() > 2 * TINY_SQUARE, scores.grad / -scores.value, 0))
-        return scores.grad.sum(2), scores.grad.sum(1)
+    def _l2_backward(self, queries: Flow, candidates: Flow, scores: Flow) -> None:
+        """With w = gradient / distance, a query's gradient is the sum of w x (candidate - query)."""
+        ratios = torch.where(scores.value.square() > 2 * TINY_SQUARE, scores.grad / -scores.value, 0)
+        self._product_backward(queries, candidates, ratios)
+        queries.grad.addcmul_(queries.value, ratios.sum(2)[..., None], value=-1)
+        candidates.grad.addcmul_(candidates.value, ratios.sum(1)[..., None], value=-1)
 
     @staticmethod
     def _pieces(queries: Tensor, candidates: Tensor) -> Iterator[slice]:
@@ -174,7 +172,7 @@ class Kernels:
     def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
         queries.grad.zero_()
         for piece in self._pieces(queries.value, candidates.value):
-            _, backward = _differentiate(
+            _, backward = differentiate(
                 lambda q, c: formulas.compare(comparator, q[:, :, None], c[:, None]),
                 queries.value,
                 candidates.value[:, piece],
@@ -188,21 +186,31 @@ class Kernels:
 
     def compare_pairs_backward(self, comparator: Comparator, queries: Flow, answers: Flow, scores: Flow) -> None:
         """Add to the queries' gradient, and set the answers'."""
-        _, backward = _differentiate(lambda q, a: formulas.compare(comparator, q, a), queries.value, answers.value)
+        _, backward = differentiate(lambda q, a: formulas.compare(comparator, q, a), queries.value, answers.value)
         query_grad, answer_grad = backward(scores.grad)
         queries.grad.add_(query_grad)
         answers.grad.copy_(answer_grad)
 
     # Losses and ranks
 
-    def loss(self, kind: Loss, positive: Flow, negative: Flow, contrast: Contrast) -> Tensor | float:
-        """The total loss of answer scores (C, S) and candidate scores (C, S, N). Sets the gradients of both."""
-        value, backward = _differentiate(
-            lambda p, n: formulas.loss(kind, p, n, contrast), positive.value, negative.value
+    def loss(self, kind: Loss, positive: Flow | None, negative: Flow, contrast: Contrast, first: int) -> None:
+        """Tally the loss of a batch's examples from `first` on, and set the gradients of the comparator's outputs.
+
+        Those are (C, S) for the answers and (C, S, N) for the candidates. For a softmax, `positive` may be None: an
+        answer's id is then its column among the candidates.
+        """
+        scores = negative.value.flatten(0, 1)
+        examples = torch.arange(first, first + len(scores), device=self.device)
+        groups = examples // (len(contrast.weights) // len(contrast.candidate_ids))
+        parts = zip(contrast, (examples, groups, groups, examples), strict=True)
+        own = Contrast(*(part.index_select(0, rows) if len(part) > 1 else part for part, rows in parts))
+        flows = [negative, positive] if positive else [negative]
+        value, backward = differentiate(
+            lambda n, p=None: formulas.loss(kind, p, n, own), *(flow.value.flatten(0, 1) for flow in flows)
         )
-        for scores, grad in zip((positive, negative), backward(), strict=True):
-            scores.grad.copy_(grad)
-        return value
+        for flow, grad in zip(flows, backward(), strict=True):
+            flow.grad.copy_(grad.view_as(flow.grad))
+        self.add_to_tally(value)
 
     def count_rivals(self, scores: Tensor, first: int, thresholds: Tensor) -> Tensor:
         """For (n, N) scores from column `first` on: (n, 3) counts above and at a row's threshold, and not finite."""

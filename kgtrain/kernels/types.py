@@ -1,5 +1,6 @@
 """The values that kernels and their callers exchange."""
 
+import math
 from enum import Enum
 from typing import NamedTuple
 
@@ -28,6 +29,16 @@ class QueryForm(Enum):
     PRODUCT = 1
     COMPLEX_PRODUCT = 2
     CROSSED_PRODUCT = 3
+    ROTATION = 4  # the complex product with unit numbers, whose phases are the relation row
+
+
+class QueryRule(NamedTuple):
+    """All that a fused kernel knows of a model."""
+
+    form: QueryForm
+    comparator: Comparator
+    reciprocal: bool
+    phase_scale: float
 
 
 class Flow(NamedTuple):
@@ -39,9 +50,13 @@ class Flow(NamedTuple):
     def view(self, *shape: int) -> "Flow":
         return Flow(self.value.view(shape), self.grad.view(shape))
 
-    def split(self, *sizes: int) -> list["Flow"]:
-        parts = zip(self.value.split_with_sizes(sizes), self.grad.split_with_sizes(sizes), strict=True)
-        return [Flow(*part) for part in parts]
+
+class Queries(NamedTuple):
+    """What C chunks of S examples ask."""
+
+    for_entities: Flow  # (C, S, width)
+    answer_scores: Flow  # (C, S) the comparator's output for each query and its answer
+    for_relations: Flow | None  # (C, S, relation width), with relation prediction
 
 
 class Loss(NamedTuple):
@@ -51,6 +66,9 @@ class Loss(NamedTuple):
     pairwise: bool = False
     margin: float = 1.0
     temperature: float = 0.0
+    # A score is the comparator's output plus the offset, clamped to within the bound.
+    offset: float = 0.0
+    bound: float = math.inf
 
     @property
     def is_softmax(self) -> bool:
@@ -59,12 +77,47 @@ class Loss(NamedTuple):
 
 
 class Contrast(NamedTuple):
-    """What a loss needs besides scores, for C chunks of S positives that share N candidates."""
+    """What a loss needs besides scores, for B examples in G equal groups that each have N candidates."""
 
-    answer_ids: Tensor  # (C, S); a candidate with the answer's id is masked
-    candidate_ids: Tensor  # (C, N); -1 masks a candidate for the whole chunk
-    log_draws: Tensor  # (C, N) log of how often each candidate is expected among the N
-    weights: Tensor  # (C, S) each positive's share of the total loss; 0 for padding
+    answer_ids: Tensor  # (B,); a candidate with the answer's id is masked
+    candidate_ids: Tensor  # (G, N); -1 masks a candidate for the whole group
+    log_draws: Tensor  # (G, N) log of how often each candidate is expected among the N
+    weights: Tensor  # (B,) each example's share of the total loss; 0 for padding
+
+
+class Rows(NamedTuple):
+    """Looked-up rows that are not copied yet: row i of n is `source[positions[i]]`."""
+
+    source: Tensor  # (rows, width): a table itself, or what was fetched from one
+    positions: Tensor  # (n,)
+
+
+class Runs(NamedTuple):
+    """The n uses of a table's rows, sorted so that each id's uses are one run. There is room for m runs."""
+
+    ids: Tensor  # (m,) distinct and ascending, and then -1
+    order: Tensor  # (n,) the uses, run after run
+    starts: Tensor  # (m + 1,) positions in `order`
+    of_use: Tensor  # (n,) the run that each use is in
+
+
+class Uses(NamedTuple):
+    """What one step does with one table. A row that the step looks up twice has two uses."""
+
+    ids: Tensor  # (n,)
+    lr: Tensor  # ()
+    dropout_key: Tensor  # ()
+    penalties: Tensor | None = None  # (n,) the weight of each use's penalty
+    runs: Runs | None = None  # off the CPU
+
+
+class RowRules(NamedTuple):
+    """How every step treats a table's rows."""
+
+    dropout: float = 0.0
+    power: float = 0.0  # of the penalty; 0 for none
+    is_complex: bool = False  # the penalty takes the moduli of complex numbers, and its power is 3
+    square_width: int = 0  # as in `MergedGradients.squares`
 
 
 class MergedGradients(NamedTuple):

@@ -11,6 +11,11 @@ from kgtrain.kernels.types import Comparator, QueryForm
 from kgtrain.models.encoders import ENCODERS
 
 MODELS: dict[str, type["Model"]] = {}
+# What a fused kernel has built in.
+_KNOWN_TO_KERNELS = {
+    *("query", "tail_query", "head_query", "relation_query", "relation_operand", "project"),
+    *("relation_width", "projection_width", "has_matrix_relations", "has_phase_relations"),
+}
 
 
 class Model:
@@ -33,7 +38,7 @@ class Model:
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
-        if "fused_query" not in own and own.keys() & {"tail_query", "head_query", "relation_query"}:
+        if "fused_query" not in own and own.keys() & _KNOWN_TO_KERNELS:
             cls.fused_query = None  # The parent's kernel no longer matches.
         if "name" in own:
             MODELS[cls.name.lower()] = cls

@@ -10,8 +10,6 @@ from kgtrain.models.base import Model, complex_product
 
 
 class _Translation(Model):
-    fused_query = QueryForm.SUM
-
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
         return head + relation
 
@@ -80,7 +78,7 @@ class RotatE(Model):
 
     name = "rotate"
     comparator = Comparator.MODULUS
-    fused_query = QueryForm.COMPLEX_PRODUCT
+    fused_query = QueryForm.ROTATION
     has_halves = is_complex = has_phase_relations = True
 
     @property

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.kernels.devices import CPU, using
+from kgtrain.kernels.devices import CPU
+from kgtrain.parallel.dealing import Dealer
 from kgtrain.parallel.jobs import UpdaterJob, WorkerJob
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.partition import CROSS, partition_relations
-from kgtrain.parallel.queue import RowFormat, make_ring
+from kgtrain.parallel.queue import Ring, RowFormat, make_ring
 from kgtrain.parallel.supervisor import Child, Supervisor
 from kgtrain.tables.store import TableData
 from kgtrain.training.examples import example_groups, training_set
@@ -27,17 +28,19 @@ from kgtrain.training.worker import Team, Totals
 class Crew:
     """A `Team` of child processes. The end of each `run` is a barrier with an empty queue."""
 
-    def __init__(self, supervisor: Supervisor, workers: list[Child]) -> None:
-        self.supervisor, self.workers, self.size = supervisor, workers, len(workers)
+    def __init__(self, supervisor: Supervisor, workers: list[Child], dealer: Dealer | None) -> None:
+        self.supervisor, self.workers, self.dealer, self.size = supervisor, workers, dealer, len(workers)
 
     def run(self, steps: range) -> list[Totals]:
+        if self.dealer:
+            self.dealer.deal(steps, self.size)
         return self.supervisor.ask(self.workers, steps)
 
     def check(self) -> None:
         self.supervisor.check()
 
 
-def _has_children(plan: Plan) -> bool:
+def has_children(plan: Plan) -> bool:
     return plan.config.parallel.workers + plan.config.parallel.updaters > 1
 
 
@@ -48,7 +51,7 @@ def allocate_tables(plan: Plan, memory: SharedMemory, folder: Path) -> dict[str,
     device = worker_device(config, 0) if config.parallel.table == "device" else CPU
     for name, (rows, width) in plan.table_shapes.items():
         per_coordinate = plan.is_per_coordinate(name)
-        if disk or _has_children(plan):
+        if disk or has_children(plan) or config.parallel.pin_table:
             shapes = (rows, width), (rows, width if per_coordinate else 1)
             tables[name] = TableData(*(memory.zeros(shape, disk=disk) for shape in shapes))
         else:
@@ -62,23 +65,29 @@ def start_team(
 ) -> Iterator[tuple[Team, dict[str, int]]]:
     """A team that is ready for its first step, and the process id of each child by name."""
     config = plan.config
-    if _has_children(plan):
+    if has_children(plan):
         # The parent swaps its triples for the shared ones, so that there is one copy in all.
         plan.graph = plan.graph.with_train(memory.share(torch.from_numpy(plan.graph.train)).numpy())
     job = WorkerJob(
         config, plan.model, training_set(plan.graph, config), plan.groups, tables, plan.total_steps, {**frozen}
     )
-    if not _has_children(plan):
-        with using(device := worker_device(config, 0)):
-            worker, _ = _worker_jobs(plan, job)[0].build(device)
+    if not has_children(plan):
+        with _worker_jobs(plan, job)[0].started(worker_device(config, 0)) as (worker, _):
             yield worker, {}
         return
-    if worker_device(config, 0) == CPU:
-        job.build(CPU)  # numba's cache takes no lock, so the kernels are compiled once, before any child needs them.
-    with Supervisor(memory, config.parallel.workers + config.parallel.updaters, config.parallel.stall_seconds) as boss:
-        workers = _start_children(boss, _worker_jobs(plan, job))
+    parallel, on_cpu = config.parallel, worker_device(config, 0) == CPU
+    if on_cpu:
+        with job.started(CPU):  # numba's cache takes no lock, so the kernels are compiled before any child needs them.
+            pass
+    # A GPU's host runs ahead of it and would claim every step. With partitions, a worker has only its own examples.
+    is_dealt = on_cpu and parallel.workers > 1 and not parallel.partition_relations
+    with Supervisor(memory, parallel.workers + parallel.updaters, parallel.stall_seconds) as boss, Dealer() as dealer:
+        workers = _start_children(
+            boss, _worker_jobs(plan, replace(job, shares=dealer.descriptor if is_dealt else None))
+        )
         boss.wait_until_ready()
-        yield Crew(boss, workers), {child.name: child.process.pid for child in boss.children}
+        crew = Crew(boss, workers, dealer if is_dealt else None)
+        yield crew, {child.name: child.process.pid for child in boss.children}
 
 
 def _worker_jobs(plan: Plan, job: WorkerJob) -> list[WorkerJob]:
@@ -103,29 +112,25 @@ def _start_children(supervisor: Supervisor, jobs: list[WorkerJob]) -> list[Child
         for name, (weights, accumulators) in first.tables.items()
     ]
     with ExitStack() as spare_ends:  # A pipe reports its peer's death only once the parent has let go of it.
+
+        def start(name: str, job: WorkerJob | UpdaterJob, rings: list[Ring], threads: int, *more: int) -> Child:
+            descriptors = [descriptor for ring in rings for pipes in ring.pipes for descriptor in pipes]
+            for descriptor in descriptors:
+                spare_ends.callback(os.close, descriptor)
+            return supervisor.start(name, job, [*descriptors, *more], threads)
+
         rings = [
-            [
-                make_ring(supervisor.memory, formats, parallel.updaters, parallel.queue_depth)
-                for _ in range(parallel.updaters)
-            ]
+            make_ring(supervisor.memory, formats, parallel.updaters, parallel.queue_depth)
             for _ in jobs
+            if parallel.updaters
         ]
-        for end in (end for of_worker in rings for ring in of_worker for end in ring):
-            spare_ends.callback(os.close, end.incoming)
-            spare_ends.callback(os.close, end.outgoing)
-
-        def start(name: str, job: WorkerJob | UpdaterJob, threads: int) -> Child:
-            pipes = [descriptor for end in job.rings for descriptor in (end.incoming, end.outgoing)]
-            return supervisor.start(name, job, pipes, threads)
-
         for number in range(parallel.updaters):
-            ends = [of_worker[number][1] for of_worker in rings]
-            start(f"updater {number}", UpdaterJob(first.config, first.tables, ends, supervisor.next_heartbeat()), 1)
-        return [
-            start(
-                f"worker {job.rank}",
-                replace(job, rings=[ring[0] for ring in rings[job.rank]], heartbeat=supervisor.next_heartbeat()),
-                parallel.threads,
-            )
-            for job in jobs
-        ]
+            ends = [of_updaters[number] for _, of_updaters in rings]
+            updater = UpdaterJob(first.config, first.tables, number, ends, supervisor.next_heartbeat())
+            start(f"updater {number}", updater, ends, 1)
+        workers = []
+        for job in jobs:
+            ring, shares = rings[job.rank][0] if rings else None, [] if job.shares is None else [job.shares]
+            ready = replace(job, ring=ring, heartbeat=supervisor.next_heartbeat())
+            workers.append(start(f"worker {job.rank}", ready, [ring] if ring else [], parallel.threads, *shares))
+        return workers

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kgtrain.data.graph import RELATION, Graph
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.types import MergedGradients
+from kgtrain.kernels.types import MergedGradients, Rows, Runs
 from kgtrain.tables.store import LocalStore, RowStore, TableData
 
 CROSS = -1
@@ -48,6 +48,8 @@ class PartitionedStore:
     written back, with its accumulator, at a flush.
     """
 
+    in_place = False
+
     def __init__(self, shared: RowStore, owners: Tensor, rank: int, kernels: Kernels) -> None:
         """(rows,) `owners` is on the host, as are the ids of lookups."""
         self.shared, self.kernels, self.data = shared, kernels, shared.data
@@ -60,13 +62,13 @@ class PartitionedStore:
     def prefetch(self, ids: Tensor) -> None:
         self.shared.prefetch(self._cross_among(ids))
 
-    def lookup(self, ids: Tensor, out: Tensor) -> None:
+    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         cross = self._cross_among(ids)
         device_ids, self._cross = self.kernels.bus.upload(ids, cross)()
-        fresh = self.kernels.buffers.get("cross-partition rows", len(cross), out.shape[1])
-        self.shared.lookup(cross, fresh)
+        fresh = self.kernels.buffers.get("cross-partition rows", len(cross), self.data.weights.shape[1])
+        self.kernels.gather(*self.shared.lookup(cross), fresh)
         self.local.data.weights.index_copy_(0, self._cross, fresh)
-        self.local.lookup(device_ids, out)
+        return self.local.lookup(device_ids)
 
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         # Found through a table, since a mask would make the host wait for the device. Id -1 lands in the spare entry.

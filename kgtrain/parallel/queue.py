@@ -1,4 +1,4 @@
-"""The gradient queue: one ring of preallocated slots from each worker to each updater.
+"""The gradient queue: each worker has a ring of preallocated slots, and every updater takes its own rows from each.
 
 Rows travel through shared memory, and notices about them through a pipe in each direction. A pipe orders the memory
 accesses on both sides, and it reports a dead peer, where a lock would stay held for ever.
@@ -6,10 +6,10 @@ accesses on both sides, and it reports a dead peer, where a lock would stay held
 
 import os
 import select
-import struct
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +17,12 @@ import torch
 from torch import Tensor
 
 from kgtrain.kernels import Kernels
+from kgtrain.kernels.bus import Arrival, Bus
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.tables.store import LocalStore, TableData
 
-MAX_SLOT_BYTES = 2**24
 POLL_MILLISECONDS = 200
-_NOTICE = struct.Struct("qqd")  # table, rows, lr; slots are used in turn, so none is named
 _ALIGNMENT = 64
 
 
@@ -32,150 +31,211 @@ class PeerLostError(Exception):
 
 
 class RowFormat(NamedTuple):
-    """One table's part of a message."""
+    """One table's part of a slot."""
 
     width: int
     squares: int
-    rows_per_step: int
+    rows: int
 
     @property
-    def row_bytes(self) -> int:
-        return 8 + 4 * (self.width + self.squares)
+    def sizes(self) -> list[int]:
+        """The bytes of each field of a `Parcel`."""
+        return [8 * self.rows, 4 * self.rows * self.width, 4 * self.rows * self.squares, 4, 8]
 
 
-class RingEnd(NamedTuple):
-    """What one process has of a ring."""
+class Parcel(NamedTuple):
+    """One table's gradients in a slot."""
 
-    slots: Tensor  # (slots, bytes) uint8
-    formats: Sequence[RowFormat]
-    incoming: int  # pipe descriptors
+    gradients: MergedGradients
+    lr: Tensor  # ()
+    count: np.ndarray  # (1,) how many of the entries are filled
+
+
+class Pipes(NamedTuple):
+    """One process's descriptors for one worker and one updater. Slots are used in turn, so a notice is any byte."""
+
+    incoming: int
     outgoing: int
 
-    def views(self) -> list[list[MergedGradients]]:
-        """For each slot, its memory laid out for each table."""
-        return [[_laid_out(slot, row) for row in self.formats] for slot in self.slots]
-
-    def write(self, data: bytes) -> None:
+    def notify(self) -> None:
         try:
-            os.write(self.outgoing, data)
+            os.write(self.outgoing, b"\0")
         except BrokenPipeError:
             raise PeerLostError from None
 
-    def read(self, size: int) -> bytes:
-        if data := os.read(self.incoming, size):
-            return data
+    def read(self, most: int) -> int:
+        """Gives the number of notices."""
+        if data := os.read(self.incoming, most):
+            return len(data)
         raise PeerLostError
 
 
-def _laid_out(slot: Tensor, row: RowFormat) -> MergedGradients:
-    capacity = (len(slot) - _ALIGNMENT) // row.row_bytes
-    floats = slot[: 4 * capacity * (row.width + row.squares)].view(torch.float32)
-    sums, squares = floats.split_with_sizes([capacity * row.width, capacity * row.squares])
-    ids = slot[-8 * capacity :].view(torch.int64)
-    return MergedGradients(ids, sums.view(capacity, row.width), squares.view(capacity, row.squares))
+class Ring(NamedTuple):
+    """What one process has of a worker's ring."""
+
+    memory: Tensor  # (slots, bytes) uint8
+    formats: Sequence[RowFormat]
+    pipes: Sequence[Pipes]  # a worker's to each updater, or an updater's to that worker
+
+    def slots(self) -> list[list[Parcel]]:
+        sizes = [_aligned(size) for row in self.formats for size in row.sizes]
+        fields = (iter(slot.split_with_sizes(sizes)) for slot in self.memory)
+        return [[_parcel(of_slot, row) for row in self.formats] for of_slot in fields]
 
 
-def make_ring(
-    memory: SharedMemory, formats: Sequence[RowFormat], updaters: int, depth: int, max_slot_bytes: int = MAX_SLOT_BYTES
-) -> tuple[RingEnd, RingEnd]:
-    """The worker's end and the updater's. A slot holds an updater's usual share of a step's rows of one table."""
-    usual = max(row.row_bytes * min(row.rows_per_step, 16 + row.rows_per_step * 5 // (4 * updaters)) for row in formats)
-    size = max(min(usual, max_slot_bytes), *(row.row_bytes for row in formats))
-    slots = memory.zeros((max(1, depth) * len(formats), size + -size % _ALIGNMENT + _ALIGNMENT), torch.uint8)
-    notices, receipts = os.pipe(), os.pipe()
-    return RingEnd(slots, formats, receipts[0], notices[1]), RingEnd(slots, formats, notices[0], receipts[1])
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
-class _Outbox:
-    def __init__(self, end: RingEnd) -> None:
-        self.end, self.views, self.sent = end, end.views(), 0
-        self.steps: deque[int] = deque()  # the step of each slot that is not yet applied, oldest first
-        self._receipts = select.poll()
-        self._receipts.register(end.incoming, select.POLLIN)
+def _parcel(fields: Iterator[Tensor], row: RowFormat) -> Parcel:
+    ids, sums, squares, lr, count = (next(fields)[:size] for size in row.sizes)
+    sums, squares = sums.view(torch.float32).view(row.rows, -1), squares.view(torch.float32).view(row.rows, row.squares)
+    gradients = MergedGradients(ids.view(torch.int64), sums, squares)
+    return Parcel(gradients, lr.view(torch.float32)[0], count.view(torch.int64).numpy())
 
-    def collect(self, milliseconds: int) -> None:
-        """Free the slots that the updater has finished with."""
-        if self.steps and self._receipts.poll(milliseconds):
-            for _ in self.end.read(len(self.steps)):
-                self.steps.popleft()
+
+def make_ring(memory: SharedMemory, formats: Sequence[RowFormat], updaters: int, depth: int) -> tuple[Ring, list[Ring]]:
+    """The worker's end and each updater's. The worker fills one slot while `depth` others wait."""
+    size = sum(_aligned(size) for row in formats for size in row.sizes)
+    slots = memory.zeros((max(1, depth) + 1, size), torch.uint8)
+    pairs = [(os.pipe(), os.pipe()) for _ in range(updaters)]
+    of_worker = [Pipes(receipts[0], notices[1]) for notices, receipts in pairs]
+    of_updaters = [Ring(slots, formats, [Pipes(notices[0], receipts[1])]) for notices, receipts in pairs]
+    return Ring(slots, formats, of_worker), of_updaters
 
 
 class GradientQueue:
-    """A worker's side of its rings. Updater u owns the rows whose id modulo the number of updaters is u."""
+    """A worker's side of its ring. A step is one slot, unless it has more rows than the format allows for."""
 
-    def __init__(self, ends: Sequence[RingEnd], depth: int, kernels: Kernels, on_wait: Callable[[], None]) -> None:
+    def __init__(self, ring: Ring, depth: int, on_wait: Callable[[], None]) -> None:
         """`on_wait` is called now and then while the worker is blocked."""
-        self.depth, self.kernels, self.on_wait = depth, kernels, on_wait
-        self._outboxes = [_Outbox(end) for end in ends]
-        self._tables, self._messages = len(ends[0].formats), 0
+        self.depth, self.on_wait = depth, on_wait
+        self._slots, self._pipes, self._sent = ring.slots(), {pipes.incoming: pipes for pipes in ring.pipes}, 0
+        self._applied = dict.fromkeys(self._pipes, 0)
+        self._receipts = select.poll()
+        for descriptor in self._pipes:
+            self._receipts.register(descriptor, select.POLLIN)
         self._counters: Counter[str] = Counter()
 
-    def send(self, table: int, gradients: MergedGradients, lr: float) -> None:
-        """One message for each table makes a step. Blocks while a ring is full."""
-        step, ids = self._messages // self._tables, gradients.ids.numpy()
-        owners = np.where(ids >= 0, ids % len(self._outboxes), -1)
-        for updater, outbox in enumerate(self._outboxes):
-            entries = torch.from_numpy(np.flatnonzero(owners == updater))
-            # Even an empty share takes a slot, so that a ring never holds more steps than its depth.
-            for part in entries.split(len(outbox.views[0][table].ids)):
-                self._wait(outbox, len(outbox.views) - 1)
-                slot, count = outbox.views[outbox.sent % len(outbox.views)][table], len(part)
-                torch.index_select(gradients.ids, 0, part, out=slot.ids[:count])
-                self.kernels.gather(gradients.sums, part, slot.sums[:count])
-                self.kernels.gather(gradients.squares, part, slot.squares[:count])
-                outbox.end.write(_NOTICE.pack(table, count, lr))
-                outbox.sent += 1
-                outbox.steps.append(step)
-        self._messages += 1
-        if self.depth == 0:
-            self.drain()
+    @property
+    def _open_slot(self) -> list[Parcel]:
+        return self._slots[self._sent % len(self._slots)]
+
+    @property
+    def _pending(self) -> int:
+        return self._sent - min(self._applied.values())
+
+    def put(self, table: int, gradients: MergedGradients, lr: float | Tensor) -> None:
+        """Each table in turn. After the last, the step is sent, which blocks while the ring is full."""
+        room = len(self._open_slot[table].gradients.ids)
+        for start in range(0, len(gradients.ids), room):
+            if start:
+                self._send()
+            parcel = self._open_slot[table]
+            parcel.count[0] = count = min(room, len(gradients.ids) - start)
+            parcel.lr.fill_(lr)
+            for target, source in zip(parcel.gradients, gradients, strict=True):
+                target[:count] = source[start : start + count]
+        if table == len(self._open_slot) - 1:
+            self._send()
 
     def drain(self) -> None:
-        for outbox in self._outboxes:
-            self._wait(outbox, 0)
-
-    def note_staleness(self) -> None:
-        """Count the worker's own earlier steps whose updates a lookup would miss now."""
-        step = self._messages // self._tables
-        for outbox in self._outboxes:
-            outbox.collect(0)
-        self._counters["staleness"] += step - min((box.steps[0] for box in self._outboxes if box.steps), default=step)
+        self._wait(0)
 
     def take_counters(self) -> dict[str, float]:
         counters, self._counters = self._counters, Counter()
         return {name: counters[name] for name in ("blocked_seconds", "staleness")}
 
-    def _wait(self, outbox: _Outbox, most_pending: int) -> None:
+    def _send(self) -> None:
+        self._wait(max(1, self.depth) - 1)
+        for pipes in self._pipes.values():
+            pipes.notify()
+        self._sent += 1
+        for parcel in self._open_slot:
+            parcel.count[0] = 0
+        if self.depth == 0:
+            self._wait(0)
+        self._collect(0)
+        self._counters["staleness"] += self._pending  # The next lookup misses the updates of these steps.
+
+    def _collect(self, milliseconds: int) -> None:
+        for descriptor, _ in self._receipts.poll(milliseconds):
+            self._applied[descriptor] += self._pipes[descriptor].read(len(self._slots))
+
+    def _wait(self, most_pending: int) -> None:
         started = time.perf_counter()
-        while len(outbox.steps) > most_pending:
-            outbox.collect(POLL_MILLISECONDS)
+        while self._pending > most_pending:
+            self._collect(POLL_MILLISECONDS)
             self.on_wait()
         self._counters.update({"blocked_seconds": time.perf_counter() - started})
+
+
+class DeviceQueue(GradientQueue):
+    """For gradients on a GPU, which copies them into a pinned ring by itself, while the host sends the step before."""
+
+    def __init__(self, ring: Ring, depth: int, on_wait: Callable[[], None], bus: Bus) -> None:
+        super().__init__(ring, depth, on_wait)
+        self._bus = bus
+        self._step: list[Tensor] = []
+        self._copying: Arrival | None = None
+        fields = [[part for parcel in slot for part in (*parcel.gradients, parcel.lr)] for slot in self._slots]
+        self._targets = [[part for part in of_slot if part.numel()] for of_slot in fields]
+
+    def put(self, table: int, gradients: MergedGradients, lr: float | Tensor) -> None:
+        """Only notes where the gradients are, so it can be part of a recorded step. The distinct ids come first."""
+        assert isinstance(lr, Tensor)
+        room = len(self._open_slot[table].gradients.ids)
+        self._step += [*(part[:room] for part in gradients if part.numel()), lr]
+
+    def sender(self) -> Callable[[], None]:
+        """The function to call each time that the step just put has been launched."""
+        step, self._step = self._step, []
+        return partial(self._copy, step)
+
+    def drain(self) -> None:
+        self._send_copied()
+        super().drain()
+
+    def _copy(self, step: list[Tensor]) -> None:
+        self._send_copied()
+        for parcel in self._open_slot:
+            parcel.count[0] = len(parcel.gradients.ids)
+        self._copying = self._bus.download_into(self._targets[self._sent % len(self._slots)], step)
+        if self.depth == 0:
+            self._send_copied()
+
+    def _send_copied(self) -> None:
+        if self._copying:
+            self._copying()
+            self._copying = None
+            self._send()
 
 
 class QueuedStore(LocalStore):
     """Rows are read straight from the shared table, and written only by their updaters."""
 
+    in_place = False
+
     def __init__(self, data: TableData, kernels: Kernels, queue: GradientQueue, table: int) -> None:
         super().__init__(data, kernels)
         self.queue, self.table = queue, table
 
-    def lookup(self, ids: Tensor, out: Tensor) -> None:
-        if self.table == 0:
-            self.queue.note_staleness()
-        super().lookup(ids, out)
-
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
-        self.queue.send(self.table, gradients, float(lr))
+        self.queue.put(self.table, gradients, lr)
 
     def flush(self) -> None:
         self.queue.drain()
 
 
-def receive(ends: Sequence[RingEnd], on_poll: Callable[[], None]) -> Iterator[tuple[int, MergedGradients, float]]:
-    """An updater's side: (table, gradients, lr) from each worker in turn. Asking for the next frees the last's slot."""
-    views, received = [end.views() for end in ends], [0] * len(ends)
-    workers = {end.incoming: worker for worker, end in enumerate(ends)}
+def receive(
+    rings: Sequence[Ring], updater: int, updaters: int, on_poll: Callable[[], None]
+) -> Iterator[tuple[int, MergedGradients, float]]:
+    """An updater's side: (table, gradients, lr) from each worker in turn. Asking for more frees the last slot.
+
+    It owns the rows whose id modulo `updaters` is its number. Any other entry has id -1.
+    """
+    slots, received = [ring.slots() for ring in rings], [0] * len(rings)
+    workers = {ring.pipes[0].incoming: worker for worker, ring in enumerate(rings)}
     notices = select.poll()
     for descriptor in workers:
         notices.register(descriptor, select.POLLIN)
@@ -183,8 +243,11 @@ def receive(ends: Sequence[RingEnd], on_poll: Callable[[], None]) -> Iterator[tu
         on_poll()
         for descriptor, _ in notices.poll(POLL_MILLISECONDS):
             worker = workers[descriptor]
-            table, count, lr = _NOTICE.unpack(ends[worker].read(_NOTICE.size))
-            slot = views[worker][received[worker] % len(views[worker])][table]
-            yield table, MergedGradients(*(part[:count] for part in slot)), lr
+            (pipes,) = rings[worker].pipes
+            pipes.read(1)
+            for table, (gradients, lr, (count,)) in enumerate(slots[worker][received[worker] % len(slots[worker])]):
+                ids = gradients.ids.numpy()[:count]
+                own = torch.from_numpy(np.where(ids % updaters == updater, ids, -1))
+                yield table, MergedGradients(own, gradients.sums[:count], gradients.squares[:count]), float(lr)
             received[worker] += 1
-            ends[worker].write(b"\0")
+            pipes.notify()

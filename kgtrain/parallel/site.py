@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
-from kgtrain.kernels import Kernels, select_kernels
-from kgtrain.kernels.devices import using
+from kgtrain.console import log
+from kgtrain.kernels import select_kernels
+from kgtrain.kernels.devices import CPU, accelerator, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
-from kgtrain.parallel.crew import allocate_tables, start_team
+from kgtrain.parallel.crew import allocate_tables, has_children, start_team
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.ranking.contest import Contest, Poll
 from kgtrain.ranking.scorer import Scorer
@@ -44,14 +45,22 @@ class Machine(ExitStack):
         super().__init__()
         self._plan, self._folder, self._device = plan, folder, worker_device(plan.config, 0)
         self._memory = self.enter_context(SharedMemory())
+        self._kernels = cache(partial(select_kernels, reference=plan.config.train.kernels == "reference"))
         self.tables = allocate_tables(plan, self._memory, folder)
 
-    def team(self, frozen: Mapping[str, Tensor]) -> AbstractContextManager[tuple[Team, dict[str, int]]]:
-        return start_team(self._plan, self.tables, self._memory, frozen)
+    @contextmanager
+    def team(self, frozen: Mapping[str, Tensor]) -> Iterator[tuple[Team, dict[str, int]]]:
+        device = self._device
+        if device != CPU and has_children(self._plan) and accelerator().card(device.index).is_exclusive:
+            log.info("GPU %d is in exclusive-process mode, so validation runs on the CPU.", device.index)
+            self._device = CPU
+        with start_team(self._plan, self.tables, self._memory, frozen) as started:
+            yield started
+        self._device = device
 
     def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
         with self._whole_pass():
-            return contest.count_rivals(Scorer(self._plan.model, self._model(), self._kernels), poll)
+            return contest.count_rivals(Scorer(self._plan.model, self._model(), self._kernels(self._device)), poll)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:
         with self._whole_pass():
@@ -67,10 +76,6 @@ class Machine(ExitStack):
         on_disk = self.tables.values() if self._plan.config.parallel.table == "disk" else ()
         with using(self._device), threads(usable_cores()), read_in_order(on_disk):
             yield
-
-    @cached_property
-    def _kernels(self) -> Kernels:
-        return select_kernels(self._device, reference=self._plan.config.train.kernels == "reference")
 
     def _model(self) -> dict[str, Tensor]:
         """The tables, where an encoder's vectors take the names of the rows that it reads."""

@@ -22,6 +22,12 @@ _POLL_SECONDS = 0.2
 _START_SECONDS = 600.0
 
 
+def child_environment(threads: int = 1) -> dict[str, str]:
+    """A child finds the modules that this process does."""
+    pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    return os.environ | pools | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+
+
 @dataclass(frozen=True)
 class Heartbeat:
     """A child calls this after each step, and while it waits for another process. Silence means it is stuck."""
@@ -71,14 +77,12 @@ class Supervisor:
         """Run `job.serve(control)` in a child, which also inherits the descriptors `pipes`."""
         payload, descriptors = self.memory.dumps(job)
         control, remote = Pipe()
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
-        environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         with remote:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kgtrain.parallel.child", str(remote.fileno()), name],
                 stdin=subprocess.PIPE,
                 pass_fds=[remote.fileno(), *descriptors, *pipes],
-                env=environment,
+                env=child_environment(threads),
                 process_group=0,  # Out of reach of a Ctrl-C that comes before the child can ignore it.
             )
         self.children.append(child := Child(name, process, control, self.next_heartbeat()))

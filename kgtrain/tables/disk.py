@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
-from kgtrain.kernels.types import MergedGradients
+from kgtrain.kernels.types import MergedGradients, Rows, Runs
 from kgtrain.tables.store import RowStore, TableData
 
 # Only ever a hint, so its result is ignored.
@@ -42,20 +42,20 @@ class DiskStore:
     """In front of a store whose rows are on a disk. It asks for all of a step's at once, so that the reads overlap."""
 
     def __init__(self, store: RowStore) -> None:
-        self._store, self.data = store, store.data
+        self._store, self.data, self.in_place = store, store.data, store.in_place
         self._blocks_read = 0
 
     def prefetch(self, ids: Tensor) -> None:
         self._store.prefetch(ids)
 
-    def lookup(self, ids: Tensor, out: Tensor) -> None:
+    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         # Asking costs a system call for each row, which is wasted while every page is cached.
         before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         if self._blocks_read > before:
             distinct = np.unique(ids.numpy())
             for array in self.data:
                 _request_rows(array, distinct)
-        self._store.lookup(ids, out)
+        return self._store.lookup(ids)
 
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         self._store.apply(gradients, lr)

@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 
 from kgtrain.kernels import select_kernels
+from kgtrain.kernels.types import MergedGradients
 from kgtrain.tables.row_gradients import RowGradients
-from kgtrain.tables.store import LocalStore, TableData
-from kgtrain.tables.traced import TracedTable
+from kgtrain.tables.store import TableData
+from kgtrain.tables.traced import without_frozen
 
 
 class _TracedLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _hook: Tensor, table: "EmbeddingTable", ids: Tensor) -> Tensor:
-        ctx.table, ctx.ids, ctx.trace, ctx.grad = table, ids.flatten(), table._table.trace, None
+        ctx.table, ctx.ids, ctx.trace, ctx.grad = table, ids.flatten(), table._trace, None
         return table._rows(ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         table = ctx.table
-        if ctx.trace is not table._table.trace:
+        if ctx.trace is not table._trace:
             raise RuntimeError("these rows were looked up before the table's last update. Look them up again.")
         grad = grad.reshape(len(ctx.ids), table.weight.shape[1])
         if table.scale_grad_by_freq:
@@ -76,8 +77,10 @@ class EmbeddingTable:
             data.weights[self.padding_idx] = 0
             frozen = torch.arange(num_embeddings, device=device) == self.padding_idx
         self.scale_grad_by_freq = scale_grad_by_freq
-        chosen = select_kernels(data.weights.device, reference=kernels == "reference")
-        self._table = TracedTable(LocalStore(data, chosen), chosen, separate=repeats == "separate", frozen=frozen)
+        self._data, self._frozen = data, frozen
+        self._kernels = select_kernels(data.weights.device, reference=kernels == "reference")
+        self._square_width = data.accumulators.shape[1] if repeats == "separate" else 0
+        self._trace: list[tuple[Tensor, Tensor]] = []  # ids and their gradients
         # Autograd calls a backward pass only if some input asks for a gradient.
         self._hook = torch.empty(0, requires_grad=True)
 
@@ -94,12 +97,12 @@ class EmbeddingTable:
     @property
     def weight(self) -> Tensor:
         """The (rows, width) values themselves, not a copy."""
-        return self._table.store.data.weights
+        return self._data.weights
 
     @property
     def accumulator(self) -> Tensor:
         """Adagrad's state: (rows, 1), or (rows, width) per coordinate."""
-        return self._table.store.data.accumulators
+        return self._data.accumulators
 
     def __call__(self, ids: Any, *, trace: bool = True) -> Tensor:
         """Integer ids of any shape give (..., width). With `trace=False` or under `no_grad`, nothing is noted."""
@@ -116,14 +119,14 @@ class EmbeddingTable:
 
     def _rows(self, ids: Tensor) -> Tensor:
         rows = self.weight.new_empty(*ids.shape, self.weight.shape[1])
-        self._table.store.lookup(ids.flatten(), rows.view(-1, self.weight.shape[1]))
+        self._kernels.gather(self.weight, ids.flatten(), rows.view(-1, self.weight.shape[1]))
         return rows
 
     def gradient(self) -> RowGradients:
         """The traced gradient so far, with repeats summed. The trace stays as it is."""
-        if not self._table.trace:
+        if not self._trace:
             return RowGradients(self.weight.new_empty(0, dtype=torch.int64), self.weight[:0], len(self.weight))
-        merged = self._table.merged(keep=True)
+        merged = self._merged(keep=True)
         ids, order = merged.ids.sort()
         return RowGradients(ids[ids >= 0], merged.sums[order[ids >= 0]], len(self.weight))
 
@@ -131,9 +134,18 @@ class EmbeddingTable:
         """Apply Adagrad to the traced rows, and clear the trace."""
         if not 0 <= lr < math.inf:
             raise ValueError(f"lr must be finite and not negative, not {lr}")
-        self._table.update(lr)
+        if self._trace:
+            self._kernels.adagrad(*self._data, self._merged(keep=False), lr)
         self.zero_grad()
 
     def zero_grad(self) -> None:
         """Clear the trace without applying it."""
-        self._table.trace = []
+        self._trace = []
+
+    def _merged(self, *, keep: bool) -> MergedGradients:
+        """The trace with repeats summed. Merging works in place, unless told to `keep` the trace intact."""
+        if len(self._trace) == 1 and not keep:
+            ids, grads = self._trace[0]
+        else:
+            ids, grads = (torch.cat(parts) for parts in zip(*self._trace, strict=True))
+        return without_frozen(self._kernels.merge(ids, grads, self._square_width), self._frozen)

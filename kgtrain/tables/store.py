@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import zeros
-from kgtrain.kernels.types import MergedGradients
+from kgtrain.kernels.types import MergedGradients, Rows, Runs
 
 BLOCK_FLOATS = 2**22
 
@@ -34,12 +34,13 @@ class RowStore(Protocol):
     """A step makes one lookup and one update. Ids are (n,) int64, on the device that `data` is on."""
 
     data: TableData
+    in_place: bool  # The worker's kernels may update `data` themselves, instead of calling `apply`.
 
     def prefetch(self, ids: Tensor) -> None:
         """A hint that the next lookup is of these ids. May do nothing."""
 
-    def lookup(self, ids: Tensor, out: Tensor) -> None:
-        """Copy the rows into (n, width), on the worker's device."""
+    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
+        """The rows on the worker's device, valid until the update. A worker on a GPU also has the ids' `runs`."""
 
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         """Take an Adagrad step. May return before it is done, but not before `gradients` is free for reuse."""
@@ -51,6 +52,8 @@ class RowStore(Protocol):
 class LocalStore:
     """Rows that the worker's device can address, updated in place. Other processes may share them, without locks."""
 
+    in_place = True
+
     def __init__(self, data: TableData, kernels: Kernels) -> None:
         self.data = data
         self.kernels = kernels
@@ -58,8 +61,8 @@ class LocalStore:
     def prefetch(self, ids: Tensor) -> None:
         pass
 
-    def lookup(self, ids: Tensor, out: Tensor) -> None:
-        self.kernels.gather(self.data.weights, ids, out)
+    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
+        return Rows(self.data.weights, ids)
 
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         self.kernels.adagrad(*self.data, gradients, lr)

@@ -1,51 +1,39 @@
-"""Traced lookups: a table notes the ids and a buffer for their gradients, and its update consumes that trace."""
+"""Traced lookups: a table notes a step's uses of its rows and their gradients, and its update consumes that trace."""
 
 import torch
 from torch import Tensor
 
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.types import Flow, MergedGradients
+from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.types import MergedGradients, RowRules, Uses
 from kgtrain.tables.store import RowStore
+
+
+def without_frozen(gradients: MergedGradients, frozen: Tensor | None) -> MergedGradients:
+    """(rows,) `frozen` marks the rows that never move."""
+    if frozen is None:
+        return gradients
+    return gradients._replace(ids=torch.where(frozen[gradients.ids], -1, gradients.ids))
 
 
 class TracedTable:
     """Sparse Adagrad over any `RowStore`. Nothing here costs more for a larger table."""
 
-    def __init__(self, store: RowStore, kernels: Kernels, *, separate: bool, frozen: Tensor | None = None) -> None:
-        """`separate` is the rule for repeats; (rows,) `frozen`, on the kernels' device, marks rows that never move."""
-        self.store = store
-        self.kernels = kernels
-        self.square_width = store.data.accumulators.shape[1] if separate else 0
-        self.frozen = frozen
-        self.width = store.data.weights.shape[1]
-        self.trace: list[tuple[Tensor, Tensor]] = []
+    def __init__(self, store: RowStore, kernels: Kernels, rules: RowRules, frozen: Tensor | None = None) -> None:
+        """`frozen` is on the kernels' device."""
+        self.store, self.kernels, self.rules, self.frozen = store, kernels, rules, frozen
         self._buffers = Buffers(kernels.device)
 
-    def lookup(self, ids: Tensor, device_ids: Tensor) -> Flow:
-        """The (n, width) rows, and a buffer that the caller must fill with their gradients.
+    def lookup(self, uses: Uses, stored: Uses) -> Lookup:
+        """`stored` is the same as `uses`, on the store's side of the bus. The last step's buffers are reused."""
+        table = self.store.data if self.store.in_place and self.frozen is None else None
+        rows = self.store.lookup(stored.ids, uses.runs)
+        return self.kernels.lookup(self.kernels, self._buffers, self.rules, rows, uses, table)
 
-        `ids` is on the store's side of the bus and `device_ids` is its copy on the worker's. Both buffers are reused
-        after the next update.
-        """
-        rows = self._buffers.flow(f"lookup {len(self.trace)}", len(ids), self.width)
-        self.store.lookup(ids, rows.value)
-        self.trace.append((device_ids, rows.grad))
-        return rows
-
-    def update(self, lr: float | Tensor) -> None:
-        """Apply the traced gradients and clear the trace."""
-        if self.trace:
-            self.store.apply(self.merged(keep=False), lr)
-            self.trace = []
-
-    def merged(self, *, keep: bool) -> MergedGradients:
-        """The trace with repeats summed. Merging works in place, unless told to `keep` the trace intact."""
-        if len(self.trace) == 1 and not keep:
-            ids, grads = self.trace[0]
+    def update(self, lookup: Lookup, stored: Uses) -> None:
+        """Once every use has been given its gradient."""
+        if lookup.table:
+            lookup.update()
         else:
-            ids, grads = (torch.cat(parts) for parts in zip(*self.trace, strict=True))
-        merged = self.kernels.merge(ids, grads, self.square_width)
-        if self.frozen is None:
-            return merged
-        return merged._replace(ids=torch.where(self.frozen[merged.ids], -1, merged.ids))
+            self.store.apply(without_frozen(lookup.merged(), self.frozen), stored.lr)

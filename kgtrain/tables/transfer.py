@@ -1,4 +1,4 @@
-"""A host table for a worker on a GPU. Only a step's distinct rows cross the bus, while the device computes."""
+"""A host table that is not pinned, for a worker on a GPU. The host copies a step's distinct rows over the bus."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.bus import Arrival
-from kgtrain.kernels.types import MergedGradients
+from kgtrain.kernels.types import MergedGradients, Rows, Runs
 from kgtrain.tables.store import RowStore
 
 
@@ -23,8 +23,10 @@ class TransferStore:
     A row is then one step staler than the inner store makes it.
     """
 
-    def __init__(self, inner: RowStore, kernels: Kernels, *, overlap: bool) -> None:
-        self.inner, self.kernels, self.overlap = inner, kernels, overlap
+    in_place = False
+
+    def __init__(self, inner: RowStore, kernels: Kernels, host_kernels: Kernels, *, overlap: bool) -> None:
+        self.inner, self.kernels, self.host_kernels, self.overlap = inner, kernels, host_kernels, overlap
         self.data = inner.data
         self._hint: Tensor | None = None
         self._ahead: _Fetch | None = None
@@ -34,11 +36,10 @@ class TransferStore:
     def prefetch(self, ids: Tensor) -> None:
         self._hint = ids if self.overlap else None
 
-    def lookup(self, ids: Tensor, out: Tensor) -> None:
+    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         fetch = self._ahead if self._ahead and torch.equal(self._ahead.ids, ids) else self._fetch(ids)
         self._ahead, self._distinct = None, fetch.distinct
-        rows, positions = fetch.arrival()
-        self.kernels.gather(rows, positions, out)
+        return Rows(*fetch.arrival())
 
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         """The distinct ids come first, and the host knows their number from the lookup without asking the device."""
@@ -58,7 +59,7 @@ class TransferStore:
     def _fetch(self, ids: Tensor) -> _Fetch:
         distinct, positions = ids.unique(return_inverse=True)
         rows = self.kernels.bus.staging(len(distinct), self.data.weights.shape[1])
-        self.inner.lookup(distinct, rows)
+        self.host_kernels.gather(*self.inner.lookup(distinct), rows)
         return _Fetch(ids, len(distinct), self.kernels.bus.upload(rows, positions))
 
     def _deliver(self) -> None:

@@ -4,17 +4,35 @@ from typing import NamedTuple
 
 from kgtrain.config import Config
 from kgtrain.data.graph import Graph
+from kgtrain.kernels.cards import Card
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
+from kgtrain.training.layout import Layout
 
-# A nominal core: multiply-adds a second in a matrix product, and what other work costs in multiply-adds.
-CORE_RATE = 45e9
+# What work costs, in the multiply-adds of a matrix product on a core.
 COMPARISON_COST = {Comparator.DOT: 1.0, Comparator.L2: 1.05, Comparator.L1: 3.0, Comparator.MODULUS: 5.0}
 _ROW_COST = 90  # to look up one float, build a query from it and update it
 _SCORE_COST = 40  # the loss of one score
 PROCESS_BYTES = 350 * 10**6  # Python with torch and numba loaded
 RANKING_BYTES = 400 * 10**6
 GPU_RANKING_BYTES = 2 * 10**9
+_GPU_BLOCK_BYTES = 400 * 10**6  # a block of batches, with the sampler's temporaries
+
+
+class Speeds(NamedTuple):
+    """Those multiply-adds a second, on a nominal device."""
+
+    training_products: float
+    other_products: float  # in fp32
+    rest: float
+
+    @classmethod
+    def of(cls, card: Card | None) -> "Speeds":
+        """A card with bf16 counts as about an A100, and an older one as a T4."""
+        return CORE if card is None else cls(80e12, 6e12, 3e12) if card.has_bf16 else cls(2e12, 2e12, 0.6e12)
+
+
+CORE = Speeds(45e9, 45e9, 45e9)
 
 
 def candidates_per_chunk(config: Config, graph: Graph) -> int:
@@ -28,26 +46,29 @@ def _encoded_rows(config: Config, graph: Graph, entities: int) -> int:
     return sum(min(len(graph.entities), entities * fan_out**layer) for layer in range(config.encoder.layers + 1))
 
 
-def example_seconds(config: Config, model: Model, graph: Graph) -> float:
-    """The time of one example on the nominal core."""
-    candidates, chunk = candidates_per_chunk(config, graph), config.negatives.chunk
-    cost = candidates * (3 * model.dim * COMPARISON_COST[model.comparator] + _SCORE_COST)
-    cost += (3 + candidates / chunk) * model.dim * _ROW_COST / 2
+def example_seconds(config: Config, model: Model, graph: Graph, speeds: Speeds = CORE) -> float:
+    """The time of one example."""
+    candidates, chunk, batch = candidates_per_chunk(config, graph), config.negatives.chunk, config.train.batch_size
+    is_shared = config.negatives.count == "all" and not model.projection_width
+    rows = candidates / (batch if is_shared else chunk)
+    products = candidates * 3 * model.dim * COMPARISON_COST[model.comparator]
+    rest = candidates * _SCORE_COST + (3 + rows) * model.dim * _ROW_COST / 2
     if model.one_relation_per_chunk:
-        matrix = max(model.relation_width, model.projection_width)
-        cost += matrix * (3 * (2 + candidates / chunk) + _ROW_COST / chunk)
+        rest += max(model.relation_width, model.projection_width) * (3 * (2 + rows) + _ROW_COST / chunk)
     if config.loss.relation_weight:
-        cost += 3 * 2 * len(graph.relations) * model.relation_width + model.dim * _ROW_COST
+        products += 3 * 2 * len(graph.relations) * model.relation_width
+        rest += model.dim * _ROW_COST
     if model.encoder:
-        batch = config.train.batch_size
-        rows = _encoded_rows(config, graph, 2 * batch + batch // chunk * candidates)
-        cost += rows / batch * model.dim * (2 * model.dim + 2 * _ROW_COST)
-    return cost / CORE_RATE
+        encoded = _encoded_rows(config, graph, 2 * batch + batch // chunk * candidates)
+        rest += encoded / batch * model.dim * (2 * model.dim + 2 * _ROW_COST)
+    is_dot = model.comparator is Comparator.DOT and config.train.precision != "fp32"
+    return products / (speeds.training_products if is_dot else speeds.other_products) + rest / speeds.rest
 
 
-def ranking_seconds(model: Model, graph: Graph) -> float:
-    """The time to rank one triple, on both sides, on the nominal core."""
-    return 2 * len(graph.entities) * (model.dim * COMPARISON_COST[model.comparator] + 20) / CORE_RATE
+def ranking_seconds(model: Model, graph: Graph, speeds: Speeds = CORE) -> float:
+    """The time to rank one triple, on both sides."""
+    each = model.dim * COMPARISON_COST[model.comparator] / speeds.other_products + 20 / speeds.rest
+    return 2 * len(graph.entities) * each
 
 
 class Sizes(NamedTuple):
@@ -73,16 +94,22 @@ def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
     graph_bytes = sum(triples.nbytes for triples in graph.splits.values()) + 8 * is_ordered * len(graph.train)
     graph_bytes += 24 * (config.negatives.by_relation and config.negatives.from_chunk > 0) * len(graph.train)
     graph_bytes += graph.entities.nbytes + 28 * len(graph.entities)
-    batch, candidates = config.train.batch_size, candidates_per_chunk(config, graph)
-    chunks = batch // config.negatives.chunk
-    floats = (6 * batch + chunks * candidates) * model.dim + batch * candidates
-    floats += chunks * (model.relation_width + model.projection_width)
-    if config.loss.relation_weight:
-        floats += (batch + 2 * len(graph.relations)) * model.relation_width + batch * 2 * len(graph.relations)
+    layout = Layout.of(config, model, len(graph.entities), 2 * len(graph.relations))
+    batch, piece = layout.batch, layout.piece_size(model, piece_floats(config))
+    floats = (4 * batch + layout.entity_uses) * model.dim + piece * layout.floats_per_example(model) // 2
+    floats += layout.chunks * (model.relation_width + model.projection_width)
+    if layout.relation_candidates:
+        floats += (batch + layout.relation_candidates) * model.relation_width
     encoded = 0
     if model.encoder:
-        floats += _encoded_rows(config, graph, 2 * batch + chunks * candidates) * model.dim
+        floats += _encoded_rows(config, graph, layout.entity_uses) * model.dim
         encoded = 4 * len(graph.entities) * model.dim * min(2, config.encoder.layers)
         graph_bytes += 2 * 16 * len(graph.train)
     # Each value has a gradient, and about as much again goes to temporaries.
-    return Sizes(weights, accumulators, graph_bytes, 4 * 4 * floats, encoded)
+    step = 4 * 4 * floats + _GPU_BLOCK_BYTES * (config.parallel.devices != "cpu")
+    return Sizes(weights, accumulators, graph_bytes, step, encoded)
+
+
+def piece_floats(config: Config) -> int:
+    """A step whose scores and candidates would be more than this is cut into pieces."""
+    return 2**24 if config.parallel.devices == "cpu" else 2**28

@@ -24,12 +24,6 @@ class Neighbourhood(NamedTuple):
     blocks: list[Block]  # first layer first
     positions: Tensor  # of each of the batch's entities among the last layer's outputs
 
-    def to(self, device: torch.device) -> "Neighbourhood":
-        blocks = [Block(*(part.to(device) for part in block)) for block in self.blocks]
-        return Neighbourhood(
-            {name: ids.to(device) for name, ids in self.ids.items()}, blocks, self.positions.to(device)
-        )
-
 
 def triple_keys(anchors: Tensor, relations: Tensor, others: Tensor, head_side: Tensor) -> Tensor:
     """One number for a triple, from whichever side it is seen."""

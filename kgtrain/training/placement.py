@@ -1,6 +1,8 @@
 """Choosing devices, processes and the tables' place from the machine, and refusing a run that cannot fit."""
 
+import shlex
 import shutil
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,16 +12,18 @@ from kgtrain.config import Config
 from kgtrain.console import byte_size, counted, log
 from kgtrain.data.graph import Graph
 from kgtrain.errors import InputError
-from kgtrain.kernels.devices import CPU, accelerator, check_gpus
+from kgtrain.kernels.devices import CPU, accelerator, check_gpus, usable_gpus
 from kgtrain.machine import launch, usable_cores, usable_memory
 from kgtrain.models import Model
 from kgtrain.training import costs
-from kgtrain.training.refusals import is_importable
+from kgtrain.training.refusals import can_capture, can_pin, is_built_in, is_importable
 
 # Starting a process takes seconds, so each worker should have at least this much to do.
 _SECONDS_PER_WORKER = 10
 # Workers miss each other's latest updates. That is harmless while they hold a small share of an epoch between them.
 _STEPS_PER_WORKER_AND_EPOCH = 16
+# One updater applies about a third of the gradients that a fast card makes. Each pair of the two kinds holds 4 files.
+_UPDATERS_PER_GPU, _MOST_PAIRS = 4, 128
 SMALLER_TABLES = "Lower model.dim, or use train.optimizer=row_adagrad"
 SMALLER_STEPS = "Lower train.batch_size or negatives.count, or raise negatives.chunk"
 
@@ -37,6 +41,12 @@ def check_devices(config: Config) -> None:
         check_gpus(config.parallel.devices, "parallel.devices")
 
 
+def gpus_of(config: Config) -> list[int]:
+    """Those that a run may use."""
+    devices = config.parallel.devices
+    return list(devices if isinstance(devices, tuple) else usable_gpus() if devices == "auto" else ())
+
+
 def worker_device(config: Config, rank: int) -> torch.device:
     """For resolved settings. Workers take the listed GPUs in turn."""
     devices = config.parallel.devices
@@ -45,8 +55,8 @@ def worker_device(config: Config, rank: int) -> torch.device:
 
 def place(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple[Config, str]:
     """The settings with the `parallel` section resolved, and the reason for the choice."""
-    on_gpu = config.parallel.devices != "cpu" and accelerator().count() > 0
-    sizes = costs.sizes(config, model, graph)
+    on_gpu = bool(gpus_of(config))
+    sizes = costs.sizes(config if on_gpu else config.updated({"parallel.devices": "cpu"}), model, graph)
     if config.parallel.ranks > 1:
         choices, reason = _on_ranks(config, sizes, on_gpu)
     else:
@@ -57,7 +67,44 @@ def place(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple
         log.warning("parallel.threads is lowered to %d, to fit %s.", choices["threads"], counted(cores, "core"))
     if processes > cores:
         log.warning("%d processes share %s, which slows them all.", processes, counted(cores, "core"))
-    return config.updated({f"parallel.{name}": value for name, value in choices.items()}), reason
+    placed = config.updated({f"parallel.{name}": value for name, value in choices.items()})
+    if on_gpu:
+        _check_cards(placed)
+    return _with_accelerations(placed, model, sizes), reason
+
+
+def _check_cards(config: Config) -> None:
+    devices = gpus_of(config)
+    users = max(config.parallel.workers, launch().local_ranks)
+    for position, number in enumerate(devices):
+        card = accelerator().card(number)
+        if config.train.precision == "bf16" and not card.has_bf16:
+            raise InputError(
+                f"train.precision=bf16 needs a newer card than GPU {number} ({card.name}). Set it to auto."
+            )
+        if card.is_exclusive and (position + len(devices) < users or devices.count(number) > 1):
+            raise InputError(
+                f"GPU {number} is in exclusive-process mode, so workers cannot share it. Give each a card of its own."
+            )
+
+
+def _with_accelerations(config: Config, model: Model, sizes: costs.Sizes) -> Config:
+    """Pinning and graphs, unless they are set. The reference stays plain torch."""
+    devices, given = gpus_of(config), config.parallel.model_fields_set
+    is_tuned = bool(devices) and config.train.kernels != "reference"
+    if "pin_table" not in given:
+        # A worker then draws its own batches, so its card needs the triples.
+        need = _workers_per_card(config) * (sizes.graph + sizes.step) + costs.GPU_RANKING_BYTES if is_tuned else 0
+        pins = is_tuned and can_pin(config, model) and need <= accelerator().card(devices[0]).free_bytes
+        config = config.updated({"parallel.pin_table": pins})
+    if "cuda_graph" not in given:
+        # A replay skips Python, and a user's own model may count on running.
+        config = config.updated({"parallel.cuda_graph": is_tuned and can_capture(config, model) and is_built_in(model)})
+    return config
+
+
+def _workers_per_card(config: Config) -> int:
+    return -(-config.parallel.workers // len(gpus_of(config)))
 
 
 def _on_ranks(config: Config, sizes: costs.Sizes, on_gpu: bool) -> tuple[dict[str, Any], str]:
@@ -67,12 +114,12 @@ def _on_ranks(config: Config, sizes: costs.Sizes, on_gpu: bool) -> tuple[dict[st
     reason = f"a shard of {byte_size(sizes.tables)} on each rank"
     if not on_gpu:
         return choices | {"devices": "cpu", "table": "disk" if parallel.table == "disk" else "host"}, reason
-    devices = list(parallel.devices if isinstance(parallel.devices, tuple) else range(accelerator().count()))
+    devices = gpus_of(config)
     shares_cards = launch().local_ranks > len(set(devices))  # Which NCCL refuses.
     if parallel.table == "device" and shares_cards:
         raise InputError("parallel.table=device needs a GPU for each rank. Start fewer ranks, or set it to host.")
     if parallel.table == "auto":
-        fits = _whole_run_on_gpu(sizes) <= accelerator().free_memory(devices[0])
+        fits = _whole_run_on_gpu(sizes) <= accelerator().card(devices[0]).free_bytes
         choices["table"] = "device" if fits and not shares_cards else "host"
     return choices | {"devices": devices[: launch().local_ranks]}, reason
 
@@ -93,18 +140,37 @@ def _on_cores(config: Config, model: Model, graph: Graph, total_steps: int) -> t
 def _on_gpus(config: Config, model: Model, sizes: costs.Sizes) -> tuple[dict[str, Any], str]:
     parallel, given = config.parallel, config.parallel.model_fields_set
     listed = isinstance(parallel.devices, tuple)
-    devices = list(parallel.devices if isinstance(parallel.devices, tuple) else range(accelerator().count()))
-    need, free = _whole_run_on_gpu(sizes), accelerator().free_memory(devices[0])
-    fit = f"{byte_size(need)} of the {byte_size(free)} free on GPU {devices[0]} ({accelerator().name(devices[0])})"
+    devices = gpus_of(config)
+    card = accelerator().card(devices[0])
+    need, free = _whole_run_on_gpu(sizes), card.free_bytes
+    fit = f"{byte_size(need)} of the {byte_size(free)} free on GPU {devices[0]} ({card.name})"
     alone = (parallel.workers == 1 if "workers" in given else len(devices) == 1 or not listed) and not parallel.updaters
     if alone and (parallel.table == "device" or (parallel.table == "auto" and need <= free)):
         return {"devices": devices[:1], "workers": 1, "updaters": 0, "table": "device"}, f"the whole run takes {fit}"
     workers = parallel.workers if "workers" in given else len(devices) if listed or is_importable(model) else 1
     can_queue = config.negatives.count != "all" and is_importable(model)
-    updaters = parallel.updaters if "updaters" in given else workers * can_queue
+    enough = min(_UPDATERS_PER_GPU * workers, _MOST_PAIRS // workers, usable_cores() - workers)
+    updaters = parallel.updaters if "updaters" in given else max(workers, enough) * can_queue
+    if len(set(devices[:workers])) > 1 and need <= free:
+        log.warning(
+            "several GPUs share a table in host memory, and this run would take only %s. "
+            "That one card alone is likely faster. %s",
+            *(fit, _on_one_card(config, devices[0])),
+        )
     table = "host" if parallel.table == "auto" else parallel.table
     reason = "as set" if parallel.table != "auto" else f"the run would take {fit}" if alone else "processes share it"
     return {"devices": devices[:workers], "workers": workers, "updaters": updaters, "table": table}, reason
+
+
+def _on_one_card(config: Config, number: int) -> str:
+    """How to ask for that, as a whole command where this is one."""
+    alone = {"workers": 1, "updaters": 0, "table": "device"}
+    words = {f"parallel.{name}": value for name, value in alone.items() if name in config.parallel.model_fields_set}
+    settings = [f"{key}={value}" for key, value in {"parallel.devices": number, **words}.items()]
+    if sys.argv[1:2] != ["train"]:
+        return f"Set {' '.join(settings)}."
+    kept = [word for word in sys.argv[1:] if word.partition("=")[0] not in ("parallel.devices", *words)]
+    return f"Run: {shlex.join(['kgtrain', *kept, *settings])}"
 
 
 def _whole_run_on_gpu(sizes: costs.Sizes) -> int:
@@ -124,7 +190,9 @@ def needs(config: Config, model: Model, graph: Graph) -> Needs:
     elif parallel.table == "device":
         gpu_memory = _whole_run_on_gpu(sizes)
     else:
-        gpu_memory = -(-parallel.workers // len(parallel.devices)) * sizes.step + costs.GPU_RANKING_BYTES
+        gpu_memory = (
+            _workers_per_card(config) * (sizes.step + sizes.graph * parallel.pin_table) + costs.GPU_RANKING_BYTES
+        )
     # Two checkpoints, the best model, and its successor while that is written.
     is_validated = bool(config.eval.every or config.eval.every_steps)
     tables = (2 + (parallel.table == "disk")) * sizes.tables + (sizes.weights + sizes.encoded) * (1 + is_validated)
@@ -138,10 +206,9 @@ def check_fit(config: Config, model: Model, graph: Graph, out: Path) -> None:
     # The graph and this process are in memory already.
     free = usable_memory() + sizes.graph + costs.PROCESS_BYTES
     limits = [("memory", need.memory, free, smaller + ", or set parallel.table=disk" * (smaller == SMALLER_TABLES))]
-    # Asking a card opens a context on it for good, so only the one that this process ranks on is asked.
-    for number in parallel.devices[:1] if isinstance(parallel.devices, tuple) else ():
+    for number in gpus_of(config):
         options = f"Set parallel.table=host. {smaller}" if parallel.table == "device" else SMALLER_STEPS
-        limits.append((f"memory on GPU {number}", need.gpu_memory, accelerator().free_memory(number), options))
+        limits.append((f"memory on GPU {number}", need.gpu_memory, accelerator().card(number).free_bytes, options))
     existing = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
     room = shutil.disk_usage(existing).free + sum(path.stat().st_size for path in out.glob("*/*/*.npy"))
     limits.append((f"disk space in {existing}", need.disk, room, f"Choose another --out. {SMALLER_TABLES}"))

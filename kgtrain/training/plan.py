@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from kgtrain.config import Config
 from kgtrain.console import log
 from kgtrain.data.graph import Graph
+from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model, build_model
 from kgtrain.models.encoders import PREFIX
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import Groups, example_groups, steps_per_epoch
-from kgtrain.training.placement import place
+from kgtrain.training.placement import gpus_of, place
 from kgtrain.training.refusals import Case, refuse_conflicts
 
 
@@ -40,7 +41,8 @@ class Plan:
 
 
 def make_plan(given: Config, graph: Graph) -> Plan:
-    config = _whole_chunks(with_defaults(given, graph))
+    gpus = gpus_of(given)
+    config = _whole_chunks(with_defaults(given, graph, accelerator().card(gpus[0]) if gpus else None))
     model = build_model(config)
     if model.one_relation_per_chunk:
         config = config.updated({"negatives.by_relation": True})

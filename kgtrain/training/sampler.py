@@ -9,36 +9,41 @@ from torch import Tensor
 from kgtrain.config import Config
 from kgtrain.data.graph import HEAD, RELATION, TAIL
 from kgtrain.kernels.hashing import permuted, random_bits
+from kgtrain.kernels.trees import unstacked
 from kgtrain.models import Model
 from kgtrain.models.encoders import Block
 from kgtrain.training.examples import Groups, TrainingSet, steps_per_epoch
+from kgtrain.training.layout import Layout
 from kgtrain.training.neighbours import Neighbourhood, triple_keys
 
-# Several steps are sampled at once, up to this many ids, so that torch's cost per call is shared among them.
-_IDS_PER_BLOCK = 2**16
+# Steps are sampled in blocks of up to this many ids, so that the cost of each call to torch is shared among them.
+_IDS_PER_BLOCK = 2**18
+_IDS_PER_GPU_BLOCK = 2**21
+_STEPS_PER_BLOCK = 256
 
 
 class Batch(NamedTuple):
-    """C chunks of S examples, each chunk with N candidates. Padding repeats real examples, with no weight."""
+    """C chunks of S examples, each chunk with N candidates. Padding repeats real examples, with no weight.
 
-    entity_ids: Tensor  # (C * S + C * S + C * N,) the anchors, the answers and the candidates
-    relation_ids: Tensor  # rows: (C * S,), or (C,) for matrices; then every row, with relation prediction
+    For a block of steps, each tensor has a leading axis of K. `Layout` says what stands where in the ids.
+    """
+
+    entity_ids: Tensor  # (uses,)
+    relation_ids: Tensor  # (uses,) table rows
     projection_ids: Tensor  # (C,) each chunk's first relation row
     head_side: Tensor  # (C, S) the anchor is the triple's tail
-    candidate_ids: Tensor  # (C, N) with -1 for a masked one
-    log_draws: Tensor  # (C, N)
+    candidate_ids: Tensor  # (C, N) with -1 for a masked one; (1, N) where all chunks have the same
+    log_draws: Tensor  # in the same shape
+    relation_candidate_ids: Tensor  # (1, R) with -1 for a masked one; R is 0 without relation prediction
     present: Tensor  # (C, S) 1, or 0 for padding
     weights: Tensor  # (C, S) each example's share of the loss
     dropout_key: Tensor  # ()
-    neighbourhood: Neighbourhood | None = None  # with an encoder
+    neighbourhood: Neighbourhood | None = None  # with an encoder, whose blocks are of one step
 
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self[:-1]
-
-    def as_padding(self) -> "Batch":
-        """The same lookups, but a step on it changes no row."""
-        return self._replace(present=self.present * 0, weights=self.weights * 0)
+    def padded(self, is_real: Tensor) -> "Batch":
+        """A block with the same lookups, whose steps change no row where (K,) `is_real` is false."""
+        is_real = is_real[:, None, None]
+        return self._replace(present=self.present * is_real, weights=self.weights * is_real)
 
     def ids(self, table: str) -> Tensor:
         """The rows to look up."""
@@ -64,20 +69,30 @@ class Sampler:
         self._pool_total = int(data.pools.starts[-1])
         keys = random_bits(random_bits(config.train.seed, torch.tensor(stream)), torch.arange(4)).tolist()
         self._chunk_key, self._example_key, self._negative_key, self._dropout_key = keys
-        predicted = data.relations * (2 if config.model.reciprocal else 1) if config.loss.relation_weight else 0
-        self._predicted_relations = self._range(predicted)
-        count = self.negatives.count
-        drawn = self._pool_total if count == "all" else count + self.negatives.from_chunk
-        self._entities_per_step = 2 * self.batch_size + self.chunks * drawn
+        self._relation_rows = data.relations * (2 if config.model.reciprocal else 1)
+        self.layout = layout = Layout.of(config, model, self._pool_total, self._relation_rows)
+        self._has_pools = len(data.pools.starts) > 2
+        ids = max(layout.entity_uses, self.chunks * layout.candidates * self._has_pools)
+        most = _IDS_PER_GPU_BLOCK if config.parallel.table == "device" or config.parallel.pin_table else _IDS_PER_BLOCK
+        # A power of two, since those are the blocks that have a CUDA graph.
+        self.steps_per_block = (
+            1 if model.encoder else min(_STEPS_PER_BLOCK, 2 ** (max(1, most // ids).bit_length() - 1))
+        )
+
+    def block(self, steps: Tensor) -> Batch:
+        """The batches of (K,) steps, which are at most `steps_per_block`."""
+        block = self._sample(steps)
+        if self.model.encoder is None:
+            return block
+        (batch,) = unstacked(block)
+        return block._replace(neighbourhood=self._neighbourhood(batch))
 
     def batches(self, steps: range) -> Iterator[Batch]:
-        size = max(1, 3 * _IDS_PER_BLOCK // self._entities_per_step)
-        for start in range(0, len(steps), size):
-            block = steps[start : start + size]
-            fields = self._sample(torch.arange(block.start, block.stop, block.step, device=self.device))
-            for parts in zip(*(field.contiguous().unbind() for field in fields.tensors), strict=True):
-                batch = Batch._make((*parts, None))
-                yield batch._replace(neighbourhood=self._neighbourhood(batch)) if self.model.encoder else batch
+        """One at a time, for a look at them."""
+        for part in torch.tensor(steps, device=self.device).split(self.steps_per_block):
+            block = self.block(part)
+            for batch in unstacked(block._replace(neighbourhood=None)):
+                yield batch._replace(neighbourhood=block.neighbourhood)
 
     def _neighbourhood(self, batch: Batch) -> Neighbourhood:
         """The batch's own triples carry no message, in either direction: they would give the answers away."""
@@ -105,7 +120,6 @@ class Sampler:
         return torch.arange(count, device=self.device)
 
     def _sample(self, steps: Tensor) -> Batch:
-        """A batch whose every field has a leading axis for the (K,) steps."""
         examples, present, group = self._examples(steps)
         positions, head_side = examples >> 1, (examples & 1).bool()
         triples = self.data.triples.index_select(0, positions.flatten()).view(*examples.shape, 3).long()
@@ -115,14 +129,16 @@ class Sampler:
         own = [answers] * self.negatives.in_batch + [anchors] * self.negatives.anchors
         candidates, unmasked, log_draws = self._candidates(steps, group[..., None], own)
         looked_up = rows[..., 0] if self.model.has_matrix_relations else rows.flatten(1)
+        predicted = self._range(self.layout.relation_candidates).expand(len(steps), -1)
         weights = present / self.batch_size
         return Batch(
             entity_ids=torch.cat([anchors.flatten(1), answers.flatten(1), candidates.flatten(1)], dim=1),
-            relation_ids=torch.cat([looked_up, self._predicted_relations.expand(len(steps), -1)], dim=1),
+            relation_ids=torch.cat([looked_up, predicted % self._relation_rows], dim=1),
             projection_ids=rows[..., 0],
             head_side=head_side,
             candidate_ids=unmasked,
             log_draws=log_draws,
+            relation_candidate_ids=torch.where(predicted < self._relation_rows, predicted, -1)[:, None],
             present=present,
             weights=weights if self.data.weights is None else weights * self.data.weights[positions],
             dropout_key=random_bits(self._dropout_key, steps),
@@ -145,14 +161,14 @@ class Sampler:
         return examples, present.float(), group
 
     def _candidates(self, steps: Tensor, group: Tensor, own: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """For (K, C, 1) groups: the (K, C, N) candidates, the same with -1 where masked, and log expected draws."""
+        """For (K, C, 1) groups: the candidates to look up, and `Batch.candidate_ids` and `Batch.log_draws`."""
         pools, pool, count = self.data.pools, self.groups.pools[group], self.negatives.count
         start, stop = pools.starts[pool], pools.starts[pool + 1]
         if count == "all":
-            positions = self._range(self._pool_total).expand(*pool.shape[:2], -1)
-            candidates = pools.entities(positions)
-            unmasked = torch.where((positions >= start) & (positions < stop), candidates, -1)
-            return candidates, unmasked, torch.zeros(candidates.shape, device=self.device)
+            positions = self._range(self.layout.candidates).expand(len(steps), 1, -1)
+            candidates = pools.entities(positions % self._pool_total)
+            is_own = (positions >= start) & (positions < stop) if self._has_pools else positions < self._pool_total
+            return candidates, torch.where(is_own, candidates, -1), torch.zeros(is_own.shape, device=self.device)
 
         counters = self._range(self.chunks * count).view(self.chunks, count)
         bits = random_bits(random_bits(self._negative_key, steps)[:, None, None], counters)

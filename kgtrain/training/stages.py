@@ -1,5 +1,6 @@
 """The stages of a step. Each computes its output now and leaves its backward pass on a tape."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.types import Flow, QueryForm
+from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.types import Contrast, Flow, Loss, Queries, QueryRule, RowRules, Rows, Uses
 from kgtrain.models import Model
 
 
@@ -19,6 +21,7 @@ class Stages:
         self.kernels = kernels
         self.buffers = Buffers(kernels.device)
         self._tape: list[Callable[[], None]] = []
+        self._lookup_buffers: dict[str, Buffers] = defaultdict(lambda: Buffers(kernels.device))
 
     def backward(self) -> None:
         while self._tape:
@@ -53,42 +56,71 @@ class Stages:
         self._tape.append(add)
         return second
 
-    def dropout(self, name: str, rows: Flow, key: Tensor) -> Flow:
-        rate = self.model.config.dropout
-        dropped = self.buffers.flow(name, *rows.value.shape)
-        self.kernels.dropout(rows.value, rate, key, dropped.value)
-        self._tape.append(lambda: self.kernels.dropout(dropped.grad, rate, key, rows.grad))
-        return dropped
+    def take(
+        self,
+        name: str,
+        lookup: Lookup,
+        part: range,
+        chunks: int,
+        *,
+        penalised: bool = True,
+        dtype: torch.dtype = torch.float32,
+    ) -> Flow:
+        """The (chunks, n / chunks, width) rows of n uses, after dropout. The backward pass adds their penalty."""
+        rows = lookup.take(name, part, chunks, dtype)
+        self._tape.append(lambda: lookup.give(part, rows.grad, penalised))
+        return rows
 
-    def project(self, projections: Flow, *entities: Flow) -> list[Flow]:
-        """Each (C, n, dim) flow in the space of its chunk's relation."""
-        uses = [projections, *(self.branch(f"projection {use}", projections) for use in range(1, len(entities)))]
-        pairs = enumerate(zip(entities, uses, strict=True))
-        return [self.autograd(f"projected {use}", self.model.project, *pair) for use, pair in pairs]
+    def take_all(self, lookup: Lookup) -> Flow:
+        """(n, width)"""
+        return self.take("all", lookup, range(len(lookup.uses.ids)), 1).view(-1, lookup.width)
 
-    def query(self, anchors: Flow, relations: Flow, head_side: Tensor) -> Flow:
-        """(C, S, width) queries."""
-        model, form = self.model, self.model.fused_query
-        if model.overrides("relation_operand"):
-            relations = self.autograd("operands", model.relation_operand, relations)
-        if form is None or form not in self.kernels.fused_queries:
-            return self.autograd("queries", lambda *rows: model.query(rows[0], rows[1], head_side), anchors, relations)
-        reverse = torch.zeros_like(head_side) if model.config.reciprocal else head_side
-        return self._fused_query("queries", form, anchors, relations, reverse)
+    def look_up(self, name: str, vectors: Flow, uses: Uses, rules: RowRules) -> Lookup:
+        """(n, width) vectors as a table whose rows are each used once, in order."""
+        rows = Rows(vectors.value, uses.ids)
+        lookup = self.kernels.lookup(self.kernels, self._lookup_buffers[name], rules, rows, uses)
 
-    def _fused_query(self, name: str, form: QueryForm, left: Flow, right: Flow, reverse: Tensor) -> Flow:
-        queries = self.buffers.flow(name, *left.value.shape)
-        left, right, flat = (flow.view(reverse.numel(), -1) for flow in (left, right, queries))
-        self.kernels.query(form, left.value, right.value, reverse.view(-1), flat.value)
-        self._tape.append(lambda: self.kernels.query_backward(form, left, right, reverse.view(-1), flat.grad))
-        return queries
+        def fill() -> None:
+            vectors.grad.copy_(lookup.merged().sums)
 
-    def relation_query(self, anchors: Flow, answers: Flow, head_side: Tensor) -> Flow:
-        """(C, S, relation width) queries that ask for each example's relation row."""
-        form = self.model.fused_query
-        if form is not None and form in self.kernels.fused_queries and self.model.config.reciprocal:
-            # In each fused form, a relation query is the head query with the head in the relation's place.
-            return self._fused_query("relation queries", form, answers, anchors, torch.ones_like(head_side))
+        self._tape.append(fill)
+        return lookup
+
+    def fused_queries(
+        self, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, chunks: int, predicts: bool
+    ) -> Queries:
+        """`take`, `queries`, `compare_answers` and, if it `predicts` relations, `relation_queries`, in one kernel."""
+        model, kernels, shape = self.model, self.kernels, (chunks, len(examples) // chunks)
+        assert model.fused_query is not None
+        rule = QueryRule(model.fused_query, model.comparator, model.config.reciprocal, model.config.phase_scale)
+        dtype = kernels.operand_type(model.comparator)
+        out = Queries(
+            self.buffers.flow("queries", *shape, model.dim, dtype=dtype),
+            self.buffers.flow("answer scores", *shape),
+            self.buffers.flow("relation queries", *shape, model.dim, dtype=dtype) if predicts else None,
+        )
+        kernels.queries(rule, entities, relations, head_side, examples, out)
+        self._tape.append(lambda: kernels.queries_backward(rule, entities, relations, head_side, examples, out))
+        return out
+
+    def project(self, name: str, entities: Flow, projections: Flow) -> Flow:
+        """(C or 1, n, dim) entities in the space of each of C chunks' relation."""
+
+        def project(rows: Tensor, matrices: Tensor) -> Tensor:
+            return self.model.project(rows.expand(len(matrices), -1, -1), matrices)
+
+        return self.autograd(name, project, entities, projections)
+
+    def queries(self, anchors: Flow, relations: Flow, head_side: Tensor) -> Flow:
+        """(C, S, width)"""
+
+        def build(entities: Tensor, rows: Tensor) -> Tensor:
+            return self.model.query(entities, self.model.relation_operand(rows), head_side)
+
+        return self.autograd("queries", build, anchors, relations)
+
+    def relation_queries(self, anchors: Flow, answers: Flow, head_side: Tensor) -> Flow:
+        """(C, S, relation width) queries that ask for each example's relation row. It comes before any other use."""
 
         def build(anchor: Tensor, answer: Tensor) -> Tensor:
             if not self.model.config.reciprocal:
@@ -96,18 +128,12 @@ class Stages:
                 anchor, answer = torch.where(swap, answer, anchor), torch.where(swap, anchor, answer)
             return self.model.relation_query(anchor, answer)
 
-        return self.autograd("relation queries", build, anchors, answers)
-
-    def compare(self, name: str, queries: Flow, candidates: Flow) -> Flow:
-        """(C, S, N) outputs of the comparator."""
-        comparator = self.model.comparator
-        scores = self.buffers.flow(name, *queries.value.shape[:2], candidates.value.shape[1])
-        self.kernels.compare(comparator, queries.value, candidates.value, scores.value)
-        self._tape.append(lambda: self.kernels.compare_backward(comparator, queries, candidates, scores))
-        return scores
+        return self.autograd(
+            "relation queries", build, self.branch("anchors", anchors), self.branch("answers", answers)
+        )
 
     def compare_answers(self, queries: Flow, answers: Flow) -> Flow:
-        """(C, S) outputs of the comparator. It adds to the queries' gradient, so it comes before `compare`."""
+        """(C, S) outputs of the comparator. Its backward pass adds to the queries' gradient, which `contrast` sets."""
         comparator = self.model.comparator
         scores = self.buffers.flow("answer scores", *queries.value.shape[:2])
         flat = scores.view(-1)
@@ -116,28 +142,25 @@ class Stages:
         self._tape.append(lambda: self.kernels.compare_pairs_backward(comparator, queries, answers, flat))
         return scores
 
-    def pick(self, scores: Flow, columns: Tensor) -> Flow:
-        """One of (C, S, N) scores for each of (C, S) columns. It adds to their gradient."""
-        columns = columns[..., None]
-        picked = Flow(scores.value.gather(2, columns)[..., 0], self.buffers.get("picked gradient", *columns.shape[:2]))
+    def contrast(
+        self,
+        name: str,
+        loss: Loss,
+        queries: Flow,
+        candidates: Flow,
+        contrast: Contrast,
+        first: int,
+        answer_scores: Flow | None = None,
+    ) -> None:
+        """The loss of (C, S, width) queries against (C or 1, N, width) candidates. Sets the inputs' gradients at once.
 
-        def add() -> None:
-            scores.grad.scatter_add_(2, columns, picked.grad[..., None])
-
-        self._tape.append(add)
-        return picked
-
-    def finish(self, name: str, raw: Flow) -> Flow:
-        """The model's offset and clamp. The raw values stay as they are, for the comparator's backward pass."""
-        bound = self.model.config.score_clamp
-        if not (self.model.offset or bound):
-            return raw
-        scores = self.buffers.get(f"finished {name}", *raw.value.shape).copy_(raw.value)
-        self.model.finish(scores)
-        if bound:
-
-            def mask() -> None:
-                raw.grad.mul_(scores.abs() < bound)
-
-            self._tape.append(mask)
-        return Flow(scores, raw.grad)
+        The queries are those of a batch's examples from `first` on. Without (C, S) `answer_scores`, each answer is
+        among the candidates.
+        """
+        kernels, comparator, (lists, count, width) = self.kernels, self.model.comparator, candidates.value.shape
+        if queries.value.shape[0] != lists:
+            queries, answer_scores = queries.view(lists, -1, width), answer_scores and answer_scores.view(lists, -1)
+        scores = kernels.scores(comparator, f"scores of {name}", lists, queries.value.shape[1], count)
+        kernels.compare(comparator, queries.value, candidates.value, scores.value)
+        kernels.loss(loss, answer_scores, scores, contrast, first)
+        kernels.compare_backward(comparator, queries, candidates, scores)

@@ -1,148 +1,138 @@
 """The one training step: look rows up, build queries, compare them and take the loss, update."""
 
+import math
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from kgtrain.config import Config
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.types import Contrast, Flow, Loss
+from kgtrain.kernels.hashing import dropout_scales
+from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.types import Flow, Loss, Queries, RowRules, Uses
 from kgtrain.models import Model
-from kgtrain.models.encoders import PREFIX
+from kgtrain.tables.store import RowStore
 from kgtrain.tables.traced import TracedTable
-from kgtrain.training.sampler import Batch
+from kgtrain.training.costs import piece_floats
+from kgtrain.training.inputs import Inputs
+from kgtrain.training.layout import Layout, Piece
+from kgtrain.training.neighbours import Neighbourhood
 from kgtrain.training.stages import Stages
 
-
-def _first_uses(batch: Batch) -> Tensor:
-    """(2, C, S) whether an anchor or an answer is the first of its entity, with padding left out."""
-    ids = torch.where(
-        batch.present > 0, batch.entity_ids[: 2 * batch.present.numel()].view(2, *batch.present.shape), -1
-    )
-    ordered, order = ids.flatten().sort(stable=True)
-    is_first = ordered != torch.cat([ordered[:1] - 1, ordered[:-1]])
-    return torch.empty_like(is_first).scatter_(0, order, is_first).view_as(ids)
+Lookups = Mapping[str, Lookup]
 
 
 class Step:
     """The same for every model, device and mode. Those differ in the model, the kernels and the tables' stores."""
 
-    def __init__(self, config: Config, model: Model, tables: Mapping[str, TracedTable], kernels: Kernels) -> None:
-        self.config, self.model, self.tables, self.kernels = config, model, tables, kernels
-        # The encoder has a tape of its own, because its backward pass must wait for the penalty's gradient.
-        self.stages, self.encoding = Stages(model, kernels), Stages(model, kernels)
-        self._lr_shares = {name: self._lr_share(name) for name in tables}
-        loss = config.loss
-        self.loss = Loss(loss.name, loss.pairwise, loss.margin, loss.adversarial_temperature)
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        layout: Layout,
+        stores: Mapping[str, RowStore],
+        kernels: Kernels,
+        frozen: Mapping[str, Tensor],
+    ) -> None:
+        self.config, self.model, self.layout, self.kernels = config, model, layout, kernels
+        penalty, loss, bound = config.penalty, config.loss, config.model.score_clamp or math.inf
+        self.loss = Loss(loss.name, loss.pairwise, loss.margin, loss.adversarial_temperature, model.offset, bound)
+        self.relation_loss = Loss("softmax", offset=model.offset, bound=bound)
+        power, is_complex = (3.0, model.is_complex) if penalty.name == "n3" else (penalty.p, False)
+        self._scored_rules = RowRules(config.model.dropout, power, is_complex)
+        self.tables = {name: self._traced(name, store, frozen.get(name)) for name, store in stores.items()}
+        # The backward pass of what all pieces share must wait for the last of them, so it has a tape of its own.
+        self.shared, self.stages = Stages(model, kernels), Stages(model, kernels)
+        self.is_fused = kernels.fuses_queries and model.fused_query is not None
+        floats = piece_floats(config)
+        if self.is_fused and kernels.cached_floats and not (layout.is_dense or layout.relation_candidates):
+            floats = kernels.cached_floats
+        self.pieces = layout.pieces(layout.piece_size(model, floats))
 
-    def __call__(self, batch: Batch, stored: Batch, lr: float | Tensor) -> Tensor | float:
-        """Train on `batch`, and give its loss with the penalty. `stored` is the same batch on the tables' side."""
-        rows = {name: table.lookup(stored.ids(name), batch.ids(name)) for name, table in self.tables.items()}
-        loss = self.differentiate(batch, self._encoded(batch, rows))
-        self.encoding.backward()
+    def _traced(self, name: str, store: RowStore, frozen: Tensor | None) -> TracedTable:
+        rules = self._scored_rules if name in ("entity", "relation") and not self.model.encoder else RowRules()
+        if self.config.train.repeats == "separate":
+            rules = rules._replace(square_width=store.data.accumulators.shape[1])
+        return TracedTable(store, self.kernels, rules, frozen if frozen is None else frozen.to(self.kernels.device))
+
+    def __call__(self, inputs: Inputs, stored: Mapping[str, Uses], around: Neighbourhood | None = None) -> None:
+        """Train on one batch, and tally its loss with the penalty. `stored` is `inputs.uses` on the tables' side."""
+        lookups = {name: table.lookup(inputs.uses[name], stored[name]) for name, table in self.tables.items()}
+        scored = lookups | self._encoded(inputs, lookups, around) if around else lookups
+        entities = relations = None
+        if part := self.layout.shared_entities:
+            entities = self._candidates(self.shared, scored["entity"], part, 1)
+        if part := self.layout.shared_relations:
+            dtype = self.kernels.operand_type(self.model.comparator)
+            relations = self.shared.take("candidates", scored["relation"], part, 1, penalised=False, dtype=dtype)
+        for piece in self.pieces:
+            self._differentiate(inputs, scored, piece, entities, relations)
+        self.shared.backward()
         for name, table in self.tables.items():
-            table.update(lr * self._lr_shares[name])
-        return loss
+            table.update(lookups[name], stored[name])
 
-    def _lr_share(self, table: str) -> float:
-        if table.startswith(PREFIX):
-            return self.config.encoder.lr / self.config.train.lr
-        is_matrix = table == "projection" or (table == "relation" and self.model.has_matrix_relations)
-        return self.config.train.matrix_lr_share if is_matrix else 1.0
+    def _differentiate(
+        self, inputs: Inputs, lookups: Lookups, piece: Piece, entities: Flow | None, relations: Flow | None
+    ) -> None:
+        """Give the piece's own uses their gradients, and add to those of the candidates that all pieces share."""
+        stages, first, chunks = self.stages, piece.examples.start, len(piece.chunks)
+        if first:
+            entities = entities and stages.branch("shared entities", entities)
+            relations = relations and stages.branch("shared relations", relations)
+        projections = None
+        if self.model.projection_width:
+            projections = stages.take("own", lookups["projection"], piece.chunks, chunks).view(chunks, -1)
+        candidate_projections = projections and stages.branch("candidate projections", projections)
+        queries = self._queries(inputs.head_side, lookups, piece, projections)
+        entities = entities or self._candidates(stages, lookups["entity"], piece.candidates, chunks)
+        if candidate_projections:
+            entities = stages.project("projected candidates", entities, candidate_projections)
+        stages.contrast(
+            "entities", self.loss, queries.for_entities, entities, inputs.entities, first, queries.answer_scores
+        )
+        if queries.for_relations and relations and inputs.relations:
+            stages.contrast("relations", self.relation_loss, queries.for_relations, relations, inputs.relations, first)
+        stages.backward()
 
-    def _encoded(self, batch: Batch, rows: dict[str, Flow]) -> dict[str, Flow]:
-        """With an encoder, its vectors stand where the rows of the batch's entities and relations would."""
-        encoder, around = self.model.encoder, batch.neighbourhood
-        if encoder is None or around is None:
-            return rows
-        names, kept = list(encoder.parameters()), None
+    def _candidates(self, stages: Stages, entities: Lookup, part: range, chunks: int) -> Flow:
+        penalised = self.config.penalty.negatives
+        if self.model.projection_width:
+            return stages.take("candidates", entities, part, chunks, penalised=penalised)
+        dtype = self.kernels.operand_type(self.model.comparator)
+        return stages.take("candidates", entities, part, chunks, penalised=penalised, dtype=dtype)
+
+    def _queries(self, head_side: Tensor, lookups: Lookups, piece: Piece, projections: Flow | None) -> Queries:
+        stages, chunks, predicts = self.stages, len(piece.chunks), self.layout.relation_candidates > 0
+        entities, relations = lookups["entity"], lookups["relation"]
+        if self.is_fused:
+            return stages.fused_queries(entities, relations, head_side, piece.examples, chunks, predicts)
+        # The reference for the fused stage, and the way of any model that has no kernel.
+        sides = head_side[piece.examples.start : piece.examples.stop].view(chunks, -1)
+        anchors = stages.take("anchors", entities, piece.examples, chunks)
+        answers = stages.take("answers", entities, piece.answers, chunks)
+        own = stages.take("own", relations, piece.relations, chunks)
+        for_relations = stages.relation_queries(anchors, answers, sides) if predicts else None
+        if projections:
+            answers = stages.project("projected answers", answers, stages.branch("answer projections", projections))
+            anchors = stages.project("projected anchors", anchors, projections)
+        queries = stages.queries(anchors, own, sides)
+        return Queries(queries, stages.compare_answers(queries, answers), for_relations)
+
+    def _encoded(self, inputs: Inputs, lookups: Lookups, around: Neighbourhood) -> dict[str, Lookup]:
+        """An encoder's vectors stand where the rows of the batch's entities and relations would."""
+        encoder, stages, kept = self.model.encoder, self.shared, None
+        assert encoder is not None
+        assert inputs.encoded is not None
         if rate := encoder.config.own_dropout:
-            kept = torch.ones(len(around.blocks[-1].own), 1, device=self.kernels.device)
-            self.kernels.dropout(kept, rate, batch.dropout_key >> 1, kept)
+            key = inputs.encoded["entity"].dropout_key >> 1
+            kept = dropout_scales(key, rate, range(len(around.blocks[-1].own)))[:, None]
+        names = list(encoder.parameters())
 
         def encode(entities: Tensor, relations: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
             weights = dict(zip(names, parameters, strict=True))
             vectors = encoder.entities(weights, around.blocks, entities, kept).index_select(0, around.positions)
-            return vectors, encoder.relations(weights, relations, batch.relation_ids)
+            return vectors, encoder.relations(weights, relations, inputs.uses["relation"].ids)
 
-        inputs = (rows[name] for name in ("entity", "relation", *names))
-        entities, relations = self.encoding.autograd_outputs("encoded", encode, *inputs)
-        return rows | {"entity": entities, "relation": relations}
-
-    def differentiate(self, batch: Batch, rows: Mapping[str, Flow]) -> Tensor | float:
-        """The loss with the penalty. Fills the gradient buffers of the looked-up rows."""
-        entities, relations = rows["entity"], rows["relation"]
-        if self.config.model.dropout:
-            entities = self.stages.dropout("dropped entities", entities, batch.dropout_key)
-            relations = self.stages.dropout("dropped relations", relations, ~batch.dropout_key)
-        anchors, answers, candidates = self._entity_parts(batch, entities)
-        relations, all_relations = self._relation_parts(batch, relations)
-
-        loss: Tensor | float = 0.0
-        if self.config.loss.relation_weight:
-            loss = self._relation_loss(batch, anchors, answers, all_relations)
-        if self.model.projection_width:
-            anchors, answers, candidates = self.stages.project(rows["projection"], anchors, answers, candidates)
-        loss = loss + self._entity_loss(
-            batch, self.stages.query(anchors, relations, batch.head_side), answers, candidates
-        )
-        self.stages.backward()
-        return loss + self._penalty(batch, rows["entity"], rows["relation"])
-
-    @staticmethod
-    def _entity_parts(batch: Batch, entities: Flow) -> list[Flow]:
-        """Anchors and answers, (C, S, dim), and candidates, (C, N, dim)."""
-        size, chunks = batch.present.numel(), len(batch.present)
-        parts = entities.split(size, size, batch.candidate_ids.numel())
-        return [part.view(chunks, -1, entities.value.shape[1]) for part in parts]
-
-    def _relation_parts(self, batch: Batch, relations: Flow) -> tuple[Flow, Flow]:
-        """The examples' own, (C, S or 1, width), and the (n, width) candidates of relation prediction."""
-        count = len(batch.present) if self.model.has_matrix_relations else batch.present.numel()
-        own, every = relations.split(count, len(relations.value) - count)
-        return own.view(len(batch.present), -1, relations.value.shape[1]), every
-
-    def _entity_loss(self, batch: Batch, queries: Flow, answers: Flow, candidates: Flow) -> Tensor | float:
-        stages, size = self.stages, batch.present.numel()
-        positive = stages.finish("answer scores", stages.compare_answers(queries, answers))
-        negative = stages.finish("scores", stages.compare("scores", queries, candidates))
-        answer_ids = batch.entity_ids[size : 2 * size].view_as(batch.present)
-        contrast = Contrast(answer_ids, batch.candidate_ids, batch.log_draws, batch.weights)
-        return self.kernels.loss(self.loss, positive, negative, contrast)
-
-    def _relation_loss(self, batch: Batch, anchors: Flow, answers: Flow, relations: Flow) -> Tensor | float:
-        """A softmax over all relation rows, with the whole batch as one chunk."""
-        stages, size, count = self.stages, batch.present.numel(), len(relations.value)
-        queries = stages.relation_query(
-            stages.branch("anchors", anchors), stages.branch("answers", answers), batch.head_side
-        )
-        raw = stages.compare("relation scores", queries.view(1, size, -1), relations.view(1, count, -1))
-        scores = stages.finish("relation scores", raw)
-        own_ids = batch.relation_ids[:-count].view(len(batch.present), -1).expand_as(batch.present).reshape(1, size)
-        contrast = Contrast(
-            own_ids,
-            batch.relation_ids[None, -count:],
-            torch.zeros(1, count, device=self.kernels.device),
-            batch.weights.view(1, size) * self.config.loss.relation_weight,
-        )
-        return self.kernels.loss(Loss("softmax"), stages.pick(scores, own_ids), scores, contrast)
-
-    def _penalty(self, batch: Batch, entities: Flow, relations: Flow) -> Tensor | float:
-        penalty, model = self.config.penalty, self.model
-        if penalty.name == "none" or not penalty.weight:
-            return 0.0
-        weights = batch.present * (penalty.weight / batch.present.numel())
-        anchors, answers, candidates = self._entity_parts(batch, entities)
-        ends = (weights * _first_uses(batch)).unbind() if penalty.distinct else (weights, weights)
-        terms = list(zip((anchors, answers), ends, strict=True))
-        if not model.has_phase_relations:
-            own, _ = self._relation_parts(batch, relations)
-            terms.append((own, weights.sum(1) if model.has_matrix_relations else weights))
-        if penalty.negatives:
-            terms.append((candidates, weights[:, :1] * (batch.candidate_ids >= 0)))
-        power, is_complex = (3.0, model.is_complex) if penalty.name == "n3" else (penalty.p, False)
-        return sum(
-            self.kernels.penalise(rows.view(shares.numel(), -1), shares.view(-1), power, is_complex)
-            for rows, shares in terms
-        )
+        rows = [stages.take_all(lookups[name]) for name in ("entity", "relation", *names)]
+        outputs = zip(inputs.encoded.items(), stages.autograd_outputs("encoded", encode, *rows), strict=True)
+        return {name: stages.look_up(name, vectors, uses, self._scored_rules) for (name, uses), vectors in outputs}

@@ -1,26 +1,33 @@
 """A worker runs its share of a range of steps. A `Team` is all the workers of a run, as the loop sees them."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from kgtrain.config import Config
 from kgtrain.kernels import Kernels
+from kgtrain.kernels.cuda_runtime import Recorder
 from kgtrain.kernels.devices import accelerator
+from kgtrain.kernels.trees import map_tensors, unstacked
+from kgtrain.kernels.types import Uses
 from kgtrain.models import Model
 from kgtrain.tables.store import RowStore
-from kgtrain.tables.traced import TracedTable
-from kgtrain.training.sampler import Batch, Sampler
+from kgtrain.training.inputs import Inputs, block_inputs
+from kgtrain.training.neighbours import Neighbourhood
+from kgtrain.training.replay import BlockReplay, StepReplay
+from kgtrain.training.sampler import Sampler
 from kgtrain.training.step import Step
 
+# With a graph for each step of a block, a longer block would only take longer to record.
+_MOST_STEP_GRAPHS = 64
 # The share of the rate, by the share of the run that is done.
-_SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1,
+_SCHEDULES: dict[str, Callable[[Tensor], Tensor]] = {
+    "constant": torch.ones_like,
     "linear": lambda done: 1 - done,
     # Adagrad divides by a root that grows like that of the steps, so the real step falls about linearly.
     "arch": lambda done: (1 - done) * (1 + 15 * done) ** 0.5,
@@ -64,8 +71,20 @@ class Team(Protocol):
         """Raise if a member has failed. For long work between runs."""
 
 
+class Drawn(NamedTuple):
+    """One step, ready to be taken."""
+
+    inputs: Inputs
+    stored: dict[str, Uses]  # `inputs.uses` on the tables' side of the bus
+    neighbourhood: Neighbourhood | None
+
+
+def nothing() -> None:
+    pass
+
+
 class Worker:
-    """Worker `rank` of `size` takes every step whose number modulo `size` is `rank`. Alone, it is its own `Team`."""
+    """Worker `rank` of `size`. Alone, it is its own `Team`."""
 
     def __init__(
         self,
@@ -80,67 +99,104 @@ class Worker:
         rank: int = 0,
         size: int = 1,
         own_examples: bool = False,
-        on_step: Callable[[], Any] = lambda: None,
+        on_progress: Callable[[], Any] = nothing,
+        sender: Callable[[], Callable[[], None]] | None = None,
     ) -> None:
-        """With `own_examples`, the sampler holds only this worker's examples, and so counts only its steps."""
-        self.config, self.sampler, self.stores = config, sampler, stores
+        """With `own_examples`, the sampler holds only this worker's examples, and so counts only its steps.
+
+        Where gradients wait on the device after a step, `sender` gives the function that sends those on.
+        """
+        self.config, self.model, self.sampler, self.stores = config, model, sampler, stores
         self.kernels, self.device = kernels, kernels.device
         self.total_steps, self.rank, self.size = total_steps, rank, size
-        self.own_examples, self.on_step = own_examples, on_step
-        masks = {name: mask.to(self.device) for name, mask in (frozen or {}).items()}
-        separate = config.train.repeats == "separate"
-        tables = {
-            name: TracedTable(store, kernels, separate=separate, frozen=masks.get(name))
-            for name, store in stores.items()
-        }
-        self.step = Step(config, model, tables, kernels)
-        self._replay: Callable[..., Tensor] | None = None
+        self.own_examples, self.on_progress, self.sender = own_examples, on_progress, sender
+        self.step = Step(config, model, sampler.layout, stores, kernels, frozen or {})
+        self._examples = torch.zeros((), dtype=torch.float64, device=sampler.device)
+        self._train_block: Callable[[range], None] = self._launch_block
+        self._block_steps = sampler.steps_per_block
 
-    def lr(self, step: int) -> float:
-        return self.config.train.lr * _SCHEDULES[self.config.train.schedule](min(1, step / self.total_steps))
+    def lr(self, steps: Tensor) -> Tensor:
+        done = (steps.double() / self.total_steps).clamp(max=1)
+        return self.config.train.lr * _SCHEDULES[self.config.train.schedule](done)
 
     def warm_up(self) -> None:
-        """Compile the kernels and fill the buffers."""
-        batch = next(self.sampler.batches(range(1))).as_padding()
-        self.step(self._on_device(batch), batch, 0.0)
-        self._flush()
-        if self.config.parallel.cuda_graph:
+        """Compile the kernels, fill the buffers and record the graphs. No row changes."""
+        recorder = accelerator().recorder() if self.config.parallel.cuda_graph else None
+        with recorder.warming_up() if recorder else nullcontext():
+            first = torch.zeros(1, dtype=torch.int64, device=self.sampler.device)
+            self.take(*self.draw(first, stop=first))()
+            self._flush()
+        if recorder:
+            self._record(recorder)
 
-            def step(lr: Tensor, *parts: Tensor) -> Tensor:
-                return torch.as_tensor(self.step(batch := Batch._make((*parts, None)), batch, lr))
+    def _record(self, recorder: Recorder) -> None:
+        self._block_steps = min(self._block_steps, 2 ** (self.total_steps.bit_length() - 1))
+        if self.sender:
+            self._block_steps = min(self._block_steps, _MOST_STEP_GRAPHS)
+            self._train_block = StepReplay(self, recorder, self._block_steps)
+        else:
+            self._train_block = BlockReplay(self, recorder, self._block_steps)
 
-            self._replay = accelerator().capture(step, torch.zeros((), device=self.device), *batch.tensors)
+    def share(self, steps: range) -> range:
+        """This worker's part of all the workers' steps, as its sampler numbers them."""
+        if self.own_examples:  # Its step n is the run's step n * size + rank.
+            return range(*(-((self.rank - end) // self.size) for end in (steps.start, steps.stop)))
+        return steps[len(steps) * self.rank // self.size : len(steps) * (self.rank + 1) // self.size]
 
     def run(self, steps: range) -> list[Totals]:
-        started = time.perf_counter()
-        mine = steps[(self.rank - steps.start) % self.size :: self.size]
-        sampled = range(mine.start // self.size, mine.start // self.size + len(mine)) if self.own_examples else mine
-        loss = torch.zeros((), dtype=torch.float64, device=self.device)
-        examples = torch.zeros_like(loss)
-        for step, (stored, following) in zip(mine, pairwise(chain(self.sampler.batches(sampled), [None])), strict=True):
-            assert stored is not None
-            if following is not None:
-                for name, store in self.stores.items():
-                    store.prefetch(following.ids(name))
-            batch = self._on_device(stored)
-            lr = self.lr(step)
-            loss += self._replay(lr, *batch.tensors) if self._replay else self.step(batch, stored, lr)
-            examples += batch.present.sum()
-            self.on_step()
+        return [self.train([self.share(steps)])]
+
+    def train(self, shares: Iterable[range]) -> Totals:
+        started, count = time.perf_counter(), 0
+        self.kernels.tally.zero_()
+        self._examples.zero_()
+        for steps in shares:
+            count += len(steps)
+            for start in range(0, len(steps), self._block_steps):
+                self._train_block(steps[start : start + self._block_steps])
+                self.on_progress()
         self._flush()
-        # The only wait for the device. A value that was not finite in any step has made the total so too.
-        total_loss, total_examples = torch.stack([loss, examples]).tolist()
-        seconds = time.perf_counter() - started
-        return [Totals(len(mine), round(total_examples), total_loss * self.config.train.batch_size, seconds)]
+        # The only wait for a table on the device. A value that was not finite in any step has made the total so too.
+        loss = self.kernels.tally.sum().item() * self.config.train.batch_size
+        return Totals(count, round(self._examples.item()), loss, time.perf_counter() - started)
 
     def check(self) -> None:
         pass
 
-    def _on_device(self, batch: Batch) -> Batch:
-        if batch.present.device == self.device:
-            return batch
-        around = batch.neighbourhood and batch.neighbourhood.to(self.device)
-        return Batch._make((*self.kernels.bus.upload(*batch.tensors)(), around))
+    def draw(self, steps: Tensor, stop: Tensor | None = None) -> list[Drawn]:
+        """The (K,) steps of one block. Those from number `stop` on are padding."""
+        block = self.sampler.block(steps)
+        if stop is not None:
+            block = block.padded(steps < stop)
+        self._examples += block.present.sum(dtype=torch.float64)
+        lr = self.lr(steps * self.size + self.rank if self.own_examples else steps)
+        inputs = stored = block_inputs(block, lr, list(self.stores), self.sampler.layout, self.config, self.model)
+        around, crosses_bus = block.neighbourhood, self.sampler.device != self.device
+        if crosses_bus:
+            inputs, around = (map_tensors(self._uploaded, part) for part in (inputs, around))
+        if self.config.parallel.devices != "cpu":
+            # A rank's shard is only its part of a table.
+            ranks = self.config.parallel.ranks
+            inputs = inputs.with_runs({name: len(store.data.weights) * ranks for name, store in self.stores.items()})
+        each = list(unstacked(inputs))
+        of_stores = unstacked(stored.uses) if crosses_bus else (step.uses for step in each)
+        return [Drawn(*pair, around) for pair in zip(each, of_stores, strict=True)]
+
+    def take(self, drawn: Drawn) -> Callable[[], None]:
+        """Train on one step. Gives what the host must then do."""
+        self.step(*drawn)
+        return self.sender() if self.sender else nothing
+
+    def _launch_block(self, steps: range) -> None:
+        block = self.draw(torch.arange(steps.start, steps.stop, device=self.sampler.device))
+        for drawn, following in zip(block, [*block[1:], None], strict=True):
+            for name, uses in following.stored.items() if following else ():
+                self.stores[name].prefetch(uses.ids)
+            self.take(drawn)()
+            self.on_progress()
+
+    def _uploaded(self, tensor: Tensor) -> Tensor:
+        return self.kernels.bus.upload(tensor)()[0]
 
     def _flush(self) -> None:
         for store in self.stores.values():

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32, ndarray
 
-from kgtrain.jit import helper, kernel
+from kgtrain.jit import helper, kernel, use_widest_vectors
 from kgtrain.kernels.types import TINY_SQUARE, Comparator
 
 _DOT, _L1, _L2 = Comparator.DOT.value, Comparator.L1.value, Comparator.L2.value
@@ -30,6 +30,14 @@ def _l1(query: ndarray, candidate: ndarray) -> float32:
     for k in range(len(query)):
         total += abs(query[k] - candidate[k])
     return total
+
+
+@helper
+def _l2(query: ndarray, candidate: ndarray) -> float32:
+    square = float32(0)
+    for k in range(len(query)):
+        square += (query[k] - candidate[k]) * (query[k] - candidate[k])
+    return _root(square)
 
 
 @helper
@@ -70,6 +78,7 @@ def _add_modulus_grads(
 @kernel
 def products_to_distances(queries: ndarray, candidates: ndarray, squares: ndarray, scores: ndarray) -> None:
     """Turn dot products into negated L2 distances in place. `squares` is (N,) scratch."""
+    use_widest_vectors()
     for chunk in range(len(scores)):
         for j in range(len(squares)):
             squares[j] = _dot(candidates[chunk, j], candidates[chunk, j])
@@ -81,6 +90,8 @@ def products_to_distances(queries: ndarray, candidates: ndarray, squares: ndarra
 
 @kernel
 def divide_by_distances(scores: ndarray, grads: ndarray, query_totals: ndarray, candidate_totals: ndarray) -> None:
+    """Divide the gradients in place, and give their sums for each query, (C, S), and for each candidate, (C, N)."""
+    use_widest_vectors()
     for chunk in range(len(scores)):
         totals = candidate_totals[chunk]
         totals[:] = 0
@@ -96,50 +107,61 @@ def divide_by_distances(scores: ndarray, grads: ndarray, query_totals: ndarray, 
 
 
 @kernel
+def subtract_multiples(values: ndarray, grads: ndarray, factors: ndarray) -> None:
+    """From each of (C, n, width) gradients, its value times one of (C, n) factors."""
+    use_widest_vectors()
+    for chunk in range(len(values)):
+        for i in range(values.shape[1]):
+            value, grad, factor = values[chunk, i], grads[chunk, i], factors[chunk, i]
+            for k in range(len(grad)):
+                grad[k] -= factor * value[k]
+
+
+@helper
+def pair(comparator: int, query: ndarray, answer: ndarray) -> float32:
+    if comparator == _DOT:
+        return _dot(query, answer)
+    if comparator == _L2:
+        return -_l2(query, answer)
+    return -(_l1(query, answer) if comparator == _L1 else _modulus(query, answer))
+
+
+@helper
+def pair_backward(
+    comparator: int, query: ndarray, answer: ndarray, grad: float32, d_query: ndarray, d_answer: ndarray
+) -> None:
+    """Adds to the query's gradient and sets the answer's."""
+    if comparator == _DOT:
+        for k in range(len(query)):
+            d_query[k] += grad * answer[k]
+            d_answer[k] = grad * query[k]
+    elif comparator == _L2:
+        scale = grad / _l2(query, answer)
+        for k in range(len(query)):
+            pull = scale * (query[k] - answer[k])
+            d_query[k] -= pull
+            d_answer[k] = pull
+    else:
+        d_answer[:] = 0
+        if comparator == _L1:
+            _add_l1_grads(query, answer, grad, d_query, d_answer)
+        else:
+            _add_modulus_grads(query, answer, grad, d_query, d_answer)
+
+
+@kernel
 def pairs(comparator: int, queries: ndarray, answers: ndarray, out: ndarray) -> None:
     """(n, width) against (n, width)."""
     for i in range(len(out)):
-        query, answer = queries[i], answers[i]
-        if comparator == _DOT:
-            out[i] = _dot(query, answer)
-        elif comparator == _L2:
-            square = float32(0)
-            for k in range(len(query)):
-                square += (query[k] - answer[k]) * (query[k] - answer[k])
-            out[i] = -_root(square)
-        else:
-            out[i] = -(_l1(query, answer) if comparator == _L1 else _modulus(query, answer))
+        out[i] = pair(comparator, queries[i], answers[i])
 
 
 @kernel
 def pairs_backward(
-    comparator: int,
-    queries: ndarray,
-    answers: ndarray,
-    scores: ndarray,
-    grads: ndarray,
-    d_queries: ndarray,
-    d_answers: ndarray,
+    comparator: int, queries: ndarray, answers: ndarray, grads: ndarray, d_queries: ndarray, d_answers: ndarray
 ) -> None:
-    """Adds to the queries' gradient and sets the answers'."""
     for i in range(len(grads)):
-        query, answer, grad, d_query, d_answer = queries[i], answers[i], grads[i], d_queries[i], d_answers[i]
-        if comparator == _DOT:
-            for k in range(len(query)):
-                d_query[k] += grad * answer[k]
-                d_answer[k] = grad * query[k]
-        elif comparator == _L2:
-            scale = grad / -scores[i]
-            for k in range(len(query)):
-                pull = scale * (query[k] - answer[k])
-                d_query[k] -= pull
-                d_answer[k] = pull
-        else:
-            d_answer[:] = 0
-            if comparator == _L1:
-                _add_l1_grads(query, answer, grad, d_query, d_answer)
-            else:
-                _add_modulus_grads(query, answer, grad, d_query, d_answer)
+        pair_backward(comparator, queries[i], answers[i], grads[i], d_queries[i], d_answers[i])
 
 
 @kernel

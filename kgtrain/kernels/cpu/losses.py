@@ -1,4 +1,7 @@
-"""numba kernels that take a loss and its gradients in one visit to each row of (C, S, N) scores."""
+"""numba kernels that take a loss and its gradients in one visit to each row of (C, S, N) scores.
+
+A row is copied before its gradient is written, so the two may be the same memory.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import float32, int32, ndarray
 
-from kgtrain.jit import helper, kernel
+from kgtrain.jit import helper, kernel, use_widest_vectors
 from kgtrain.kernels.types import MASKED
 
 _MASKED = float32(MASKED)
@@ -72,34 +75,61 @@ def _exponentiate(values: ndarray, shift: float32) -> float32:
     return total
 
 
+@helper
+def _score(raw: float32, offset: float32, bound: float32) -> float32:
+    """Written so that a NaN stays one."""
+    score = raw + offset
+    return -bound if score < -bound else bound if score > bound else score
+
+
+@helper
+def _mask_clamped(scores: ndarray, bound: float32, grad: ndarray) -> None:
+    if bound < np.inf:
+        for j in range(len(grad)):
+            grad[j] = grad[j] if abs(scores[j]) < bound else _ZERO
+
+
 @kernel
 def softmax(
+    offset: float32,
+    bound: float32,
     positive: ndarray,
+    d_positive: ndarray,
     negative: ndarray,
+    d_negative: ndarray,
     answer_ids: ndarray,
     candidate_ids: ndarray,
     log_draws: ndarray,
     weights: ndarray,
-    d_positive: ndarray,
-    d_negative: ndarray,
+    first: int,
+    scratch: ndarray,
 ) -> float:
-    loss = 0.0
-    for chunk in range(len(positive)):
-        ids, corrections = candidate_ids[chunk], log_draws[chunk]
-        for i in range(positive.shape[1]):
-            scores, grad, answer = negative[chunk, i], d_negative[chunk, i], answer_ids[chunk, i]
-            for j in range(len(grad)):
-                logit = scores[j] - corrections[j]
-                grad[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
-            own, weight = positive[chunk, i], weights[chunk, i]
-            shift = _largest(grad, own)
-            rivals = _exponentiate(grad, shift)
-            total = rivals + _exp(own - shift)
-            scale = weight / total
-            for j in range(len(grad)):
-                grad[j] *= scale
-            d_positive[chunk, i] = -rivals * scale
-            loss += weight * (np.log(total) + (shift - own))
+    """`positive` is empty where the answers are among the candidates. `scratch` is (2, N)."""
+    use_widest_vectors()
+    loss, size, scores, logits = 0.0, negative.shape[1], scratch[0], scratch[1]
+    for row in range(len(negative) * size):
+        chunk, i = divmod(row, size)
+        answer, weight = answer_ids[first + row], weights[first + row]
+        group = (first + row) // (len(weights) // len(candidate_ids))
+        raw, grad, ids, corrections = negative[chunk, i], d_negative[chunk, i], candidate_ids[group], log_draws[group]
+        for j in range(len(raw)):
+            scores[j] = _score(raw[j], offset, bound)
+            logit = scores[j] - corrections[j]
+            logits[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
+        own = _score(positive[chunk, i], offset, bound) if len(positive) else scores[answer]
+        shift = _largest(logits, own)
+        rivals = _exponentiate(logits, shift)
+        total = rivals + _exp(own - shift)
+        scale = weight / total
+        for j in range(len(grad)):
+            grad[j] = logits[j] * scale
+        _mask_clamped(scores, bound, grad)
+        d_own = -rivals * scale if abs(own) < bound else _ZERO
+        if len(positive):
+            d_positive[chunk, i] = d_own
+        else:
+            grad[answer] = d_own
+        loss += weight * (np.log(total) + (shift - own))
     return loss
 
 
@@ -120,40 +150,48 @@ def _softplus(x: float32) -> tuple[float32, float32]:
 def per_negative(
     is_hinge: bool,
     pairwise: bool,
-    margin: float,
-    temperature: float,
+    margin: float32,
+    temperature: float32,
+    offset: float32,
+    bound: float32,
     positive: ndarray,
+    d_positive: ndarray,
     negative: ndarray,
+    d_negative: ndarray,
     answer_ids: ndarray,
     candidate_ids: ndarray,
+    _log_draws: ndarray,
     weights: ndarray,
-    d_positive: ndarray,
-    d_negative: ndarray,
+    first: int,
+    scratch: ndarray,
 ) -> float:
-    """The hinge and log-sigmoid losses, which add up a cost for each negative."""
-    loss, sharpness, gap = 0.0, float32(temperature), float32(margin if is_hinge else 0)
-    for chunk in range(len(positive)):
-        ids = candidate_ids[chunk]
-        for i in range(positive.shape[1]):
-            scores, grad, answer = negative[chunk, i], d_negative[chunk, i], answer_ids[chunk, i]
-            own, weight = positive[chunk, i], weights[chunk, i] * (_ONE if pairwise else float32(0.5))
-            # `grad` first holds each negative's share, up to a common factor.
-            for j in range(len(grad)):
-                logit = sharpness * scores[j]
-                grad[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
-            total = _exponentiate(grad, _largest(grad, _MASKED / float32(2)))
-            scale = _ZERO if total == 0 else weight / total
-            offset = gap - own if pairwise else gap
-            costs = slopes = _ZERO
-            for j in range(len(grad)):
-                cost, slope = _hinge(scores[j] + offset) if is_hinge else _softplus(scores[j] + offset)
-                share = grad[j] * scale
-                costs += share * cost
-                slopes += share * slope
-                grad[j] = share * slope
-            if not pairwise:
-                cost, slope = _hinge(gap - own) if is_hinge else _softplus(-own)
-                costs, slopes = costs + weight * cost, weight * slope
-            d_positive[chunk, i] = -slopes
-            loss += float(costs)
+    """The hinge and log-sigmoid losses, which add up a cost for each negative. `scratch` is (2, N)."""
+    use_widest_vectors()
+    loss, size, scores, shares = 0.0, negative.shape[1], scratch[0], scratch[1]
+    gap = margin if is_hinge else _ZERO
+    for row in range(len(negative) * size):
+        chunk, i = divmod(row, size)
+        answer, weight = answer_ids[first + row], weights[first + row] * (_ONE if pairwise else float32(0.5))
+        ids = candidate_ids[(first + row) // (len(weights) // len(candidate_ids))]
+        raw, grad, own = negative[chunk, i], d_negative[chunk, i], _score(positive[chunk, i], offset, bound)
+        for j in range(len(raw)):
+            scores[j] = _score(raw[j], offset, bound)
+            logit = temperature * scores[j]
+            shares[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
+        total = _exponentiate(shares, _largest(shares, _MASKED / float32(2)))
+        scale = _ZERO if total == 0 else weight / total
+        shift = gap - own if pairwise else gap
+        costs = slopes = _ZERO
+        for j in range(len(grad)):
+            cost, slope = _hinge(scores[j] + shift) if is_hinge else _softplus(scores[j] + shift)
+            share = shares[j] * scale
+            costs += share * cost
+            slopes += share * slope
+            grad[j] = share * slope
+        _mask_clamped(scores, bound, grad)
+        if not pairwise:
+            cost, slope = _hinge(gap - own) if is_hinge else _softplus(-own)
+            costs, slopes = costs + weight * cost, weight * slope
+        d_positive[chunk, i] = -slopes if abs(own) < bound else _ZERO
+        loss += float(costs)
     return loss

@@ -1,14 +1,25 @@
-"""numba kernels that build (n, width) queries from entity and relation rows, and their backward passes."""
+"""numba kernels that go from table rows to queries, and from the queries' gradients back to the tables.
 
-from numpy import float32, ndarray
+Each visits one example at a time, so all that lies between stays in the first-level cache. The backward pass builds
+the example's query again, which is cheaper than fetching it.
+"""
 
-from kgtrain.jit import helper, kernel
+import numpy as np
+from numpy import float32, int32, ndarray
+
+from kgtrain.jit import helper, kernel, use_widest_vectors
+from kgtrain.kernels.cpu.comparators import pair, pair_backward
+from kgtrain.kernels.cpu.rows import add_row
+from kgtrain.kernels.cpu.uses import Trace, give_use, take_use
 from kgtrain.kernels.types import QueryForm
 
-
-@helper
-def _sign(reverse: bool) -> float32:
-    return float32(-1) if reverse else float32(1)
+_SUM, _PRODUCT, _CROSSED = QueryForm.SUM.value, QueryForm.PRODUCT.value, QueryForm.CROSSED_PRODUCT.value
+_ROTATION = QueryForm.ROTATION.value
+_ONE = float32(1)
+_YES = np.True_  # For a literal True, numba would compile the kernel that takes it a second time.
+# The rows of `scratch`.
+SCRATCH_ROWS = 9
+_ANCHOR, _ANSWER, _RELATION, _QUERY, _D_ANCHOR, _D_ANSWER, _D_RELATION, _D_HEAD, _D_TAIL = range(SCRATCH_ROWS)
 
 
 @helper
@@ -28,56 +39,6 @@ def _multiply_complex(left: ndarray, right: ndarray, right_sign: float32, out_si
         out_imaginary[k] = out_sign * (a * d + b * c)
 
 
-@kernel
-def _sum(entities: ndarray, relations: ndarray, reverse: ndarray, out: ndarray) -> None:
-    for i in range(len(out)):
-        entity, relation, query, sign = entities[i], relations[i], out[i], _sign(reverse[i])
-        for k in range(len(query)):
-            query[k] = entity[k] + sign * relation[k]
-
-
-@kernel
-def _sum_backward(
-    entities: ndarray, relations: ndarray, reverse: ndarray, grads: ndarray, d_entities: ndarray, d_relations: ndarray
-) -> None:
-    for i in range(len(grads)):
-        grad, d_entity, d_relation, sign = grads[i], d_entities[i], d_relations[i], _sign(reverse[i])
-        for k in range(len(grad)):
-            d_entity[k] = grad[k]
-            d_relation[k] = sign * grad[k]
-
-
-@kernel
-def _product(entities: ndarray, relations: ndarray, reverse: ndarray, out: ndarray) -> None:
-    for i in range(len(out)):
-        _multiply(entities[i], relations[i], float32(1), out[i])
-
-
-@kernel
-def _product_backward(
-    entities: ndarray, relations: ndarray, reverse: ndarray, grads: ndarray, d_entities: ndarray, d_relations: ndarray
-) -> None:
-    for i in range(len(grads)):
-        _multiply(grads[i], relations[i], float32(1), d_entities[i])
-        _multiply(grads[i], entities[i], float32(1), d_relations[i])
-
-
-@kernel
-def _complex(entities: ndarray, relations: ndarray, reverse: ndarray, out: ndarray) -> None:
-    for i in range(len(out)):
-        _multiply_complex(entities[i], relations[i], _sign(reverse[i]), float32(1), out[i])
-
-
-@kernel
-def _complex_backward(
-    entities: ndarray, relations: ndarray, reverse: ndarray, grads: ndarray, d_entities: ndarray, d_relations: ndarray
-) -> None:
-    for i in range(len(grads)):
-        sign = _sign(reverse[i])
-        _multiply_complex(grads[i], relations[i], -sign, float32(1), d_entities[i])
-        _multiply_complex(grads[i], entities[i], float32(-1), sign, d_relations[i])
-
-
 @helper
 def _crossed_halves(width: int, part: int, reverse: bool) -> tuple[slice, slice, slice]:
     """Which half of the entity and of the relation make up one half of a crossed query, and that half."""
@@ -87,27 +48,143 @@ def _crossed_halves(width: int, part: int, reverse: bool) -> tuple[slice, slice,
 
 
 @kernel
-def _crossed(entities: ndarray, relations: ndarray, reverse: ndarray, out: ndarray) -> None:
-    for i in range(len(out)):
+def _combine(form: int, entity: ndarray, relation: ndarray, reverse: bool, out: ndarray) -> None:
+    """The query for a tail, or for a head if `reverse`."""
+    use_widest_vectors()
+    sign = -_ONE if reverse else _ONE
+    if form == _SUM:
+        for k in range(len(out)):
+            out[k] = entity[k] + sign * relation[k]
+    elif form == _PRODUCT:
+        _multiply(entity, relation, _ONE, out)
+    elif form == _CROSSED:
         for part in range(2):
-            entity, relation, query = _crossed_halves(out.shape[1], part, reverse[i])
-            _multiply(entities[i][entity], relations[i][relation], float32(0.5), out[i][query])
+            of_entity, of_relation, of_query = _crossed_halves(len(out), part, reverse)
+            _multiply(entity[of_entity], relation[of_relation], float32(0.5), out[of_query])
+    else:
+        _multiply_complex(entity, relation, sign, _ONE, out)
 
 
 @kernel
-def _crossed_backward(
-    entities: ndarray, relations: ndarray, reverse: ndarray, grads: ndarray, d_entities: ndarray, d_relations: ndarray
+def _combine_backward(
+    form: int, entity: ndarray, relation: ndarray, reverse: bool, grad: ndarray, d_entity: ndarray, d_relation: ndarray
 ) -> None:
-    for i in range(len(grads)):
+    use_widest_vectors()
+    sign = -_ONE if reverse else _ONE
+    if form == _SUM:
+        for k in range(len(grad)):
+            d_entity[k], d_relation[k] = grad[k], sign * grad[k]
+    elif form == _PRODUCT:
+        _multiply(grad, relation, _ONE, d_entity)
+        _multiply(grad, entity, _ONE, d_relation)
+    elif form == _CROSSED:
         for part in range(2):
-            entity, relation, query = _crossed_halves(grads.shape[1], part, reverse[i])
-            _multiply(grads[i][query], relations[i][relation], float32(0.5), d_entities[i][entity])
-            _multiply(grads[i][query], entities[i][entity], float32(0.5), d_relations[i][relation])
+            of_entity, of_relation, of_query = _crossed_halves(len(grad), part, reverse)
+            _multiply(grad[of_query], relation[of_relation], float32(0.5), d_entity[of_entity])
+            _multiply(grad[of_query], entity[of_entity], float32(0.5), d_relation[of_relation])
+    else:
+        _multiply_complex(grad, relation, -sign, _ONE, d_entity)
+        _multiply_complex(grad, entity, -_ONE, sign, d_relation)
 
 
-FORWARD_AND_BACKWARD = {
-    QueryForm.SUM: (_sum, _sum_backward),
-    QueryForm.PRODUCT: (_product, _product_backward),
-    QueryForm.COMPLEX_PRODUCT: (_complex, _complex_backward),
-    QueryForm.CROSSED_PRODUCT: (_crossed, _crossed_backward),
-}
+@helper
+def _cosine_and_sine(angle: float32) -> tuple[float32, float32]:
+    """To rounding. The C library's are calls, which stop a loop from vectorising."""
+    quarters = np.floor(angle * float32(2 / np.pi) + float32(0.5))
+    x = float32(np.float64(angle) - np.float64(quarters) * (np.pi / 2))
+    s = x * x
+    sine = x + x * s * (float32(-1 / 6) + s * (float32(1 / 120) + s * (float32(-1 / 5040) + s * float32(1 / 362880))))
+    cosine = _ONE + s * (float32(-1 / 2) + s * (float32(1 / 24) + s * (float32(-1 / 720) + s * float32(1 / 40320))))
+    if int32(quarters) & int32(1):
+        cosine, sine = -sine, cosine
+    return (-cosine, -sine) if int32(quarters) & int32(2) else (cosine, sine)
+
+
+@kernel
+def _take_example(
+    form: int, phase_scale: float32, entities: Trace, relations: Trace, example: int, batch: int, scratch: ndarray
+) -> None:
+    """Fills the rows of the anchor, the answer and the relation. Phases become [cosines, sines]."""
+    use_widest_vectors()
+    take_use(entities, example, scratch[_ANCHOR])
+    take_use(entities, batch + example, scratch[_ANSWER])
+    width = relations.source.shape[1]
+    values, sines = scratch[_RELATION, :width], scratch[_RELATION, width:]
+    take_use(relations, example, values)
+    if form == _ROTATION:
+        for k in range(width):
+            values[k], sines[k] = _cosine_and_sine(values[k] * phase_scale)
+
+
+@kernel
+def forward(
+    form: int,
+    comparator: int,
+    reciprocal: bool,
+    phase_scale: float32,
+    entities: Trace,
+    relations: Trace,
+    head_side: ndarray,
+    scratch: ndarray,
+    first: int,
+    queries: ndarray,
+    answer_scores: ndarray,
+    relation_queries: ndarray,
+) -> None:
+    """The last three are the values of `Queries`. `relation_queries` has no rows without relation prediction."""
+    use_widest_vectors()
+    anchor, answer, relation = scratch[_ANCHOR], scratch[_ANSWER], scratch[_RELATION]
+    for row in range(answer_scores.size):
+        chunk, i = divmod(row, queries.shape[1])
+        reverse = head_side[first + row] and not reciprocal
+        _take_example(form, phase_scale, entities, relations, first + row, len(head_side), scratch)
+        _combine(form, anchor, relation, reverse, queries[chunk, i])
+        answer_scores[chunk, i] = pair(comparator, queries[chunk, i], answer)
+        if relation_queries.size:
+            # In each form, a relation query is the head query with the head in the relation's place.
+            head, tail = (answer, anchor) if reverse else (anchor, answer)
+            _combine(form, tail, head, _YES, relation_queries[chunk, i])
+
+
+@kernel
+def backward(
+    form: int,
+    comparator: int,
+    reciprocal: bool,
+    phase_scale: float32,
+    entities: Trace,
+    relations: Trace,
+    head_side: ndarray,
+    scratch: ndarray,
+    first: int,
+    d_queries: ndarray,
+    d_answer_scores: ndarray,
+    d_relation_queries: ndarray,
+) -> float:
+    """Gives the penalty."""
+    use_widest_vectors()
+    anchor, answer, relation, query = scratch[_ANCHOR], scratch[_ANSWER], scratch[_RELATION], scratch[_QUERY]
+    d_anchor, d_answer, d_relation = scratch[_D_ANCHOR], scratch[_D_ANSWER], scratch[_D_RELATION]
+    penalty, batch, width = 0.0, len(head_side), relations.source.shape[1]
+    for row in range(d_answer_scores.size):
+        chunk, i = divmod(row, d_queries.shape[1])
+        example, d_query = first + row, d_queries[chunk, i]
+        reverse = head_side[example] and not reciprocal
+        _take_example(form, phase_scale, entities, relations, example, batch, scratch)
+        _combine(form, anchor, relation, reverse, query)
+        pair_backward(comparator, query, answer, d_answer_scores[chunk, i], d_query, d_answer)
+        _combine_backward(form, anchor, relation, reverse, d_query, d_anchor, d_relation)
+        if d_relation_queries.size:
+            head, tail = (answer, anchor) if reverse else (anchor, answer)
+            grad, d_head, d_tail = d_relation_queries[chunk, i], scratch[_D_HEAD], scratch[_D_TAIL]
+            _combine_backward(form, tail, head, _YES, grad, d_tail, d_head)
+            add_row(d_tail if reverse else d_head, d_anchor)
+            add_row(d_head if reverse else d_tail, d_answer)
+        if form == _ROTATION:
+            sines, d_sines = relation[width:], d_relation[width:]
+            for k in range(width):
+                d_relation[k] = phase_scale * (d_sines[k] * relation[k] - d_relation[k] * sines[k])
+        penalty += give_use(entities, example, d_anchor, _YES)
+        penalty += give_use(entities, batch + example, d_answer, _YES)
+        penalty += give_use(relations, example, d_relation[:width], _YES)
+    return penalty

@@ -1,4 +1,4 @@
-"""The tuned CUDA path: Triton kernels where plain torch would build a huge temporary or launch many small kernels."""
+"""The tuned CUDA path: Triton kernels for all of a step but its dot products, which are cuBLAS's."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -7,15 +7,41 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from kgtrain.kernels.gpu import distances, losses, rows
+from kgtrain.kernels.buffers import Buffers
+from kgtrain.kernels.gpu import distances, l2, losses, queries, rows
+from kgtrain.kernels.gpu.blocks import Blocks
+from kgtrain.kernels.gpu.halves import TALLY_CELLS
+from kgtrain.kernels.gpu.lookup import TritonLookup, merge
+from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Comparator, Contrast, Flow, Loss, MergedGradients
+from kgtrain.kernels.runs import runs_of
+from kgtrain.kernels.types import Comparator, Contrast, Flow, Loss, MergedGradients, Queries, QueryRule
+
+
+def _tiles(queries: Tensor, candidates: Tensor, block: int) -> tuple[int]:
+    """A program for each square of scores. They have one axis, because CUDA allows the others only 65,535."""
+    return (len(queries) * cdiv(queries.shape[1], block) * cdiv(candidates.shape[1], block),)
+
+
+def _both_sides(queries: Flow, candidates: Flow) -> list[tuple[Flow, Flow, tuple[int, ...]]]:
+    """A distance is symmetric, so one kernel gives either side's gradient, and needs no atomic additions.
+
+    For each side: its rows, the other's, and both counts and strides in the scores.
+    """
+    size, count = queries.value.shape[1], candidates.value.shape[1]
+    return [(queries, candidates, (size, count, count, 1)), (candidates, queries, (count, size, 1, count))]
 
 
 class TritonKernels(Kernels):
-    """Block sizes are fixed: autotuning would rerun updates that work in place. The reference documents each method."""
+    """The reference documents each method."""
 
     name = "triton"
+    lookup = TritonLookup
+    fuses_queries = True
+
+    def __init__(self, device: torch.device, *, bf16: bool = False) -> None:
+        super().__init__(device, bf16=bf16)
+        self.tally = self.tally.new_zeros(TALLY_CELLS)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         # Triton launches on the current device, whatever the tensors' is. Its interpreter takes CPU tensors.
@@ -24,48 +50,89 @@ class TritonKernels(Kernels):
 
     def probe(self) -> None:
         """Raise now if no kernel can be built."""
-        point = torch.zeros(1, 1, 2, device=self.device)
-        self.compare(Comparator.L1, point, point, torch.empty(1, 1, 1, device=self.device))
+        row = torch.zeros(1, 1, device=self.device)
+        self.gather(row, row[0].long(), torch.empty_like(row))
+
+    def gather(self, table: Tensor, ids: Tensor, out: Tensor) -> None:
+        if out.numel():
+            blocks = Blocks.of(table.shape[1], 1024)
+            self.launch(rows.gather, (len(ids), blocks.count), table, ids, out, WIDTH=table.shape[1], **blocks.options)
 
     def merge(self, ids: Tensor, grads: Tensor, square_width: int) -> MergedGradients:
-        count, width = grads.shape
-        ordered, order, segment = self._segments(ids)
-        starts = torch.searchsorted(segment, torch.arange(count + 1, device=self.device))
-        merged = MergedGradients(torch.empty_like(ids), torch.empty_like(grads), grads.new_empty(count, square_width))
-        options = {"PER_COORDINATE": square_width > 1, "PER_ROW": square_width == 1, "BLOCK": 512}
-        self.launch(rows.merge, (count,), ordered, order, starts, grads, *merged, width, **options)
-        return merged
+        return merge(self, Buffers(self.device), runs_of(ids, len(ids)), grads, square_width)
 
     def adagrad(self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor) -> None:
-        rate = lr if isinstance(lr, Tensor) else self.buffers.get("lr", 1).fill_(lr)
-        arguments = weights, accumulators, *gradients, rate, weights.shape[1]
-        options = {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0, "BLOCK": 512}
-        self.launch(rows.adagrad, (len(gradients.ids),), *arguments, **options)
+        is_here = isinstance(lr, Tensor) and lr.device == weights.device
+        rate = lr if is_here else self.buffers.get("lr", 1).fill_(float(lr))
+        constants = {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0}
+        constants |= Blocks.of(weights.shape[1], 2048).options | {"WIDTH": weights.shape[1]}
+        self.launch(rows.adagrad, (len(gradients.ids),), weights, accumulators, *gradients, rate, **constants)
+
+    def queries(
+        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+    ) -> None:
+        assert isinstance(entities, TritonLookup)
+        arguments, constants = self._query_arguments(rule, entities, relations, head_side, examples)
+        values = (flow and flow.value for flow in out)
+        self.launch(queries.forward, (len(examples),), *arguments, *values, **constants, **entities.taking)
+
+    def queries_backward(
+        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+    ) -> None:
+        assert isinstance(entities, TritonLookup)
+        arguments, constants = self._query_arguments(rule, entities, relations, head_side, examples)
+        arguments += *(flow and flow.grad for flow in out), out.answer_scores.value
+        arguments += entities.uses.penalties, relations.uses.penalties, entities.grads, relations.grads, self.tally
+        self.launch(queries.backward, entities.grid(examples), *arguments, **constants, **entities.giving(True))
+
+    @staticmethod
+    def _query_arguments(
+        rule: QueryRule, entities: TritonLookup, relations: Lookup, head_side: Tensor, examples: range
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        assert isinstance(relations, TritonLookup)
+        numbers = examples.start, len(head_side), float(rule.phase_scale)
+        constants = {"FORM": rule.form.value, "COMPARATOR": rule.comparator.value, "RECIPROCAL": rule.reciprocal}
+        return (*entities.arguments, *relations.arguments, head_side, *numbers), constants
+
+    def operand_type(self, comparator: Comparator) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 and comparator is Comparator.DOT else torch.float32
+
+    def _l2(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
+        block, shape = 32, {"WIDTH": queries.shape[2], "COLUMNS": 32}
+        grid = _tiles(queries, candidates, block)
+        self.launch(l2.forward, grid, queries, candidates, out, *out.shape[1:], BLOCK=block, **shape)
+
+    def _l2_backward(self, queries: Flow, candidates: Flow, scores: Flow) -> None:
+        block, columns = 32, 64
+        for own, other, layout in _both_sides(queries, candidates):
+            chunks, size, width = own.value.shape
+            grid = chunks * cdiv(size, block), cdiv(width, columns)
+            arguments = own.value, other.value, *scores, own.grad, *layout
+            self.launch(l2.backward, grid, *arguments, WIDTH=width, BLOCK=block, COLUMNS=columns)
 
     def _distances(self, comparator: Comparator, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
-        (chunks, size, width), count, block = queries.shape, candidates.shape[1], 32
-        # One axis, because CUDA allows the others only 65,535 programs.
-        grid = (chunks * cdiv(size, block) * cdiv(count, block),)
-        options = {"MODULUS": comparator is Comparator.MODULUS, "BLOCK": block, "COLUMNS": 8}
-        self.launch(distances.forward, grid, queries, candidates, out, size, count, width, **options)
+        block, shape = 32, {"WIDTH": queries.shape[2], "MODULUS": comparator is Comparator.MODULUS, "COLUMNS": 8}
+        grid = _tiles(queries, candidates, block)
+        self.launch(distances.forward, grid, queries, candidates, out, *out.shape[1:], BLOCK=block, **shape)
 
     def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
         modulus, block, columns = comparator is Comparator.MODULUS, 16, 32
-        # A distance is symmetric, so one kernel gives either side's gradient, and needs no atomic additions.
-        for own, other, grads in ((queries, candidates, grad), (candidates, queries, grad.mT)):
-            (chunks, size, width), count = own.value.shape, other.value.shape[1]
-            grid = (chunks * cdiv(size, block), cdiv(width // 2 if modulus else width, columns))
-            arguments = own.value, other.value, grads, own.grad, size, count, width, grads.stride(1), grads.stride(2)
-            self.launch(distances.backward, grid, *arguments, MODULUS=modulus, BLOCK=block, COLUMNS=columns)
+        for own, other, layout in _both_sides(queries, candidates):
+            chunks, size, width = own.value.shape
+            grid = chunks * cdiv(size, block), cdiv(width // 2 if modulus else width, columns)
+            arguments = own.value, other.value, grad, own.grad, *layout
+            self.launch(
+                distances.backward, grid, *arguments, WIDTH=width, MODULUS=modulus, BLOCK=block, COLUMNS=columns
+            )
 
-    def loss(self, kind: Loss, positive: Flow, negative: Flow, contrast: Contrast) -> Tensor | float:
+    def loss(self, kind: Loss, positive: Flow | None, negative: Flow, contrast: Contrast, first: int) -> None:
         chunks, size, count = negative.value.shape
-        each = self.buffers.get("losses", chunks * size)
-        arguments = *positive, *negative, *(part.contiguous() for part in contrast), each, size, count
+        numbers = first, len(contrast.weights) // len(contrast.candidate_ids), float(kind.offset), float(kind.bound)
+        arguments = *(positive or (None, None)), *negative, *contrast, self.tally, *numbers
+        constants = Blocks.of(count, 2048).options | {"COUNT": count}
         if kind.is_softmax:
-            self.launch(losses.softmax, (len(each),), *arguments, BLOCK=512)
+            self.launch(losses.softmax, (chunks * size,), *arguments, **constants)
         else:
-            options = {"HINGE": kind.name == "hinge", "PAIRWISE": kind.pairwise, "BLOCK": 512}
-            numbers = float(kind.margin), float(kind.temperature)
-            self.launch(losses.per_negative, (len(each),), *arguments, *numbers, **options)
-        return each.sum()
+            constants |= {"HINGE": kind.name == "hinge", "PAIRWISE": kind.pairwise}
+            shape = float(kind.margin), float(kind.temperature)
+            self.launch(losses.per_negative, (chunks * size,), *arguments, *shape, **constants)

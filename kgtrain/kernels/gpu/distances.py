@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from kgtrain.kernels.gpu.halves import sign
 from kgtrain.kernels.types import TINY_SQUARE
 
 _TINY = tl.constexpr(TINY_SQUARE)
@@ -15,7 +16,7 @@ def _differences(
     right: tl.tensor,
     right_inside: tl.tensor,
     columns: tl.tensor,
-    span: tl.tensor,
+    span: tl.constexpr,
 ) -> tl.tensor:
     """(left rows, right rows, columns), from pointers to the rows' starts."""
     inside = columns[None, :] < span
@@ -31,7 +32,7 @@ def forward(
     out: tl.tensor,
     size: tl.tensor,
     count: tl.tensor,
-    width: tl.tensor,
+    WIDTH: tl.constexpr,
     MODULUS: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -41,8 +42,8 @@ def forward(
     chunk = program // (across * down)
     i = program // across % down * BLOCK + tl.arange(0, BLOCK)
     j = program % across * BLOCK + tl.arange(0, BLOCK)
-    left, right = queries + (chunk * size + i) * width, candidates + (chunk * count + j) * width
-    span = width // 2 if MODULUS else width
+    left, right = queries + (chunk * size + i) * WIDTH, candidates + (chunk * count + j) * WIDTH
+    span: tl.constexpr = WIDTH // 2 if MODULUS else WIDTH
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
     for start in range(0, span, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
@@ -64,9 +65,9 @@ def backward(
     d_own: tl.tensor,
     size: tl.tensor,
     count: tl.tensor,
-    width: tl.tensor,
     own_stride: tl.tensor,
     other_stride: tl.tensor,
+    WIDTH: tl.constexpr,
     MODULUS: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -77,12 +78,14 @@ def backward(
     chunk = program // down
     i = program % down * BLOCK + tl.arange(0, BLOCK)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    span = width // 2 if MODULUS else width
-    own_rows = (chunk * size + i) * width
+    span: tl.constexpr = WIDTH // 2 if MODULUS else WIDTH
+    own_rows = (chunk * size + i) * WIDTH
     real, imaginary = tl.zeros([BLOCK, COLUMNS], tl.float32), tl.zeros([BLOCK, COLUMNS], tl.float32)
-    for start in range(0, count, BLOCK):
-        j = start + tl.arange(0, BLOCK).to(tl.int64)
-        right = other + (chunk * count + j) * width
+    start = tl.zeros([], tl.int64)
+    while start < count:
+        j = start + tl.arange(0, BLOCK)
+        start += BLOCK
+        right = other + (chunk * count + j) * WIDTH
         cells = chunk * size * count + i[:, None] * own_stride + j[None, :] * other_stride
         grad = tl.load(grads + cells, mask=(i[:, None] < size) & (j[None, :] < count), other=0.0)[:, :, None]
         x = _differences(own + own_rows, i < size, right, j < count, columns, span)
@@ -92,7 +95,7 @@ def backward(
             real -= tl.sum(scale * x, axis=1)
             imaginary -= tl.sum(scale * y, axis=1)
         else:
-            real -= tl.sum(grad * ((x > 0).to(tl.float32) - (x < 0).to(tl.float32)), axis=1)
+            real -= tl.sum(grad * sign(x), axis=1)
     targets = d_own + own_rows[:, None] + columns[None, :]
     inside = (i[:, None] < size) & (columns[None, :] < span)
     tl.store(targets, real, mask=inside)

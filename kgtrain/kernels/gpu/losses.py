@@ -3,16 +3,33 @@
 import triton
 import triton.language as tl
 
+from kgtrain.kernels.gpu.halves import add_to_tally
 from kgtrain.kernels.types import MASKED
 
 _MASKED = tl.constexpr(MASKED)
 
 
 @triton.jit
-def _scores(row: tl.tensor, ids: tl.tensor, answer: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
+def _score(raw: tl.tensor, offset: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """Written so that a NaN stays one."""
+    score = raw + offset
+    return tl.where(score < -bound, -bound, tl.where(score > bound, bound, score))
+
+
+@triton.jit
+def _scores(
+    row: tl.tensor,
+    ids: tl.tensor,
+    answer: tl.tensor,
+    offset: tl.tensor,
+    bound: tl.tensor,
+    columns: tl.tensor,
+    COUNT: tl.constexpr,
+) -> tl.tensor:
     """A block of a row's scores, and which of them are unmasked."""
-    candidates = tl.load(ids + columns, mask=columns < count, other=-1)
-    return tl.load(row + columns, mask=columns < count, other=0.0), (candidates != answer) & (candidates >= 0)
+    candidates = tl.load(ids + columns, mask=columns < COUNT, other=-1)
+    scores = _score(tl.load(row + columns, mask=columns < COUNT, other=0.0), offset, bound)
+    return scores, (candidates != answer) & (candidates >= 0)
 
 
 @triton.jit
@@ -22,7 +39,7 @@ def _running_sum(shift: tl.tensor, total: tl.tensor, logits: tl.tensor) -> tl.te
     return higher, total * tl.exp(shift - higher) + tl.sum(tl.exp(logits - higher))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "group_size"])
 def softmax(
     positive: tl.tensor,
     d_positive: tl.tensor,
@@ -32,29 +49,39 @@ def softmax(
     candidate_ids: tl.tensor,
     log_draws: tl.tensor,
     weights: tl.tensor,
-    losses: tl.tensor,
-    size: tl.tensor,
-    count: tl.tensor,
+    tally: tl.tensor,
+    first: tl.tensor,
+    group_size: tl.tensor,
+    offset: tl.tensor,
+    bound: tl.tensor,
+    COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`positive` is None where the answers are among the candidates."""
     row = tl.program_id(0).to(tl.int64)
-    shared = row // size * count
-    own, answer, weight = tl.load(positive + row), tl.load(answer_ids + row), tl.load(weights + row)
+    group, raw = (first + row) // group_size * COUNT, negative + row * COUNT
+    answer, weight = tl.load(answer_ids + first + row), tl.load(weights + first + row)
+    own = _score(tl.load(raw + answer) if positive is None else tl.load(positive + row), offset, bound)
     shift, rivals = own, tl.zeros([], tl.float32)
-    for start in range(0, count, BLOCK):
+    for start in range(0, COUNT, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        scores, kept = _scores(negative + row * count, candidate_ids + shared, answer, columns, count)
-        logits = scores - tl.load(log_draws + shared + columns, mask=columns < count, other=0.0)
+        scores, kept = _scores(raw, candidate_ids + group, answer, offset, bound, columns, COUNT)
+        logits = scores - tl.load(log_draws + group + columns, mask=columns < COUNT, other=0.0)
         shift, rivals = _running_sum(shift, rivals, tl.where(kept, logits, _MASKED))
     total = rivals + tl.exp(own - shift)
-    for start in range(0, count, BLOCK):
+    scale = weight / total
+    d_own = tl.where(tl.abs(own) < bound, -scale * rivals, 0.0)
+    for start in range(0, COUNT, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        scores, kept = _scores(negative + row * count, candidate_ids + shared, answer, columns, count)
-        logits = scores - tl.load(log_draws + shared + columns, mask=columns < count, other=0.0)
-        grad = tl.exp(tl.where(kept, logits, _MASKED) - shift) * weight / total
-        tl.store(d_negative + row * count + columns, grad, mask=columns < count)
-    tl.store(d_positive + row, -weight * rivals / total)
-    tl.store(losses + row, weight * (tl.log(total) + (shift - own)))
+        scores, kept = _scores(raw, candidate_ids + group, answer, offset, bound, columns, COUNT)
+        logits = scores - tl.load(log_draws + group + columns, mask=columns < COUNT, other=0.0)
+        grad = tl.exp(tl.where(kept & (tl.abs(scores) < bound), logits, _MASKED) - shift) * scale
+        if positive is None:
+            grad = tl.where(columns == answer, d_own, grad)
+        tl.store(d_negative + row * COUNT + columns, grad, mask=columns < COUNT)
+    if positive is not None:
+        tl.store(d_positive + row, d_own)
+    add_to_tally(tally, weight * (tl.log(total) + (shift - own)))
 
 
 @triton.jit
@@ -68,7 +95,7 @@ def _cost_and_slope(x: tl.tensor, margin: tl.tensor, HINGE: tl.constexpr) -> tl.
     return cost, slope
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "group_size"])
 def per_negative(
     positive: tl.tensor,
     d_positive: tl.tensor,
@@ -78,36 +105,40 @@ def per_negative(
     candidate_ids: tl.tensor,
     _log_draws: tl.tensor,
     weights: tl.tensor,
-    losses: tl.tensor,
-    size: tl.tensor,
-    count: tl.tensor,
+    tally: tl.tensor,
+    first: tl.tensor,
+    group_size: tl.tensor,
+    offset: tl.tensor,
+    bound: tl.tensor,
     margin: tl.tensor,
     temperature: tl.tensor,
     HINGE: tl.constexpr,
     PAIRWISE: tl.constexpr,
+    COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The hinge and log-sigmoid losses, which add up a cost for each negative."""
     row = tl.program_id(0).to(tl.int64)
-    ids = candidate_ids + row // size * count
-    own, answer = tl.load(positive + row), tl.load(answer_ids + row)
-    weight = tl.load(weights + row) * (1.0 if PAIRWISE else 0.5)
+    ids, raw = candidate_ids + (first + row) // group_size * COUNT, negative + row * COUNT
+    own, answer = _score(tl.load(positive + row), offset, bound), tl.load(answer_ids + first + row)
+    weight = tl.load(weights + first + row) * (1.0 if PAIRWISE else 0.5)
     shift, total = tl.full([], _MASKED / 2, tl.float32), tl.zeros([], tl.float32)
-    for start in range(0, count, BLOCK):
-        scores, kept = _scores(negative + row * count, ids, answer, start + tl.arange(0, BLOCK), count)
+    for start in range(0, COUNT, BLOCK):
+        scores, kept = _scores(raw, ids, answer, offset, bound, start + tl.arange(0, BLOCK), COUNT)
         shift, total = _running_sum(shift, total, tl.where(kept, temperature * scores, _MASKED))
     scale = weight / tl.maximum(total, 1.0)  # The total is at least 1, unless every negative is masked.
     loss, slopes = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
-    for start in range(0, count, BLOCK):
+    for start in range(0, COUNT, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        scores, kept = _scores(negative + row * count, ids, answer, columns, count)
+        scores, kept = _scores(raw, ids, answer, offset, bound, columns, COUNT)
         shares = tl.exp(tl.where(kept, temperature * scores, _MASKED) - shift) * scale
         cost, slope = _cost_and_slope(scores - own if PAIRWISE else scores, margin, HINGE)
-        tl.store(d_negative + row * count + columns, shares * slope, mask=columns < count)
+        grad = tl.where(tl.abs(scores) < bound, shares * slope, 0.0)
+        tl.store(d_negative + row * COUNT + columns, grad, mask=columns < COUNT)
         loss += tl.sum(shares * cost)
         slopes += tl.sum(shares * slope)
     if not PAIRWISE:
         own_cost, own_slope = _cost_and_slope(-own, margin, HINGE)
         loss, slopes = loss + weight * own_cost, weight * own_slope
-    tl.store(d_positive + row, -slopes)
-    tl.store(losses + row, loss)
+    tl.store(d_positive + row, tl.where(tl.abs(own) < bound, -slopes, 0.0))
+    add_to_tally(tally, loss)

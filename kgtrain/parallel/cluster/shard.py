@@ -1,8 +1,7 @@
 """What each rank holds and does. All ranks call the same method of their `Shard` at the same time."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,11 @@ from kgtrain.errors import RunError, describe_failure
 from kgtrain.kernels import Kernels, select_kernels
 from kgtrain.kernels.buffers import zeros
 from kgtrain.kernels.devices import CPU, using
+from kgtrain.kernels.trees import moved
 from kgtrain.models import Model
 from kgtrain.parallel.cluster.ranks import Ranks
 from kgtrain.parallel.cluster.store import ShardedStore
-from kgtrain.parallel.jobs import home_kernels, moved, training_kernels
+from kgtrain.parallel.jobs import home_kernels, training_kernels
 from kgtrain.ranking.contest import Contest
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.runs.arrays import Descriptions, shard_suffix, write_arrays
@@ -30,23 +30,19 @@ from kgtrain.training.placement import worker_device
 from kgtrain.training.sampler import Batch, Sampler
 from kgtrain.training.worker import Totals, Worker
 
-_STEPS_PER_ANNOUNCEMENT = 32
-
 
 class _AnnouncingSampler(Sampler):
     """Tells the stores of each block of batches before the first of them is used."""
 
     stores: Mapping[str, ShardedStore]
     distinct = False  # The stores stand behind a bus, over which only distinct ids are looked up.
-    real_steps = 1  # In this round. Any further batch is padding, with which this rank only serves the others.
+    stop = 0  # From this step on, the batches are padding, with which this rank only serves the others.
 
-    def batches(self, steps: range) -> Iterator[Batch]:
-        numbered = enumerate(super().batches(steps))
-        batches = (batch if number < self.real_steps else batch.as_padding() for number, batch in numbered)
-        while block := list(islice(batches, _STEPS_PER_ANNOUNCEMENT)):
-            for name, store in self.stores.items():
-                store.announce([batch.ids(name).unique() if self.distinct else batch.ids(name) for batch in block])
-            yield from block
+    def block(self, steps: Tensor) -> Batch:
+        block = super().block(steps).padded(steps < self.stop)
+        for name, store in self.stores.items():
+            store.announce([ids.unique() if self.distinct else ids for ids in block.ids(name)])
+        return block
 
 
 class _ShardScorer(Scorer):
@@ -151,6 +147,7 @@ class Shard:
         config, rank, size = self._config, self._ranks.rank, self._ranks.size
         with using(self._device):
             kernels = training_kernels(config, self._model, self._device)
+            at_home = home_kernels(config, kernels, self._home)
             masks = {name: torch.cat([mask, mask[:1].expand(size)])[rank::size] for name, mask in frozen.items()}
             self._sampler.distinct = self._home != self._device
             self._sampler.stores = {
@@ -158,7 +155,7 @@ class Shard:
                     data,
                     self._memory[name],
                     self._group,
-                    home_kernels(config, kernels, self._home),
+                    at_home,
                     overlap=config.parallel.queue_depth > 0,
                     separate=config.train.repeats == "separate",
                     frozen=masks[name].to(self._home) if name in masks else None,
@@ -166,7 +163,7 @@ class Shard:
                 for name, data in self._tables.items()
             }
             stores: dict[str, RowStore] = {
-                name: TransferStore(store, kernels, overlap=False) if self._sampler.distinct else store
+                name: TransferStore(store, kernels, at_home, overlap=False) if self._sampler.distinct else store
                 for name, store in self._sampler.stores.items()
             }
             self._worker = Worker(
@@ -184,11 +181,11 @@ class Shard:
         self._take_counters()
 
     def train(self, steps: range) -> list[Totals]:
-        rank, size = self._ranks.rank, self._ranks.size
-        self._sampler.real_steps = len(steps[(rank - steps.start) % size :: size])
+        own = self._worker.share(steps)
+        self._sampler.stop = own.stop
         with using(self._device):
-            (totals,) = self._worker.run(range(steps.start, steps.stop + -len(steps) % size))
-        totals.steps, totals.counters = self._sampler.real_steps, self._take_counters()
+            totals = self._worker.train([range(own.start, own.start - len(steps) // -self._ranks.size)])
+        totals.steps, totals.counters = len(own), self._take_counters()
         return self._ranks.gather(totals, self._host_group)
 
     def _take_counters(self) -> dict[str, float]:

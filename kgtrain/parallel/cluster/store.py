@@ -11,8 +11,9 @@ from torch import Tensor
 
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.types import MergedGradients
+from kgtrain.kernels.types import MergedGradients, Rows, Runs
 from kgtrain.tables.store import TableData
+from kgtrain.tables.traced import without_frozen
 
 
 class Route(NamedTuple):
@@ -31,6 +32,8 @@ class ShardedStore:
 
     With `overlap`, the rows of step n + 1 and the gradients of step n - 1 travel while step n is computed.
     """
+
+    in_place = False
 
     def __init__(
         self,
@@ -83,11 +86,17 @@ class ShardedStore:
     def prefetch(self, ids: Tensor) -> None:
         """`announce` has said more."""
 
-    def lookup(self, ids: Tensor, out: Tensor) -> None:
+    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         route = self._routes[0]
         (self._rows_arrive or self._send_rows(route)).wait()
-        self._kernels.gather(self._memory, route.sources, out)
-        self._rows_arrive = self._send_rows(self._routes[1]) if self._overlap and len(self._routes) > 1 else None
+        self._rows_arrive = None
+        if not (self._overlap and len(self._routes) > 1):
+            return Rows(self._memory, route.sources)
+        # The next step's rows are about to take the place of this one's.
+        rows = self._buffers.get("rows", len(ids), self._memory.shape[1])
+        self._kernels.gather(self._memory, route.sources, rows)
+        self._rows_arrive = self._send_rows(self._routes[1])
+        return Rows(rows, torch.arange(len(ids), device=ids.device))
 
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         route, ids = self._routes.popleft(), gradients.ids
@@ -135,7 +144,5 @@ class ShardedStore:
         self._received = None
 
     def _update(self, gradients: MergedGradients, lr: float | Tensor) -> None:
-        if self._frozen is not None:
-            gradients = gradients._replace(ids=torch.where(self._frozen[gradients.ids], -1, gradients.ids))
         if len(gradients.ids):
-            self._kernels.adagrad(*self.data, gradients, lr)
+            self._kernels.adagrad(*self.data, without_frozen(gradients, self._frozen), lr)

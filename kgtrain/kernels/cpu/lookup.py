@@ -1,0 +1,69 @@
+"""The traced lookup on a CPU. It keeps no gradient for each use, but only a sum for each row that needs one."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.kernels.cpu import rows, uses
+from kgtrain.kernels.cpu.arrays import NO_ROWS, arrays
+from kgtrain.kernels.hashing import dropout_threshold
+from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.types import Flow, MergedGradients
+
+
+class NumbaLookup(Lookup):
+    """With a `table`, that must also be the source of the rows. The reference documents each method."""
+
+    @cached_property
+    def _entries(self) -> tuple[Tensor, MergedGradients]:
+        """Each use's slot, and the sums that the slots name."""
+        count, get = len(self.uses.ids), self.buffers.get
+        hashed = get("hash table", rows.hash_table_size(count), dtype=torch.int32)
+        slots, distinct = get("slots", count, dtype=torch.int32), get("distinct ids", count, dtype=torch.int64)
+        ids, *outputs = arrays(self.uses.ids, hashed, slots, distinct)
+        entries = uses.assign_slots(ids, self.table is not None, *outputs)
+        room = min(count, len(self.rows.source))
+        sums, squares = get("sums", room, self.width), get("squares", room, self.rules.square_width)
+        return slots, MergedGradients(distinct[:entries], sums[:entries], squares[:entries])
+
+    @cached_property
+    def trace(self) -> uses.Trace:
+        (slots, merged), rules, penalties = self._entries, self.rules, self.uses.penalties
+        return uses.Trace(
+            source=self.rows.source.numpy(),
+            positions=self.rows.positions.numpy(),
+            dropout_threshold=dropout_threshold(rules.dropout),
+            dropout_key=int(self.uses.dropout_key),
+            penalties=NO_ROWS.ravel() if penalties is None else penalties.numpy(),
+            power=float(rules.power),
+            is_complex=rules.is_complex,
+            accumulators=self.table[1].numpy() if self.table else NO_ROWS,
+            lr=float(self.uses.lr),
+            slots=slots.numpy(),
+            is_filled=np.zeros(len(merged.ids), bool),
+            sums=merged.sums.numpy(),
+            squares=merged.squares.numpy(),
+        )
+
+    def take(self, name: str, part: range, chunks: int, dtype: torch.dtype = torch.float32) -> Flow:
+        shape = chunks, len(part) // chunks, self.width
+        grad = self.buffers.get(f"{name} gradient", *shape)
+        if self._is_start_of_source(part):
+            return Flow(self.rows.source[: len(part)].view(shape), grad)
+        taken = self.buffers.get(name, *shape)
+        uses.take(self.trace, part.start, *arrays(taken))
+        return Flow(taken, grad)
+
+    def _is_start_of_source(self, part: range) -> bool:
+        """As when all entities are the candidates, which then need no copy."""
+        positions = self.trace.positions[part.start : part.stop]
+        is_likely = positions[-1] == len(part) - 1 and not self.rules.dropout
+        return is_likely and np.array_equal(positions, np.arange(len(part)))
+
+    def give(self, part: range, grad: Tensor, penalised: bool) -> None:
+        self.kernels.add_to_tally(uses.give(self.trace, part.start, *arrays(grad), penalised))
+
+    def merged(self) -> MergedGradients:
+        return self._entries[1]

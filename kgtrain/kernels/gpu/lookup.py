@@ -1,0 +1,95 @@
+"""The traced lookup on a GPU. Its uses come sorted, since a whole block of steps is sorted at once."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from kgtrain.kernels.buffers import Buffers
+from kgtrain.kernels.gpu import rows, uses
+from kgtrain.kernels.gpu.blocks import Blocks
+from kgtrain.kernels.hashing import dropout_threshold
+from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.runs import runs_of
+from kgtrain.kernels.types import MergedGradients, Runs
+
+if TYPE_CHECKING:
+    from kgtrain.kernels.gpu import TritonKernels
+
+# A tile of rows has to fit in a program's registers.
+_WIDEST_SUM, _TILE = 1024, 4
+
+
+class TritonLookup(Lookup):
+    """The reference documents each method."""
+
+    kernels: "TritonKernels"
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """With which a kernel takes a use."""
+        return *self.rows, self.uses.dropout_key
+
+    @property
+    def taking(self) -> dict[str, Any]:
+        """The constants of a kernel that takes uses."""
+        options = Blocks.of_halves(self.width).options
+        return options | {"WIDTH": self.width, "DROPOUT": dropout_threshold(self.rules.dropout)}
+
+    def giving(self, penalised: bool) -> dict[str, Any]:
+        power = self.rules.power if penalised and self.uses.penalties is not None else 0
+        return self.taking | {"POWER": float(power), "COMPLEX": self.rules.is_complex}
+
+    def grid(self, part: range) -> tuple[int, int]:
+        return len(part), Blocks.of_halves(self.width).count
+
+    def _copy(self, part: range, out: Tensor) -> None:
+        self.kernels.launch(uses.take, self.grid(part), *self.arguments, out, part.start, **self.taking)
+
+    def give(self, part: range, grad: Tensor, penalised: bool) -> None:
+        constants = self.giving(penalised)
+        if constants["DROPOUT"] or constants["POWER"]:
+            arguments = *self.arguments, self.uses.penalties, self.grads, self.kernels.tally, part.start
+            self.kernels.launch(uses.give, self.grid(part), *arguments, **constants)
+
+    def merged(self) -> MergedGradients:
+        return merge(self.kernels, self.buffers, self._runs(), self.grads, self.rules.square_width)
+
+    def update(self) -> None:
+        assert self.table is not None
+        blocks, per_coordinate = Blocks.of(self.width, _WIDEST_SUM), self.table[1].shape[1] > 1
+        if blocks.count > 1 and not per_coordinate:  # No program could move its block before all have summed theirs.
+            return super().update()
+        runs = self._runs()
+        summing = _sum_windows(self.kernels, self.buffers, runs, self.grads, self.rules.square_width > 0)
+        constants = blocks.options | {"PER_COORDINATE": per_coordinate, "WIDTH": self.width, "TILE": _TILE}
+        grid = len(runs.ids), blocks.count
+        return self.kernels.launch(rows.update, grid, *summing, runs.ids, *self.table, self.uses.lr, **constants)
+
+    def _runs(self) -> Runs:
+        return self.uses.runs or runs_of(self.uses.ids, len(self.uses.ids))
+
+
+def merge(kernels: "TritonKernels", buffers: Buffers, runs: Runs, grads: Tensor, square_width: int) -> MergedGradients:
+    """`Kernels.merge`, for uses that are sorted already. The result is in `buffers`."""
+    count, width = len(runs.ids), grads.shape[1]
+    blocks, per_coordinate = Blocks.of(width, _WIDEST_SUM), square_width > 1
+    sums = buffers.get("sums", count, width)
+    squares = buffers.get("squares", count, blocks.count if square_width == 1 else square_width)
+    summing = _sum_windows(kernels, buffers, runs, grads, square_width > 0)
+    constants = blocks.options | {"PER_COORDINATE": per_coordinate, "WIDTH": width, "TILE": _TILE}
+    kernels.launch(rows.merge, (count, blocks.count), *summing, sums, squares if square_width else None, **constants)
+    return MergedGradients(runs.ids, sums, squares.sum(1, keepdim=True) if squares.shape[1] > square_width else squares)
+
+
+def _sum_windows(
+    kernels: "TritonKernels", buffers: Buffers, runs: Runs, grads: Tensor, with_squares: bool
+) -> tuple[Tensor | None, ...]:
+    """Gives the arguments with which a kernel then sums each run."""
+    windows, width = len(grads) // rows.WINDOW, grads.shape[1]
+    sums = buffers.get("window sums", max(1, windows), width)
+    squares = buffers.get("window squares", max(1, windows), width) if with_squares else None
+    if windows:
+        blocks = Blocks.of(width, 128)
+        arguments = runs.order, runs.of_use, grads, sums, squares
+        kernels.launch(rows.sum_windows, (windows, blocks.count), *arguments, WIDTH=width, BLOCK=blocks.size)
+    return runs.order, runs.starts, grads, sums, squares

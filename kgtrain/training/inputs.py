@@ -1,0 +1,86 @@
+"""All that a step needs besides the tables. None of it depends on them, so it is worked out for K steps at once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kgtrain.config import Config
+from kgtrain.kernels.runs import runs_of
+from kgtrain.kernels.types import Contrast, Uses
+from kgtrain.models import Model
+from kgtrain.models.encoders import PREFIX
+from kgtrain.training.layout import Layout
+from kgtrain.training.sampler import Batch
+
+
+class Inputs(NamedTuple):
+    """For B examples. For a block of steps, each tensor has a leading axis of K."""
+
+    head_side: Tensor  # (B,)
+    entities: Contrast
+    relations: Contrast | None  # with relation prediction
+    uses: dict[str, Uses]  # by table
+    encoded: dict[str, Uses] | None  # of the vectors that an encoder gives in place of entity and relation rows
+
+    def with_runs(self, rows: dict[str, int]) -> "Inputs":
+        """With the uses sorted, as a GPU needs them. `rows` has the size of each table."""
+        uses = {name: part._replace(runs=runs_of(part.ids, rows[name])) for name, part in self.uses.items()}
+        return self._replace(uses=uses)
+
+
+def block_inputs(block: Batch, lr: Tensor, tables: list[str], layout: Layout, config: Config, model: Model) -> Inputs:
+    """For a block of batches and their (K,) rates."""
+    steps, key, weights = len(lr), block.dropout_key, block.weights.flatten(1)
+    uses = {
+        name: Uses(block.ids(name).view(steps, -1), (lr * _lr_share(name, config, model)).float(), key)
+        for name in tables
+    }
+    of_entities, of_relations = _penalties(block, layout, config, model)
+    scored = {
+        "entity": uses["entity"]._replace(penalties=of_entities),
+        "relation": uses["relation"]._replace(penalties=of_relations, dropout_key=~key),
+    }
+    answers = block.entity_ids[:, layout.batch : 2 * layout.batch]
+    entities, relations = Contrast(answers, block.candidate_ids, block.log_draws, weights), None
+    if layout.relation_candidates:
+        own = block.relation_ids[:, : layout.relation_uses].view(steps, layout.chunks, -1).expand_as(block.present)
+        ids = block.relation_candidate_ids
+        relations = Contrast(own.flatten(1), ids, weights.new_zeros(ids.shape), weights * config.loss.relation_weight)
+    if model.encoder is None:
+        return Inputs(block.head_side.flatten(1), entities, relations, uses | scored, None)
+    counts = {"entity": block.entity_ids.shape[1], "relation": block.relation_ids.shape[1]}
+    encoded = {name: scored[name]._replace(ids=torch.arange(counts[name], device=key.device)[None]) for name in scored}
+    return Inputs(block.head_side.flatten(1), entities, relations, uses, encoded)
+
+
+def _lr_share(table: str, config: Config, model: Model) -> float:
+    if table.startswith(PREFIX):
+        return config.encoder.lr / config.train.lr
+    is_matrix = table == "projection" or (table == "relation" and model.has_matrix_relations)
+    return config.train.matrix_lr_share if is_matrix else 1.0
+
+
+def _penalties(block: Batch, layout: Layout, config: Config, model: Model) -> tuple[Tensor | None, Tensor | None]:
+    """(K, uses) weights for the entities and for the relations. They leave out candidates that have no penalty."""
+    penalty = config.penalty
+    if penalty.name == "none" or not penalty.weight:
+        return None, None
+    weights = block.present * (penalty.weight / layout.batch)
+    entities = weights.flatten(1).repeat(1, 2)
+    if penalty.distinct:
+        entities = entities * _is_first_use(torch.where(entities > 0, block.entity_ids[:, : 2 * layout.batch], -1))
+    if penalty.negatives:
+        groups = block.candidate_ids.shape[:2]
+        candidates = weights[..., 0].view(*groups, -1).sum(-1, keepdim=True) * (block.candidate_ids >= 0)
+        entities = torch.cat([entities, candidates.sum(1) if layout.is_dense else candidates.flatten(1)], dim=1)
+    if model.has_phase_relations:
+        return entities, None
+    return entities, weights.sum(-1) if model.has_matrix_relations else weights.flatten(1)
+
+
+def _is_first_use(ids: Tensor) -> Tensor:
+    """(K, n) whether each of (K, n) ids is the first of its value in its step."""
+    ordered, order = ids.sort(stable=True)
+    is_first = ordered != torch.cat([ordered[:, :1] - 1, ordered[:, :-1]], dim=1)
+    return torch.empty_like(is_first).scatter_(1, order, is_first)
