@@ -4,6 +4,7 @@ An operation is a Triton launch, or a call to torch that is neither a view nor a
 torch's results and of the kernels' unmasked stores. The latter come from an even sample of each launch's programs.
 """
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -28,7 +29,7 @@ from kgtrain.training.sampler import Sampler
 from kgtrain.training.worker import Worker
 
 H100 = Card("H100", (9, 0), ["sm_90"], 80 * 10**9, False, "")
-SAMPLED_PROGRAMS = 100
+SAMPLED_PROGRAMS = 50
 COUNTS: Counter[str] = Counter()
 
 
@@ -61,7 +62,7 @@ class CountingKernels(TritonKernels):
 
 
 def _stored_bytes(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> float:
-    sampled, sizes = min(grid[0], SAMPLED_PROGRAMS), []
+    sampled, sizes = min(grid[0], max(5, SAMPLED_PROGRAMS // math.prod(grid[1:]))), []
     store, set_program = InterpreterBuilder.create_masked_store, InterpreterBuilder.set_grid_idx
 
     def note(builder: Any, pointers: Any, values: Any, mask: Any, *_: Any, **__: Any) -> None:

@@ -4,6 +4,8 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +15,9 @@ import torch.multiprocessing as multiprocessing
 import workload
 from common import KGTRAIN, NO_RANKING, Finished, data, events, main, plain_recipe, report, start_until, torchrun, train
 
-from kgtrain.kernels import select_kernels
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import GradientQueue, RingEnd, RowFormat, make_ring, receive
+from kgtrain.parallel.queue import GradientQueue, Ring, RowFormat, make_ring, receive
 from kgtrain.parallel.supervisor import Supervisor
 
 ROWS, WIDTH, MESSAGES, DEPTH = 3000, 400, 400, 2  # One step's entity gradients on the speed workload.
@@ -43,12 +44,17 @@ def modes() -> None:
 
 
 def workers() -> None:
-    """Two workers against one on the speed workload, each for 2,000 steps."""
-    rates = []
-    for count in (1, 2):
+    """Two workers against two one-worker runs side by side, on the speed workload. The best of three turns counts."""
+
+    def rate(count: int, out: str = "run") -> float:
         chosen = workload.settings("ComplEx", f"train.steps={2000 * count}", f"parallel.workers={count}")
-        rates.append(train("--data", data("fb15k-237"), ON_CPU, *chosen).json["examples_per_second"])
-    report("examples/s", one=round(rates[0]), two=round(rates[1]), ratio=rates[1] / rates[0])
+        return train("--data", data("fb15k-237"), ON_CPU, *chosen, out=out).json["examples_per_second"]
+
+    with ThreadPoolExecutor() as pool:
+        turns = [(sum(pool.map(partial(rate, 1), "ab")), rate(2)) for _ in range(3)]
+    apart, together = map(max, zip(*turns, strict=True))
+    each = "/".join(f"{two / ones:.2f}" for ones, two in turns)
+    report("examples/s", side_by_side=round(apart), two_workers=round(together), ratio=together / apart, turns=each)
 
 
 def killed_rank() -> None:
@@ -61,11 +67,11 @@ def killed_rank() -> None:
 
 
 class RingReader(NamedTuple):
-    end: RingEnd
+    end: Ring
 
     def serve(self, control: Connection) -> None:
         control.send(None)
-        for _, gradients, _ in receive([self.end], lambda: None):
+        for _, gradients, _ in receive([self.end], 0, 1, lambda: None):
             gradients.sums.sum()
 
 
@@ -86,16 +92,16 @@ def queue() -> None:
     context.Process(target=_read_torch_queue, args=(theirs, done), daemon=True).start()
     done.get()
     with SharedMemory() as memory, Supervisor(memory, 1, 60) as supervisor:
-        sender, receiver = make_ring(memory, [RowFormat(WIDTH, 0, ROWS)], 1, DEPTH)
+        sender, (receiver,) = make_ring(memory, [RowFormat(WIDTH, 0, ROWS)], 1, DEPTH)
         from processes import RingReader  # Under the name by which the child can import it.
 
-        supervisor.start("reader", RingReader(receiver), receiver[2:], 1)
+        supervisor.start("reader", RingReader(receiver), receiver.pipes[0], 1)
         supervisor.wait_until_ready()
-        ours, seconds = GradientQueue([sender], DEPTH, select_kernels(torch.device("cpu")), lambda: None), []
+        ours, seconds = GradientQueue(sender, DEPTH, lambda: None), []
         for _ in range(3):
             started = time.perf_counter()
             for _ in range(MESSAGES):
-                ours.send(0, gradients, 0.1)
+                ours.put(0, gradients, 0.1)
             ours.drain()
             between = time.perf_counter()
             for _ in range(MESSAGES):  # New tensors each time, as autograd gives them. They need not be filled.

@@ -97,10 +97,10 @@ def _multiply_adds(rounds: int, factor: np.float32) -> np.float32:
     return total(a + b + c + d + e + f + g + h + i + j)
 
 
-def _products(chunks: int, rows: int, columns: int, *, backward: bool) -> float:
+def _products(chunks: int, rows: int, columns: int, *, backward: bool, width: int = 400, repeats: int = 10) -> float:
     """Seconds for the scores' product, and its two gradients, in the fastest of torch, NumPy, oneDNN and kgtrain."""
     queries, candidates, scores = (
-        torch.randn(chunks, *shape) for shape in ((rows, 400), (columns, 400), (rows, columns))
+        torch.randn(chunks, *shape) for shape in ((rows, width), (columns, width), (rows, columns))
     )
     cases = [(queries, candidates.mT, scores.clone())]
     cases += [(scores, candidates, queries.clone()), (scores.mT, queries, candidates.clone())] * backward
@@ -114,23 +114,31 @@ def _products(chunks: int, rows: int, columns: int, *, backward: bool) -> float:
         lambda: [np.matmul(left.numpy(), right.numpy(), out=out.numpy()) for left, right, out in cases],
         lambda: [torch.nn.functional.linear(*pair) for pairs in packed for pair in pairs],
         lambda: [kernels.matmul(*case) for case in cases],
-        repeats=10,
+        repeats=repeats,
     )
     return min(times)
+
+
+def _against_products(name: str, settings: list[str], steps: int, *shape: int, width: int = 400) -> None:
+    with workload.ready_team(settings) as team:
+        step = bare = float("inf")
+        for _ in range(3):  # They take turns, so that a noisy spell meets both.
+            step = min(step, best_times(lambda: team.run(range(steps)), repeats=2)[0] / steps)
+            bare = min(bare, _products(*shape, width=width, backward=True, repeats=min(10, steps)))
+    gflops = 6 * width * float(np.prod(shape)) / bare / 1e9
+    report(name, step_ms=1e3 * step, products_ms=1e3 * bare, ratio=step / bare, products_gflops=gflops)
 
 
 def limits() -> None:
     """A step against its bare matrix products, on one core. A distance's, against the vector rate."""
     with threads(1):
-        for name, model, overrides, shape in (
-            ("speed workload", "ComplEx", (), (5, 200, 200)),
-            ("softmax step", "ComplEx", SOFTMAX, (1, 1000, 1000)),
-        ):
-            with workload.ready_team(workload.settings(model, *ONE_WORKER, *overrides)) as team:
-                step = best_times(lambda: team.run(range(50)))[0] / 50
-            bare = _products(*shape, backward=True)
-            gflops = 6 * 400 * float(np.prod(shape)) / bare / 1e9
-            report(name, step_ms=1e3 * step, products_ms=1e3 * bare, ratio=step / bare, products_gflops=gflops)
+        for model in ("ComplEx", "DistMult", "TransE_l2"):
+            _against_products(f"speed workload, {model}", workload.settings(model, *ONE_WORKER), 64, 5, 200, 200)
+        _against_products("softmax step", workload.settings("ComplEx", *ONE_WORKER, *SOFTMAX), 32, 1, 1000, 1000)
+        for model in ("complex", "rescal"):
+            dense = f"model.name={model}", "model.dim=200", "negatives.count=all", "train.precision=fp32"
+            # A batch has 1024 examples, and 14,505 entities have a training triple.
+            _against_products(f"all entities, {model}", [*dense, *ONE_WORKER], 2, 1, 1024, 14505, width=200)
         each = best_times(lambda: _multiply_adds(10**7, np.float32(0.5)), repeats=10)[0] / 10**8
         report("vector rate", billion_multiply_adds=1e-9 / each, gflops=2e-9 * LANES / each)
         for model in ("TransE_l1", "RotatE"):

@@ -38,14 +38,3 @@ def prefetch(typing_context: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(2), word(1)])
 
     return types.void(types.uintp), generate
-
-
-@intrinsic
-def use_widest_vectors(typing_context: Any) -> Any:
-    """For the kernel that calls this. On Intel, LLVM otherwise leaves half of each 512-bit register unused."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        # llvmlite's own `add` takes only the attributes that it lists.
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
-
-    return types.void(), generate

@@ -74,24 +74,24 @@ def _call(function, arguments, options):
 
 class _Graph:
     def __init__(self):
-        self.calls, self.overwritten = [], []
+        self.calls, self.overwritten, self.created = [], [], set()
 
     def note(self, function, arguments, options):
         if function._schema.is_mutable:
             written = options.get("out", arguments[0])
-            self.overwritten.append((written, written.clone()))
+            if written.untyped_storage().data_ptr() not in self.created:
+                self.overwritten.append((written, written.clone()))
         result = function(*arguments, **options)
         if not function.is_view:
-            self.calls.append((function, arguments, options, None if function._schema.is_mutable else result))
+            fresh = [] if function._schema.is_mutable else tree_leaves(result)
+            self.created |= {tensor.untyped_storage().data_ptr() for tensor in fresh}
+            self.calls.append((function, arguments, options, fresh))
         return result
 
     def replay(self):
         COUNTS["replays"] += 1
         for function, arguments, options, result in self.calls[: -1 if FAULT == "graph" else None]:
-            fresh = function(*arguments, **options)
-            for fixed, values in (
-                zip(tree_leaves(result), tree_leaves(fresh), strict=True) if result is not None else ()
-            ):
+            for fixed, values in zip(result, tree_leaves(function(*arguments, **options)), strict=False):
                 fixed.copy_(values)
 
 

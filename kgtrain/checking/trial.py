@@ -39,7 +39,7 @@ _STEPS = 5
 _FIRST_ACCUMULATOR = 1e-7
 _TIMED_SECONDS = 0.3
 _HUNG_SECONDS = 600
-_AS_REFERENCE = {"train.kernels": "reference", "train.precision": "fp32"}
+_AS_REFERENCE: dict[str, Any] = {"train.kernels": "reference", "train.precision": "fp32"}
 _AS_REFERENCE |= {"parallel.pin_table": False, "parallel.cuda_graph": False, "parallel.partition_relations": False}
 
 
@@ -48,8 +48,8 @@ def _scratch_graph() -> Graph:
     random = np.random.default_rng(0)
     heads = np.arange(_TRIPLES) % _ENTITIES
     relations, tails = (random.random((2, _TRIPLES)) ** [[3], [8]] * [[_RELATIONS], [_ENTITIES]]).astype(int)
-    names = (names_array([str(number) for number in range(count)]) for count in (_ENTITIES, _RELATIONS))
-    return Graph(*names, np.stack([heads, relations, tails], axis=1).astype(np.int32))
+    names = names_array([str(number) for number in range(_ENTITIES)])
+    return Graph(names, names[:_RELATIONS], np.stack([heads, relations, tails], axis=1).astype(np.int32))
 
 
 def _scaled(config: Config) -> Config:

@@ -27,7 +27,7 @@ def dropout_threshold(rate: float) -> int:
 
 
 def dropout_scales(key: Tensor, rate: float, positions: range) -> Tensor:
-    """(n,) 0 for a dropped value and 1 / (1 - rate) for a kept one. It needs a hash for each, so that is a cheap one."""
+    """(n,) 0 for a dropped value and 1 / (1 - rate) for a kept one. Each value needs a hash, so it is a cheap one."""
     x = (torch.arange(positions.start, positions.stop, device=key.device) + (key & WORD)) & WORD
     x = (((x >> 16) ^ x) * WORD_MULTIPLIER + ((key >> 32) & WORD)) & WORD
     x = (((x >> 16) ^ x) * WORD_MULTIPLIER) & WORD

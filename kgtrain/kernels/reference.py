@@ -42,8 +42,6 @@ class Kernels:
     name = "reference"
     lookup: type[Lookup] = Lookup
     fuses_queries = False
-    # A step whose operands are larger than this many floats runs faster in pieces, each of which stays in a cache.
-    cached_floats: int | None = None
 
     def __init__(self, device: torch.device, *, bf16: bool = False) -> None:
         self.device = device

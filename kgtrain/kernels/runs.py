@@ -7,7 +7,7 @@ from kgtrain.kernels.types import Runs
 
 
 def runs_of(ids: Tensor, rows: int) -> Runs:
-    """For (..., n) ids, of which at most `rows` are distinct. Leading axes are separate steps, and stay in each field."""
+    """For (..., n) ids, of which at most `rows` are distinct. Leading axes are separate steps, and are kept."""
     room = min(rows, ids.shape[-1])
     ordered, order = ids.sort(stable=True)
     numbers = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], dim=-1)).cumsum(-1)

@@ -48,7 +48,7 @@ class Parcel(NamedTuple):
 
     gradients: MergedGradients
     lr: Tensor  # ()
-    count: np.ndarray  # (1,) how many of the entries are filled
+    filled: np.ndarray  # (1,) how many of the entries
 
 
 class Pipes(NamedTuple):
@@ -132,7 +132,7 @@ class GradientQueue:
             if start:
                 self._send()
             parcel = self._open_slot[table]
-            parcel.count[0] = count = min(room, len(gradients.ids) - start)
+            parcel.filled[0] = count = min(room, len(gradients.ids) - start)
             parcel.lr.fill_(lr)
             for target, source in zip(parcel.gradients, gradients, strict=True):
                 target[:count] = source[start : start + count]
@@ -152,7 +152,7 @@ class GradientQueue:
             pipes.notify()
         self._sent += 1
         for parcel in self._open_slot:
-            parcel.count[0] = 0
+            parcel.filled[0] = 0
         if self.depth == 0:
             self._wait(0)
         self._collect(0)
@@ -199,7 +199,7 @@ class DeviceQueue(GradientQueue):
     def _copy(self, step: list[Tensor]) -> None:
         self._send_copied()
         for parcel in self._open_slot:
-            parcel.count[0] = len(parcel.gradients.ids)
+            parcel.filled[0] = len(parcel.gradients.ids)
         self._copying = self._bus.download_into(self._targets[self._sent % len(self._slots)], step)
         if self.depth == 0:
             self._send_copied()

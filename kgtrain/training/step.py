@@ -44,10 +44,7 @@ class Step:
         # The backward pass of what all pieces share must wait for the last of them, so it has a tape of its own.
         self.shared, self.stages = Stages(model, kernels), Stages(model, kernels)
         self.is_fused = kernels.fuses_queries and model.fused_query is not None
-        floats = piece_floats(config)
-        if self.is_fused and kernels.cached_floats and not (layout.is_dense or layout.relation_candidates):
-            floats = kernels.cached_floats
-        self.pieces = layout.pieces(layout.piece_size(model, floats))
+        self.pieces = layout.pieces(layout.piece_size(model, piece_floats(config)))
 
     def _traced(self, name: str, store: RowStore, frozen: Tensor | None) -> TracedTable:
         rules = self._scored_rules if name in ("entity", "relation") and not self.model.encoder else RowRules()

@@ -173,7 +173,7 @@ class Worker:
         inputs = stored = block_inputs(block, lr, list(self.stores), self.sampler.layout, self.config, self.model)
         around, crosses_bus = block.neighbourhood, self.sampler.device != self.device
         if crosses_bus:
-            inputs, around = (map_tensors(self._uploaded, part) for part in (inputs, around))
+            inputs, around = map_tensors(self._uploaded, inputs), map_tensors(self._uploaded, around)
         if self.config.parallel.devices != "cpu":
             # A rank's shard is only its part of a table.
             ranks = self.config.parallel.ranks

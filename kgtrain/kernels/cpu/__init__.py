@@ -28,7 +28,6 @@ class CpuKernels(Kernels):
     name = "numba"
     lookup = NumbaLookup
     fuses_queries = True
-    cached_floats = 2**17
 
     def add_to_tally(self, value: Tensor | float) -> None:
         arrays(self.tally)[0][0] += value

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32, ndarray
 
-from kgtrain.jit import helper, kernel, use_widest_vectors
+from kgtrain.jit import helper, kernel
 from kgtrain.kernels.types import TINY_SQUARE, Comparator
 
 _DOT, _L1, _L2 = Comparator.DOT.value, Comparator.L1.value, Comparator.L2.value
@@ -78,7 +78,6 @@ def _add_modulus_grads(
 @kernel
 def products_to_distances(queries: ndarray, candidates: ndarray, squares: ndarray, scores: ndarray) -> None:
     """Turn dot products into negated L2 distances in place. `squares` is (N,) scratch."""
-    use_widest_vectors()
     for chunk in range(len(scores)):
         for j in range(len(squares)):
             squares[j] = _dot(candidates[chunk, j], candidates[chunk, j])
@@ -91,7 +90,6 @@ def products_to_distances(queries: ndarray, candidates: ndarray, squares: ndarra
 @kernel
 def divide_by_distances(scores: ndarray, grads: ndarray, query_totals: ndarray, candidate_totals: ndarray) -> None:
     """Divide the gradients in place, and give their sums for each query, (C, S), and for each candidate, (C, N)."""
-    use_widest_vectors()
     for chunk in range(len(scores)):
         totals = candidate_totals[chunk]
         totals[:] = 0
@@ -109,7 +107,6 @@ def divide_by_distances(scores: ndarray, grads: ndarray, query_totals: ndarray, 
 @kernel
 def subtract_multiples(values: ndarray, grads: ndarray, factors: ndarray) -> None:
     """From each of (C, n, width) gradients, its value times one of (C, n) factors."""
-    use_widest_vectors()
     for chunk in range(len(values)):
         for i in range(values.shape[1]):
             value, grad, factor = values[chunk, i], grads[chunk, i], factors[chunk, i]

@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy import float32, int32, ndarray
 
-from kgtrain.jit import helper, kernel, use_widest_vectors
+from kgtrain.jit import helper, kernel
 from kgtrain.kernels.types import MASKED
 
 _MASKED = float32(MASKED)
@@ -105,12 +105,10 @@ def softmax(
     scratch: ndarray,
 ) -> float:
     """`positive` is empty where the answers are among the candidates. `scratch` is (2, N)."""
-    use_widest_vectors()
-    loss, size, scores, logits = 0.0, negative.shape[1], scratch[0], scratch[1]
-    for row in range(len(negative) * size):
-        chunk, i = divmod(row, size)
+    loss, group_size, scores, logits = 0.0, len(weights) // len(candidate_ids), scratch[0], scratch[1]
+    for row, (chunk, i) in enumerate(np.ndindex(negative.shape[:2])):
         answer, weight = answer_ids[first + row], weights[first + row]
-        group = (first + row) // (len(weights) // len(candidate_ids))
+        group = (first + row) // group_size
         raw, grad, ids, corrections = negative[chunk, i], d_negative[chunk, i], candidate_ids[group], log_draws[group]
         for j in range(len(raw)):
             scores[j] = _score(raw[j], offset, bound)
@@ -166,13 +164,11 @@ def per_negative(
     scratch: ndarray,
 ) -> float:
     """The hinge and log-sigmoid losses, which add up a cost for each negative. `scratch` is (2, N)."""
-    use_widest_vectors()
-    loss, size, scores, shares = 0.0, negative.shape[1], scratch[0], scratch[1]
+    loss, group_size, scores, shares = 0.0, len(weights) // len(candidate_ids), scratch[0], scratch[1]
     gap = margin if is_hinge else _ZERO
-    for row in range(len(negative) * size):
-        chunk, i = divmod(row, size)
+    for row, (chunk, i) in enumerate(np.ndindex(negative.shape[:2])):
         answer, weight = answer_ids[first + row], weights[first + row] * (_ONE if pairwise else float32(0.5))
-        ids = candidate_ids[(first + row) // (len(weights) // len(candidate_ids))]
+        ids = candidate_ids[(first + row) // group_size]
         raw, grad, own = negative[chunk, i], d_negative[chunk, i], _score(positive[chunk, i], offset, bound)
         for j in range(len(raw)):
             scores[j] = _score(raw[j], offset, bound)

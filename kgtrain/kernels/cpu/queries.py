@@ -7,7 +7,7 @@ the example's query again, which is cheaper than fetching it.
 import numpy as np
 from numpy import float32, int32, ndarray
 
-from kgtrain.jit import helper, kernel, use_widest_vectors
+from kgtrain.jit import helper, kernel
 from kgtrain.kernels.cpu.comparators import pair, pair_backward
 from kgtrain.kernels.cpu.rows import add_row
 from kgtrain.kernels.cpu.uses import Trace, give_use, take_use
@@ -50,7 +50,6 @@ def _crossed_halves(width: int, part: int, reverse: bool) -> tuple[slice, slice,
 @kernel
 def _combine(form: int, entity: ndarray, relation: ndarray, reverse: bool, out: ndarray) -> None:
     """The query for a tail, or for a head if `reverse`."""
-    use_widest_vectors()
     sign = -_ONE if reverse else _ONE
     if form == _SUM:
         for k in range(len(out)):
@@ -69,7 +68,6 @@ def _combine(form: int, entity: ndarray, relation: ndarray, reverse: bool, out: 
 def _combine_backward(
     form: int, entity: ndarray, relation: ndarray, reverse: bool, grad: ndarray, d_entity: ndarray, d_relation: ndarray
 ) -> None:
-    use_widest_vectors()
     sign = -_ONE if reverse else _ONE
     if form == _SUM:
         for k in range(len(grad)):
@@ -100,12 +98,11 @@ def _cosine_and_sine(angle: float32) -> tuple[float32, float32]:
     return (-cosine, -sine) if int32(quarters) & int32(2) else (cosine, sine)
 
 
-@kernel
+@helper
 def _take_example(
     form: int, phase_scale: float32, entities: Trace, relations: Trace, example: int, batch: int, scratch: ndarray
 ) -> None:
     """Fills the rows of the anchor, the answer and the relation. Phases become [cosines, sines]."""
-    use_widest_vectors()
     take_use(entities, example, scratch[_ANCHOR])
     take_use(entities, batch + example, scratch[_ANSWER])
     width = relations.source.shape[1]
@@ -132,10 +129,8 @@ def forward(
     relation_queries: ndarray,
 ) -> None:
     """The last three are the values of `Queries`. `relation_queries` has no rows without relation prediction."""
-    use_widest_vectors()
     anchor, answer, relation = scratch[_ANCHOR], scratch[_ANSWER], scratch[_RELATION]
-    for row in range(answer_scores.size):
-        chunk, i = divmod(row, queries.shape[1])
+    for row, (chunk, i) in enumerate(np.ndindex(answer_scores.shape)):
         reverse = head_side[first + row] and not reciprocal
         _take_example(form, phase_scale, entities, relations, first + row, len(head_side), scratch)
         _combine(form, anchor, relation, reverse, queries[chunk, i])
@@ -162,12 +157,10 @@ def backward(
     d_relation_queries: ndarray,
 ) -> float:
     """Gives the penalty."""
-    use_widest_vectors()
     anchor, answer, relation, query = scratch[_ANCHOR], scratch[_ANSWER], scratch[_RELATION], scratch[_QUERY]
     d_anchor, d_answer, d_relation = scratch[_D_ANCHOR], scratch[_D_ANSWER], scratch[_D_RELATION]
     penalty, batch, width = 0.0, len(head_side), relations.source.shape[1]
-    for row in range(d_answer_scores.size):
-        chunk, i = divmod(row, d_queries.shape[1])
+    for row, (chunk, i) in enumerate(np.ndindex(d_answer_scores.shape)):
         example, d_query = first + row, d_queries[chunk, i]
         reverse = head_side[example] and not reciprocal
         _take_example(form, phase_scale, entities, relations, example, batch, scratch)

@@ -3,14 +3,14 @@
 import numpy as np
 from numpy import float32, ndarray
 
-from kgtrain.jit import helper, kernel, prefetch, use_widest_vectors
+from kgtrain.jit import helper, kernel, prefetch
 from kgtrain.kernels.types import ADAGRAD_EPSILON
 
 # Rows of a large table miss the cache; asking this far ahead overlaps the misses.
 ROWS_AHEAD = 2
 _LINE_BYTES = 64
 # Past this, the processor has noticed that the row is read in order.
-_PREFETCHED_BYTES = 2048
+_PREFETCHED_BYTES = 512
 
 
 @helper
@@ -104,7 +104,6 @@ def adagrad_row(row: ndarray, accumulator: ndarray, grad: ndarray, square: ndarr
 
 @kernel
 def adagrad(weights: ndarray, accumulators: ndarray, ids: ndarray, sums: ndarray, squares: ndarray, lr: float) -> None:
-    use_widest_vectors()
     for i in range(len(ids)):
         if ids[i] < 0:
             continue

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32, ndarray, uint32
 
-from kgtrain.jit import helper, kernel, use_widest_vectors
+from kgtrain.jit import helper, kernel
 from kgtrain.kernels.cpu.rows import ROWS_AHEAD, adagrad_row, add_row, add_squares, copy_row, first_use, prefetch_row
 from kgtrain.kernels.hashing import WORD, WORD_MULTIPLIER
 
@@ -107,10 +107,9 @@ def _penalise_cubed_moduli(row: ndarray, weight: float32, grad: ndarray) -> floa
     return total * weight
 
 
-@kernel
+@helper
 def give_use(trace: Trace, use: int, grad: ndarray, penalised: bool) -> float32:
     """Gives the use's penalty, and overwrites `grad`."""
-    use_widest_vectors()
     position, slot, penalty = trace.positions[use], trace.slots[use], float32(0)
     ahead = min(use + ROWS_AHEAD, len(trace.slots) - 1)
     if trace.slots[ahead] == _AT_ONCE:
@@ -139,7 +138,6 @@ def give_use(trace: Trace, use: int, grad: ndarray, penalised: bool) -> float32:
 @kernel
 def take(trace: Trace, first: int, out: ndarray) -> None:
     """Into (C, n, width)."""
-    use_widest_vectors()
     for chunk in range(len(out)):
         for i in range(out.shape[1]):
             take_use(trace, first + chunk * out.shape[1] + i, out[chunk, i])

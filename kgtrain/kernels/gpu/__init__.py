@@ -64,8 +64,8 @@ class TritonKernels(Kernels):
     def adagrad(self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor) -> None:
         is_here = isinstance(lr, Tensor) and lr.device == weights.device
         rate = lr if is_here else self.buffers.get("lr", 1).fill_(float(lr))
-        constants = {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0}
-        constants |= Blocks.of(weights.shape[1], 2048).options | {"WIDTH": weights.shape[1]}
+        constants = Blocks.of(weights.shape[1], 2048).options | {"WIDTH": weights.shape[1]}
+        constants |= {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0}
         self.launch(rows.adagrad, (len(gradients.ids),), weights, accumulators, *gradients, rate, **constants)
 
     def queries(

@@ -1,6 +1,6 @@
 """How a row is cut among programs and warps. It is fixed: autotuning would rerun updates that work in place."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from triton import cdiv, next_power_of_2
 
@@ -8,7 +8,8 @@ from triton import cdiv, next_power_of_2
 _FLOATS_PER_WARP = 128
 
 
-class Blocks(NamedTuple):
+@dataclass(frozen=True)
+class Blocks:
     count: int
     size: int
 

@@ -95,7 +95,8 @@ class Shard:
                 own = share
         if shares is None:
             dist.recv_object_list(box, 0, device=CPU)
-        data, groups = (moved(part, self._home) for part in box[0] or own)
+        data, groups = box[0] or own
+        data, groups = moved(data, self._home), moved(groups, self._home)
         first = next(Sampler(data, groups, config, self._model, self._ranks.rank).batches(range(1)))
         self._sampler = _AnnouncingSampler(data, groups, config, self._model, self._ranks.rank)
         self._memory, self._tables = {}, {}
