@@ -136,9 +136,11 @@ def limits() -> None:
             _against_products(f"speed workload, {model}", workload.settings(model, *ONE_WORKER), 64, 5, 200, 200)
         _against_products("softmax step", workload.settings("ComplEx", *ONE_WORKER, *SOFTMAX), 32, 1, 1000, 1000)
         for model in ("complex", "rescal"):
-            dense = f"model.name={model}", "model.dim=200", "negatives.count=all", "train.precision=fp32"
+            dense = f"model.name={model}", "model.dim=200", "negatives.count=all", "loss.relation_weight=0"
             # A batch has 1024 examples, and 14,505 entities have a training triple.
-            _against_products(f"all entities, {model}", [*dense, *ONE_WORKER], 2, 1, 1024, 14505, width=200)
+            _against_products(
+                f"all entities, {model}", [*dense, "train.precision=fp32", *ONE_WORKER], 2, 1, 1024, 14505, width=200
+            )
         each = best_times(lambda: _multiply_adds(10**7, np.float32(0.5)), repeats=10)[0] / 10**8
         report("vector rate", billion_multiply_adds=1e-9 / each, gflops=2e-9 * LANES / each)
         for model in ("TransE_l1", "RotatE"):

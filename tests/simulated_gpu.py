@@ -6,7 +6,7 @@ graph repeats the same operations on the same memory, and runs no Python. These 
 SIMULATED_GPU_BYTES   the free memory
 SIMULATED_CAPABILITY  of each card, such as "7.5 6.0"; torch has code for 7.5 and later
 SIMULATED_EXCLUSIVE   a folder for the locks that allow one process on each card
-SIMULATED_FAULT       "kernel", "crash", "graph" or "pin"
+SIMULATED_FAULT       "kernel", "crash", "graph", "pin" or "pin large"
 """
 
 import fcntl
@@ -112,7 +112,7 @@ class _Recorder:
 class _Bus(Bus):
     @contextmanager
     def pinned(self, tensor):
-        if FAULT == "pin":
+        if FAULT == "pin" or (FAULT == "pin large" and tensor.numel() > 1):
             raise PinningError("out of memory")
         yield SimulatedTensor(tensor, self.device)
 

@@ -26,7 +26,8 @@ def train_on_a_card(data, out, *overrides, status=0, **variables):
         ("kernel", [], "differs from the reference .* without CUDA graphs and the tuned kernels,"),
         ("crash", ["parallel.cuda_graph=false"], "it crashed: SIGABRT. This run goes on without the tuned kernels,"),
         ("graph", [], "differs from the reference .* without CUDA graphs,"),
-        ("pin", ["parallel.table=host", "parallel.updaters=0"], "the tables cannot be pinned"),
+        ("pin", ["parallel.table=host", "parallel.updaters=0"], "out of memory. .* without CUDA graphs and a pinned"),
+        ("pin large", ["parallel.table=host", "parallel.updaters=0"], "the tables cannot be pinned"),
     ],
 )
 def test_a_planted_fault_is_reported_and_the_run_is_right_without_it(small_data, fault, overrides, warning):
@@ -49,9 +50,10 @@ for change in "train.lr=0.1", "train.lr=0.2", "model.dim=8":
 
 
 def test_a_card_in_exclusive_mode_is_left_to_its_worker(small_data, tmp_path):
-    place = "parallel.table=host", "parallel.updaters=1", "parallel.pin_table=false", "train.kernels=reference"
+    place = "parallel.table=host", "parallel.updaters=1"
     notes = train_on_a_card(small_data, "run", *place, "eval.every=1", exclusive=tmp_path)
     assert "validation runs on the CPU" in notes
+    assert "warning" not in notes
     assert json.loads(Path("run/results.json").read_text())["test"]["queries"] == 120
 
 

@@ -60,12 +60,14 @@ def check(device: str | int = "auto") -> dict[str, Any]:
         cases["bf16"] = {"train.precision": "bf16"}
     cases |= _MODES | (_GPU_MODES if card else {})
     place = {"parallel.devices": [chosen.index], "parallel.table": "device"} if card else {"parallel.devices": "cpu"}
-    checks = []
+    # A worker process comes first: a card in exclusive-process mode would refuse it once the trials had used the card.
+    names, found = sorted(cases, key=lambda name: cases[name] is not _QUEUED), {}
     with progress("checking", len(cases), " cases") as bar:
-        trials = [_RECIPE | place | settings for settings in cases.values()]
-        for name, outcome in zip(cases, outcomes(trials, timed=True), strict=True):
-            checks.append({"name": name, "passed": not outcome.problem, **outcome._asdict()})
+        trials = [_RECIPE | place | cases[name] for name in names]
+        for name, outcome in zip(names, outcomes(trials, timed=True), strict=True):
+            found[name] = outcome
             bar.update()
+    checks = [{"name": name, "passed": not found[name].problem, **found[name]._asdict()} for name in cases]
     return {
         "device": card.name if card else processor_name(),
         "capability": card and "{}.{}".format(*card.capability),

@@ -21,11 +21,12 @@ from torch import Tensor
 from kgtrain.config import Config
 from kgtrain.data.graph import Graph
 from kgtrain.data.rows import names_array
-from kgtrain.kernels.devices import CPU, accelerator
+from kgtrain.kernels.devices import CPU, accelerator, bus_for, using
 from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import build_model
 from kgtrain.models.initial import initial_blocks
+from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.site import Machine
 from kgtrain.runs.snapshots import fill_rows
 from kgtrain.training.placement import worker_device
@@ -90,13 +91,26 @@ def _examples_per_second(team: Team) -> float:
         steps *= 2
 
 
+def _insist(config: Config, device: torch.device) -> None:
+    """Raise where a worker has fallen back to a plainer way, which would pass in place of the one on trial.
+
+    It opens a context, so it must wait until any worker process has let go of the card.
+    """
+    with using(device):
+        if config.train.kernels != "reference":
+            accelerator().kernels(device, False)
+        if config.parallel.pin_table:
+            with SharedMemory() as memory, bus_for(device).pinned(memory.zeros((1,))):
+                pass
+
+
 def run_trial(settings: dict[str, Any], is_timed: bool) -> dict[str, Any]:
     """Gives the largest relative `difference` of any effect, and `examples_per_second`."""
     config = _scaled(Config().updated(settings))
-    if (device := worker_device(config, 0)) != CPU and config.train.kernels != "reference":
-        accelerator().kernels(device, False)  # If they cannot start, the reference would take their place and pass.
     with _ready(config) as (team, arrays):
         found, rate = _effects(team, arrays), _examples_per_second(team) if is_timed else None
+    if (device := worker_device(config, 0)) != CPU:
+        _insist(make_plan(config, _scratch_graph()).config, device)
     alone = {"parallel.updaters": 0, "parallel.table": "host" if device == CPU else "device"}
     with _ready(config.updated(_AS_REFERENCE | alone)) as (team, arrays):
         expected = _effects(team, arrays)

@@ -1,5 +1,6 @@
 """All the code that only a real card can run: queries of the driver, pinned memory, streams and graph capture."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
@@ -70,7 +71,7 @@ class CudaBus(Bus):
     def pinned(self, tensor: Tensor) -> Iterator[Tensor]:
         runtime = torch.cuda.cudart()
         flush = torch.zeros(1, device=self.device)  # It also opens the context that the memory is pinned for.
-        if (status := runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _REGISTER_MAPPED)) != 0:
+        if int(status := runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _REGISTER_MAPPED)):
             with suppress(RuntimeError):  # CUDA keeps the error, and torch would blame the next launch for it.
                 flush.zero_().add_(1)
             raise PinningError(runtime.cudaGetErrorString(status))
@@ -100,9 +101,14 @@ class Recorder:
 
     def record(self, function: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         """Calls `function`, whose work on the device is noted and not done. Each replay fills the result's tensors."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-            result = function()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Freeing an earlier run's graph now would spoil the recording.
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                result = function()
+        finally:
+            if collects:
+                gc.enable()
         return graph.replay, result
 
 

@@ -100,7 +100,8 @@ def _shape_on_a_card(config: Config, model: Model, facts: Facts, graph: Graph) -
     is_few = facts.entities <= (_FEW_ENTITIES_FOR_BF16 if card.has_bf16 else _FEW_ENTITIES_FOR_A_CARD)
     can_rank_all = is_alone and parallel.table in ("auto", "device") and is_few and is_dot and bool(fitting)
     if config.negatives.count == "all" or (can_rank_all and config.loss.name == "softmax" and given <= {"typed"}):
-        return choices | {"negatives.count": "all"}
+        # Predicting a matrix would cost several times as much as the rest of the step.
+        return choices | {"negatives.count": "all"} | ({"loss.relation_weight": 0} if has_matrices else {})
     return choices | {"train.batch_size": _power_of_two(facts.triples / 64, 32, 8192)}
 
 
