@@ -1,5 +1,6 @@
 """All that a step needs besides the tables. None of it depends on them, so it is worked out for K steps at once."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,12 +31,10 @@ class Inputs(NamedTuple):
 
 
 def block_inputs(block: Batch, lr: Tensor, tables: list[str], layout: Layout, config: Config, model: Model) -> Inputs:
-    """For a block of batches and their (K,) rates."""
-    steps, key, weights = len(lr), block.dropout_key, block.weights.flatten(1)
-    uses = {
-        name: Uses(block.ids(name).view(steps, -1), (lr * _lr_share(name, config, model)).float(), key)
-        for name in tables
-    }
+    """For a block of batches and their (K,) rates. With an encoder the tables' ids are left empty, for `with_ids`."""
+    key, weights = block.dropout_key, block.weights.flatten(1)
+    ids = {name: block.entity_ids[:, :0] if model.encoder else block.ids(name) for name in tables}
+    uses = {name: Uses(ids[name], (lr * _lr_share(name, config, model)).float(), key) for name in tables}
     of_entities, of_relations = _penalties(block, layout, config, model)
     scored = {
         "entity": uses["entity"]._replace(penalties=of_entities),
@@ -44,14 +43,17 @@ def block_inputs(block: Batch, lr: Tensor, tables: list[str], layout: Layout, co
     answers = block.entity_ids[:, layout.batch : 2 * layout.batch]
     entities, relations = Contrast(answers, block.candidate_ids, block.log_draws, weights), None
     if layout.relation_candidates:
-        own = block.relation_ids[:, : layout.relation_uses].view(steps, layout.chunks, -1).expand_as(block.present)
-        ids = block.relation_candidate_ids
-        relations = Contrast(own.flatten(1), ids, weights.new_zeros(ids.shape), weights * config.loss.relation_weight)
+        own = block.relation_ids[:, : layout.relation_uses].view(len(lr), layout.chunks, -1).expand_as(block.present)
+        rows = block.relation_candidate_ids
+        relations = Contrast(own.flatten(1), rows, weights.new_zeros(rows.shape), weights * config.loss.relation_weight)
     if model.encoder is None:
         return Inputs(block.head_side.flatten(1), entities, relations, uses | scored, None)
-    counts = {"entity": block.entity_ids.shape[1], "relation": block.relation_ids.shape[1]}
-    encoded = {name: scored[name]._replace(ids=torch.arange(counts[name], device=key.device)[None]) for name in scored}
-    return Inputs(block.head_side.flatten(1), entities, relations, uses, encoded)
+    in_order = {name: torch.ones_like(block.ids(name)).cumsum(1) - 1 for name in scored}
+    return Inputs(block.head_side.flatten(1), entities, relations, uses, with_ids(scored, in_order.__getitem__))
+
+
+def with_ids(uses: dict[str, Uses], ids_of: Callable[[str], Tensor]) -> dict[str, Uses]:
+    return {name: part._replace(ids=ids_of(name)) for name, part in uses.items()}
 
 
 def _lr_share(table: str, config: Config, model: Model) -> float:

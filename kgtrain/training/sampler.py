@@ -19,7 +19,7 @@ from kgtrain.training.neighbours import Neighbourhood, triple_keys
 # Steps are sampled in blocks of up to this many ids, so that the cost of each call to torch is shared among them.
 _IDS_PER_BLOCK = 2**18
 _IDS_PER_GPU_BLOCK = 2**21
-_STEPS_PER_BLOCK = 256
+_STEPS_PER_BLOCK, _STEPS_PER_ENCODER_BLOCK = 256, 16
 
 
 class Batch(NamedTuple):
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     present: Tensor  # (C, S) 1, or 0 for padding
     weights: Tensor  # (C, S) each example's share of the loss
     dropout_key: Tensor  # ()
-    neighbourhood: Neighbourhood | None = None  # with an encoder, whose blocks are of one step
+    neighbourhood: Neighbourhood | None = None  # with an encoder; never in a block
 
     def padded(self, is_real: Tensor) -> "Batch":
         """A block with the same lookups, whose steps change no row where (K,) `is_real` is false."""
@@ -74,25 +74,18 @@ class Sampler:
         self._has_pools = len(data.pools.starts) > 2
         ids = max(layout.entity_uses, self.chunks * layout.candidates * self._has_pools)
         most = _IDS_PER_GPU_BLOCK if config.parallel.table == "device" or config.parallel.pin_table else _IDS_PER_BLOCK
+        longest = _STEPS_PER_ENCODER_BLOCK if model.encoder else _STEPS_PER_BLOCK
         # A power of two, since those are the blocks that have a CUDA graph.
-        self.steps_per_block = (
-            1 if model.encoder else min(_STEPS_PER_BLOCK, 2 ** (max(1, most // ids).bit_length() - 1))
-        )
-
-    def block(self, steps: Tensor) -> Batch:
-        """The batches of (K,) steps, which are at most `steps_per_block`."""
-        block = self._sample(steps)
-        if self.model.encoder is None:
-            return block
-        (batch,) = unstacked(block)
-        return block._replace(neighbourhood=self._neighbourhood(batch))
+        self.steps_per_block = 2 ** (max(1, min(longest, most // ids)).bit_length() - 1)
 
     def batches(self, steps: range) -> Iterator[Batch]:
-        """One at a time, for a look at them."""
         for part in torch.tensor(steps, device=self.device).split(self.steps_per_block):
-            block = self.block(part)
-            for batch in unstacked(block._replace(neighbourhood=None)):
-                yield batch._replace(neighbourhood=block.neighbourhood)
+            yield from self.each_of(self.block(part))
+
+    def each_of(self, block: Batch) -> Iterator[Batch]:
+        """A block's batches, with their neighbourhoods. Those differ in size, so the block cannot hold them."""
+        for batch in unstacked(block):
+            yield batch._replace(neighbourhood=self._neighbourhood(batch)) if self.model.encoder else batch
 
     def _neighbourhood(self, batch: Batch) -> Neighbourhood:
         """The batch's own triples carry no message, in either direction: they would give the answers away."""
@@ -119,7 +112,8 @@ class Sampler:
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
 
-    def _sample(self, steps: Tensor) -> Batch:
+    def block(self, steps: Tensor) -> Batch:
+        """The batches of (K,) steps, which are at most `steps_per_block`."""
         examples, present, group = self._examples(steps)
         positions, head_side = examples >> 1, (examples & 1).bool()
         triples = self.data.triples.index_select(0, positions.flatten()).view(*examples.shape, 3).long()

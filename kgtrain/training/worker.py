@@ -13,14 +13,14 @@ from kgtrain.config import Config
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.cuda_runtime import Recorder
 from kgtrain.kernels.devices import accelerator
-from kgtrain.kernels.trees import map_tensors, unstacked
+from kgtrain.kernels.trees import Tree, map_tensors, unstacked
 from kgtrain.kernels.types import Uses
 from kgtrain.models import Model
 from kgtrain.tables.store import RowStore
-from kgtrain.training.inputs import Inputs, block_inputs
+from kgtrain.training.inputs import Inputs, block_inputs, with_ids
 from kgtrain.training.neighbours import Neighbourhood
 from kgtrain.training.replay import BlockReplay, StepReplay
-from kgtrain.training.sampler import Sampler
+from kgtrain.training.sampler import Batch, Sampler
 from kgtrain.training.step import Step
 
 # With a graph for each step of a block, a longer block would only take longer to record.
@@ -171,16 +171,20 @@ class Worker:
         self._examples += block.present.sum(dtype=torch.float64)
         lr = self.lr(steps * self.size + self.rank if self.own_examples else steps)
         inputs = stored = block_inputs(block, lr, list(self.stores), self.sampler.layout, self.config, self.model)
-        around, crosses_bus = block.neighbourhood, self.sampler.device != self.device
-        if crosses_bus:
-            inputs, around = map_tensors(self._uploaded, inputs), map_tensors(self._uploaded, around)
+        if self.model.encoder:
+            pairs = zip(unstacked(inputs), self.sampler.each_of(block), strict=True)
+            return [self._with_neighbourhood(*pair) for pair in pairs]
+        inputs = self._on_device(inputs)
         if self.config.parallel.devices != "cpu":
-            # A rank's shard is only its part of a table.
-            ranks = self.config.parallel.ranks
+            ranks = self.config.parallel.ranks  # Each has only its shard of a table.
             inputs = inputs.with_runs({name: len(store.data.weights) * ranks for name, store in self.stores.items()})
         each = list(unstacked(inputs))
-        of_stores = unstacked(stored.uses) if crosses_bus else (step.uses for step in each)
-        return [Drawn(*pair, around) for pair in zip(each, of_stores, strict=True)]
+        of_stores = unstacked(stored.uses) if self.sampler.device != self.device else (step.uses for step in each)
+        return [Drawn(*pair, None) for pair in zip(each, of_stores, strict=True)]
+
+    def _with_neighbourhood(self, inputs: Inputs, batch: Batch) -> Drawn:
+        inputs = inputs._replace(uses=with_ids(inputs.uses, batch.ids))
+        return Drawn(self._on_device(inputs), inputs.uses, self._on_device(batch.neighbourhood))
 
     def take(self, drawn: Drawn) -> Callable[[], None]:
         """Train on one step. Gives what the host must then do."""
@@ -195,8 +199,10 @@ class Worker:
             self.take(drawn)()
             self.on_progress()
 
-    def _uploaded(self, tensor: Tensor) -> Tensor:
-        return self.kernels.bus.upload(tensor)()[0]
+    def _on_device(self, tree: Tree) -> Tree:
+        if self.sampler.device == self.device:
+            return tree
+        return map_tensors(lambda tensor: self.kernels.bus.upload(tensor)()[0], tree)
 
     def _flush(self) -> None:
         for store in self.stores.values():
