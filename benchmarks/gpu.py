@@ -1,4 +1,4 @@
-"""The step on a GPU. `operations` needs no card."""
+"""The step on a GPU. `operations` and `host_time` need no card."""
 
 import os
 import sys
@@ -6,11 +6,13 @@ import sys
 import torch
 import workload
 from common import NO_RANKING, ROOT, best_times, config, data, main, report, run, train
+from host_time import measure_host_time
 
 import kgtrain
 from kgtrain.kernels import select_kernels
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.devices import accelerator
+from kgtrain.kernels.processor import threads
 from kgtrain.kernels.runs import runs_of
 from kgtrain.kernels.types import RowRules, Rows, Uses
 
@@ -21,6 +23,13 @@ CARD = torch.device("cuda", 0)
 def operations() -> None:
     """Device operations and megabytes written in a step, counted in Triton's interpreter."""
     print(run([sys.executable, ROOT / "benchmarks/operations.py"], TRITON_INTERPRET="1").out, end="")
+
+
+def host_time() -> None:
+    """What the host does for a step of the speed workload with a host table, besides CUDA's own calls."""
+    with threads(1):
+        for name, milliseconds in measure_host_time().items():
+            report(name, ms=milliseconds)
 
 
 def _rate(model: str, steps: int, *overrides: str) -> int:
@@ -45,7 +54,7 @@ def card() -> None:
 
 
 def host() -> None:
-    """The same with a host table, and where the worker's and an updater's time goes."""
+    """The same with a host table, and how long the worker waits for its updaters in a step."""
     for mode in ("", "parallel.updaters=1", "parallel.updaters=0", "parallel.pin_table=false"):
         with workload.ready_team(workload.settings("ComplEx", *ON_CARD, "parallel.table=host", *mode.split())) as team:
             team.run(range(200))
@@ -97,4 +106,4 @@ def ranking() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, operations, card, host, hot_ids, accuracy, ranking)
+    main(__doc__, operations, host_time, card, host, hot_ids, accuracy, ranking)

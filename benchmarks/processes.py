@@ -3,9 +3,8 @@
 import os
 import re
 import signal
+import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import torch.multiprocessing as multiprocessing
 import workload
 from common import KGTRAIN, NO_RANKING, Finished, data, events, main, plain_recipe, report, start_until, torchrun, train
 
+from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.queue import GradientQueue, Ring, RowFormat, make_ring, receive
@@ -43,18 +43,36 @@ def modes() -> None:
     _report("two of each, partitions", train(*arguments, *partitioned), alone)
 
 
+def _train_on_request(count: int, control: Connection) -> None:
+    """Each request is a round, as the training loop would ask for it."""
+    chosen = workload.settings("ComplEx", "train.steps=1e6", f"parallel.workers={count}")
+    with threads(1), workload.ready_team([*chosen, ON_CPU]) as team:
+        while steps := control.recv():
+            started = time.perf_counter()
+            team.run(steps)
+            control.send(time.perf_counter() - started)
+
+
 def workers() -> None:
-    """Two workers against two one-worker runs side by side, on the speed workload. The best of three turns counts."""
+    """Two workers against two one-worker runs side by side. They take turns of a round, so that noise meets both."""
+    context, controls = multiprocessing.get_context("spawn"), []
+    for count in (1, 1, 2):
+        control, remote = context.Pipe()
+        context.Process(target=_train_on_request, args=(count, remote)).start()
+        controls.append(control)
 
-    def rate(count: int, out: str = "run") -> float:
-        chosen = workload.settings("ComplEx", f"train.steps={2000 * count}", f"parallel.workers={count}")
-        return train("--data", data("fb15k-237"), ON_CPU, *chosen, out=out).json["examples_per_second"]
+    def rate(runs: list[Connection], steps: range) -> float:
+        for control in runs:
+            control.send(steps)
+        return sum(1000 * len(steps) / control.recv() for control in runs)
 
-    with ThreadPoolExecutor() as pool:
-        turns = [(sum(pool.map(partial(rate, 1), "ab")), rate(2)) for _ in range(3)]
-    apart, together = map(max, zip(*turns, strict=True))
-    each = "/".join(f"{two / ones:.2f}" for ones, two in turns)
-    report("examples/s", side_by_side=round(apart), two_workers=round(together), ratio=together / apart, turns=each)
+    # A round has 64 steps for each worker, which take about a second.
+    starts = range(0, 41 * 128, 128)
+    turns = [(rate(controls[:2], range(n, n + 64)), rate(controls[2:], range(n, n + 128))) for n in starts]
+    for control in controls:
+        control.send(None)
+    apart, together = map(statistics.mean, zip(*turns[1:], strict=True))
+    report("examples/s", side_by_side=round(apart), two_workers=round(together), ratio=together / apart)
 
 
 def killed_rank() -> None:

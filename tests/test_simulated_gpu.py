@@ -120,5 +120,5 @@ print(json.dumps({{name: cost(place, 17) - cost(place, 9) for name, place in {PL
 def test_no_shape_in_a_step_depends_on_a_value(small_data, model):
     kernels = select_kernels(torch.device("meta"))
     worker, _ = make_worker(small_data, kernels, f"model.name={model}", "model.dropout=0.1")
-    worker.take(*worker.draw(torch.arange(1)))
+    worker.take(*worker.draw(torch.arange(1))[0])
     assert worker.kernels.tally.is_meta

@@ -4,11 +4,12 @@ import numpy as np
 import oracles
 import pytest
 import torch
-from steps import make_worker, step_once
-from support import MODEL_NAMES
+from steps import make_sampler, make_worker, step_once
+from support import MODEL_NAMES, write_tsv
 
 from kgtrain.kernels import select_kernels
 from kgtrain.models import MODELS
+from kgtrain.parallel.jobs import training_kernels
 
 CPU = torch.device("cpu")
 VARIANTS = {
@@ -138,3 +139,31 @@ def test_a_weight_applies_once_to_its_own_triple(tmp_path, loss):
     weights = torch.tensor([weight_of[(names[a], names[b])[:: -1 if side else 1]] for a, b, side in pairs])
     expected = expected_loss(worker.config, before, batch, weights.view_as(batch.present))
     assert value == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("model", ["complex", "rescal", "transr"])
+def test_a_step_over_all_entities_holds_a_bounded_share_of_its_scores(tmp_path, monkeypatch, model):
+    entities, batch, bound = 4000, 1024, 2**19
+    write_tsv(tmp_path / "train.tsv", [(f"e{i}", "r", f"e{(i + 1) % entities}") for i in range(entities)])
+    monkeypatch.setattr("kgtrain.training.step.piece_floats", lambda config: bound)
+    chosen = f"model.name={model}", "negatives.count=all", f"train.batch_size={batch}", "negatives.chunk=32"
+    worker, _ = make_worker(tmp_path, select_kernels(CPU), *chosen)
+    # Buffers are otherwise mapped, where the profiler would not see them.
+    monkeypatch.setattr("kgtrain.kernels.buffers.zeros", lambda shape, _, dtype: torch.zeros(shape, dtype=dtype))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step_once(worker)
+    assert bound < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * bound < entities * batch
+
+
+@pytest.mark.parametrize(("flags", "bf16"), [("avx2", False), ("avx512_bf16", False), ("avx512_bf16 amx_bf16", True)])
+def test_auto_takes_bf16_only_with_matrix_units(small_data, monkeypatch, flags, bf16):
+    monkeypatch.setattr("kgtrain.kernels.processor._description", lambda: frozenset(flags.split()))
+    for model, expected in (("complex", bf16), ("transe_l2", False)):
+        plan = make_sampler(small_data, f"model.name={model}")[1]
+        assert training_kernels(plan.config, plan.model, CPU).bf16 == expected
+
+
+def test_large_phases_turn_as_the_reference_turns_them(small_data):
+    chosen = "model.name=rotate", "model.phase_scale=300"
+    tuned, plain = (make_worker(small_data, select_kernels(CPU, reference=flag), *chosen)[0] for flag in (False, True))
+    assert step_once(tuned)[0] == pytest.approx(step_once(plain)[0], rel=1e-5)

@@ -9,7 +9,6 @@ from typing import Any
 
 from kgtrain.checking.isolation import outcomes
 from kgtrain.checking.versions import versions
-from kgtrain.config import Config
 from kgtrain.console import log
 from kgtrain.data.downloads import cache_folder
 from kgtrain.kernels.cards import Card
@@ -23,7 +22,7 @@ from kgtrain.training.refusals import is_built_in
 _SHAPING = (
     *("model.dim", "model.relation_dim", "model.reciprocal", "model.dropout", "loss.name", "loss.pairwise"),
     *("penalty.name", "penalty.p", "penalty.distinct", "penalty.negatives"),
-    *("negatives.count", "negatives.chunk", "negatives.in_batch", "negatives.anchors"),
+    *("negatives.count", "negatives.chunk", "negatives.in_batch", "negatives.anchors", "negatives.by_relation"),
     *("train.batch_size", "train.optimizer", "train.repeats", "train.kernels"),
     *("parallel.pin_table", "parallel.cuda_graph"),
 )
@@ -46,7 +45,7 @@ def checked(plan: Plan) -> Plan:
         for name, key, off in _FALLBACKS:
             if config.flat()[key] == off:
                 continue
-            if not (problem := _problem(_trial(config, plan.model, card), number, card)):
+            if not (problem := _problem(_trial(replace(plan, config=config), card), number, card)):
                 break
             config, first_problem = config.updated({key: off}), first_problem or problem
             dropped.append(name)
@@ -67,7 +66,8 @@ def _stand_in(model: Model) -> str:
     return min(alike, key=lambda kind: kind.fused_query is not model.fused_query).name
 
 
-def _trial(config: Config, model: Model, card: Card) -> dict[str, Any]:
+def _trial(plan: Plan, card: Card) -> dict[str, Any]:
+    config, model = plan.config, plan.model
     settings, parallel, name = config.flat(), config.parallel, _stand_in(model)
     may_round = model.comparator is Comparator.DOT and card.has_bf16
     return {key: settings[key] for key in _SHAPING} | {
@@ -76,8 +76,8 @@ def _trial(config: Config, model: Model, card: Card) -> dict[str, Any]:
         "loss.adversarial_temperature": 1.0,
         "loss.relation_weight": 0.5 if config.loss.relation_weight and MODELS[name].overrides("relation_query") else 0,
         "penalty.weight": 0.02 if config.penalty.weight else 0,
-        "negatives.degree_fraction": 0,
-        "train.steps": 8,
+        "negatives.degree_fraction": 0.5 if config.negatives.degree_fraction else 0,
+        "train.steps": 8 if plan.total_steps < 16 else 256,  # Only a few are taken, but the longest block is recorded.
         "train.precision": config.train.precision.replace("auto", "bf16" if may_round else "fp32"),
         "parallel.table": "device" if parallel.table == "device" else "host",
         "parallel.workers": 1,

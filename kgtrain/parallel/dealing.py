@@ -19,11 +19,16 @@ _MOST_SHARES = select.PIPE_BUF // _SHARE.size
 def shares(steps: range, workers: int) -> Iterator[range]:
     """Each is a part of what is left. Few are needed, and the last are short, so all workers end at about one time."""
     for room in reversed(range(_MOST_SHARES)):
-        size = max(len(steps) // (2 * workers), -(-len(steps) // (room + 1)))
+        size = max(2 * len(steps) // (3 * workers), -(-len(steps) // (room + 1)))
         if not size:
             return
         yield steps[:size]
         steps = steps[size:]
+
+
+def steps_worth_drawing(workers: int) -> int:
+    """With few workers, each one's next share of a round's last steps is likely among this many."""
+    return 32 // workers
 
 
 class Dealer:

@@ -17,7 +17,7 @@ from kgtrain.kernels.processor import bf16_pays
 from kgtrain.kernels.trees import map_tensors, moved
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
-from kgtrain.parallel.dealing import claimed
+from kgtrain.parallel.dealing import claimed, steps_worth_drawing
 from kgtrain.parallel.partition import PartitionedStore
 from kgtrain.parallel.queue import DeviceQueue, GradientQueue, QueuedStore, Ring, receive
 from kgtrain.tables.disk import DiskStore
@@ -127,6 +127,8 @@ class WorkerJob:
     def serve(self, control: Connection) -> None:
         with self.started(worker_device(self.config, self.rank)) as (worker, queue):
             counters = queue.take_counters if queue else dict
+            if self.shares is not None:
+                worker.draws_ahead = steps_worth_drawing(self.config.parallel.workers)
             control.send(counters())
             while True:
                 steps = control.recv()

@@ -15,8 +15,11 @@ class Steps(Protocol):
 
     device: torch.device
 
-    def draw(self, steps: Tensor, stop: Tensor | None = None) -> list[Any]:
-        """What each of (K,) steps needs. Those from number `stop` on will not be taken."""
+    def draw(self, steps: Tensor) -> tuple[list[Any], Tensor]:
+        """What each of (K,) steps needs, and their (K,) numbers of examples."""
+
+    def count(self, examples: Tensor) -> None:
+        """Add those of the steps that are taken to the total."""
 
     def take(self, drawn: Any) -> Callable[[], None]:
         """Train on one of those. Gives what the host must then do."""
@@ -29,7 +32,9 @@ class BlockReplay:
         self._first = torch.zeros((), dtype=torch.int64, device=work.device)
 
         def train(count: int) -> None:
-            for drawn in work.draw(self._first + torch.arange(count, device=work.device)):
+            block, examples = work.draw(self._first + torch.arange(count, device=work.device))
+            work.count(examples)
+            for drawn in block:
                 work.take(drawn)
 
         # The longest comes first, so that the others find its memory free.
@@ -48,17 +53,17 @@ class StepReplay:
     """For a host that has work after each step: one graph draws a block's batches, and each step has its own."""
 
     def __init__(self, work: Steps, recorder: Recorder, longest: int) -> None:
-        self._first, self._stop = torch.zeros(2, dtype=torch.int64, device=work.device)
-        self._draw, self._drawn = recorder.record(
-            lambda: work.draw(self._first + torch.arange(longest, device=work.device), self._stop)
+        self._work, self._first = work, torch.zeros((), dtype=torch.int64, device=work.device)
+        self._draw, (self._block, self._examples) = recorder.record(
+            lambda: work.draw(self._first + torch.arange(longest, device=work.device))
         )
-        self._graphs = [recorder.record(partial(work.take, drawn)) for drawn in self._drawn]
+        self._graphs = [recorder.record(partial(work.take, drawn)) for drawn in self._block]
 
     def __call__(self, steps: range) -> None:
-        self._stop.fill_(steps.stop)
         for start in steps[:: len(self._graphs)]:
             self._first.fill_(start)
             self._draw()
+            self._work.count(self._examples[: steps.stop - start])
             for replay, finish in self._graphs[: steps.stop - start]:
                 replay()
                 finish()

@@ -114,6 +114,9 @@ class Worker:
         self._examples = torch.zeros((), dtype=torch.float64, device=sampler.device)
         self._train_block: Callable[[range], None] = self._launch_block
         self._block_steps = sampler.steps_per_block
+        # Drawing one step costs about as much as drawing twenty. So a worker that claims short shares draws this many.
+        self.draws_ahead = 0
+        self._ready_steps = range(0)
 
     def lr(self, steps: Tensor) -> Tensor:
         done = (steps.double() / self.total_steps).clamp(max=1)
@@ -124,7 +127,8 @@ class Worker:
         recorder = accelerator().recorder() if self.config.parallel.cuda_graph else None
         with recorder.warming_up() if recorder else nullcontext():
             first = torch.zeros(1, dtype=torch.int64, device=self.sampler.device)
-            self.take(*self.draw(first, stop=first))()
+            (drawn,), _ = self.draw(first, idle=True)
+            self.take(drawn)()
             self._flush()
         if recorder:
             self._record(recorder)
@@ -163,12 +167,17 @@ class Worker:
     def check(self) -> None:
         pass
 
-    def draw(self, steps: Tensor, stop: Tensor | None = None) -> list[Drawn]:
-        """The (K,) steps of one block. Those from number `stop` on are padding."""
+    def draw(self, steps: Tensor, *, idle: bool = False) -> tuple[list[Drawn], Tensor]:
+        """The (K,) steps of one block, and their (K,) numbers of examples. An idle step changes no row."""
         block = self.sampler.block(steps)
-        if stop is not None:
-            block = block.padded(steps < stop)
-        self._examples += block.present.sum(dtype=torch.float64)
+        if idle:
+            block = block.padded(torch.zeros_like(steps))
+        return self._prepared(block, steps), block.present.sum((1, 2), dtype=torch.float64)
+
+    def count(self, examples: Tensor) -> None:
+        self._examples += examples.sum()
+
+    def _prepared(self, block: Batch, steps: Tensor) -> list[Drawn]:
         lr = self.lr(steps * self.size + self.rank if self.own_examples else steps)
         inputs = stored = block_inputs(block, lr, list(self.stores), self.sampler.layout, self.config, self.model)
         if self.model.encoder:
@@ -192,7 +201,14 @@ class Worker:
         return self.sender() if self.sender else nothing
 
     def _launch_block(self, steps: range) -> None:
-        block = self.draw(torch.arange(steps.start, steps.stop, device=self.sampler.device))
+        if not (self.draws_ahead and steps.start in self._ready_steps and steps[-1] in self._ready_steps):
+            self._ready_steps = range(
+                steps.start, max(steps.stop, steps.start + min(self.draws_ahead, self._block_steps))
+            )
+            self._ready = self.draw(torch.arange(steps.start, self._ready_steps.stop, device=self.sampler.device))
+        part = slice(steps.start - self._ready_steps.start, steps.stop - self._ready_steps.start)
+        block = self._ready[0][part]
+        self.count(self._ready[1][part])
         for drawn, following in zip(block, [*block[1:], None], strict=True):
             for name, uses in following.stored.items() if following else ():
                 self.stores[name].prefetch(uses.ids)
