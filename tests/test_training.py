@@ -105,8 +105,6 @@ CONFLICTS = {
     "heads": ["encoder.name=gat", "encoder.heads=3"],
     "encoded matrices": ["encoder.name=compgcn", "model.name=rescal"],
     "frozen under an encoder": ["encoder.name=gat", "init.freeze=all"],
-    "pin": ["parallel.pin_table=true"],
-    "capture": ["parallel.cuda_graph=true"],
 }
 
 
@@ -115,6 +113,13 @@ def test_conflicting_settings_are_refused_before_any_work(cli, small_data, name)
     message = cli("train", "--data", small_data, *settings(*CONFLICTS[name]), status=2).err
     assert REFUSALS[name].message.rpartition("}")[2] in message
     assert not Path("runs").exists()
+
+
+def test_the_settings_of_a_run_on_a_gpu_also_train_on_the_cpu(cli, small_data):
+    Path("gpu.yaml").write_text("parallel: {devices: [0], table: device, pin_table: true, cuda_graph: true}")
+    notes = cli("train", "--config", "gpu.yaml", "--data", small_data, *settings()).err
+    assert "parallel.pin_table has no effect here" in notes
+    assert "parallel.cuda_graph has no effect here" in notes
 
 
 def test_a_missing_gpu_is_refused_before_the_data_is_read(cli):

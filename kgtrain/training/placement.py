@@ -16,7 +16,7 @@ from kgtrain.kernels.devices import CPU, accelerator, check_gpus, usable_gpus
 from kgtrain.machine import launch, usable_cores, usable_memory
 from kgtrain.models import Model
 from kgtrain.training import costs
-from kgtrain.training.refusals import can_capture, can_pin, is_built_in, is_importable
+from kgtrain.training.refusals import is_built_in, is_importable
 
 # Starting a process takes seconds, so each worker should have at least this much to do.
 _SECONDS_PER_WORKER = 10
@@ -89,18 +89,22 @@ def _check_cards(config: Config) -> None:
 
 
 def _with_accelerations(config: Config, model: Model, sizes: costs.Sizes) -> Config:
-    """Pinning and graphs, unless they are set. The reference stays plain torch."""
-    devices, given = gpus_of(config), config.parallel.model_fields_set
-    is_tuned = bool(devices) and config.train.kernels != "reference"
-    if "pin_table" not in given:
+    """Pinning and graphs, where they can work. Unless they are asked for, the reference stays plain torch."""
+    parallel, devices, given = config.parallel, gpus_of(config), config.parallel.model_fields_set
+    # Under torchrun, and for an encoder, the host has to see each step's ids.
+    runs_alone = bool(devices) and parallel.ranks == 1 and not model.encoder
+    is_tuned = config.train.kernels != "reference"
+    pins = runs_alone and parallel.table == "host" and not parallel.partition_relations
+    if "pin_table" in given:
+        pins = pins and parallel.pin_table
+    elif pins:
         # A worker then draws its own batches, so its card needs the triples.
-        need = _workers_per_card(config) * (sizes.graph + sizes.step) + costs.GPU_RANKING_BYTES if is_tuned else 0
-        pins = is_tuned and can_pin(config, model) and need <= accelerator().card(devices[0]).free_bytes
-        config = config.updated({"parallel.pin_table": pins})
-    if "cuda_graph" not in given:
-        # A replay skips Python, and a user's own model may count on running.
-        config = config.updated({"parallel.cuda_graph": is_tuned and can_capture(config, model) and is_built_in(model)})
-    return config
+        need = _workers_per_card(config) * (sizes.graph + sizes.step) + costs.GPU_RANKING_BYTES
+        pins = is_tuned and need <= accelerator().card(devices[0]).free_bytes
+    # A replay skips Python, and a user's own model may count on running.
+    wants_graphs = parallel.cuda_graph if "cuda_graph" in given else is_tuned and is_built_in(model)
+    records = wants_graphs and runs_alone and (pins or parallel.table == "device")
+    return config.updated({"parallel.pin_table": pins, "parallel.cuda_graph": records})
 
 
 def _workers_per_card(config: Config) -> int:

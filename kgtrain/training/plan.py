@@ -69,6 +69,8 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
     draws_none = config.negatives.count == "all" and "with negatives.count=all"
     no_valid = not len(plan.graph.valid) and "without validation triples"
     other_model = f"on {model.name}"
+    cannot_pin = "here: it needs a GPU and a host table, and no encoder, relation partitions or torchrun"
+    cannot_record = "here: it needs a table on a GPU or a pinned one, and no encoder or torchrun"
     reasons = {
         "model.gamma": model.comparator is Comparator.DOT and other_model,
         "model.relation_dim": not model.projection_width and other_model,
@@ -76,6 +78,8 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
         "negatives.degree_fraction": draws_none,
         "negatives.in_batch": draws_none,
         "negatives.anchors": draws_none,
+        "parallel.pin_table": not config.parallel.pin_table and cannot_pin,
+        "parallel.cuda_graph": not config.parallel.cuda_graph and cannot_record,
         "eval.every": no_valid,
         "train.patience": no_valid or (not plan.steps_per_validation and "with eval.every=0"),
     }

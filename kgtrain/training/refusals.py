@@ -86,14 +86,6 @@ REFUSALS = {
         lambda case: case.config.init.freeze != "none" and not (case.config.init.run or case.config.init.vectors),
         "init.freeze keeps rows that were taken over, so it needs --init-from or --init-vectors.",
     ),
-    "pin": Refusal(
-        lambda case: case.config.parallel.pin_table and not (case.on_gpu and can_pin(case.config, case.model)),
-        "parallel.pin_table needs a GPU and parallel.table=host, and no encoder, relation partitions or torchrun.",
-    ),
-    "capture": Refusal(
-        lambda case: case.config.parallel.cuda_graph and not can_capture(case.config, case.model),
-        "parallel.cuda_graph needs a GPU with parallel.table=device or parallel.pin_table, and no encoder or torchrun.",
-    ),
     "sharded all": Refusal(
         lambda case: case.is_sharded and case.ranks_all,
         "negatives.count=all reads every row in every step, so it cannot be sharded. Set a number of negatives.",
@@ -118,18 +110,6 @@ REFUSALS = {
         "or set parallel.workers=1 and parallel.updaters=0.",
     ),
 }
-
-
-def can_pin(config: Config, model: Model) -> bool:
-    """The others choose their rows on the host."""
-    parallel = config.parallel
-    return parallel.table == "host" and parallel.ranks == 1 and not (parallel.partition_relations or model.encoder)
-
-
-def can_capture(config: Config, model: Model) -> bool:
-    """A recorded step has fixed shapes, and needs nothing from the host."""
-    parallel = config.parallel
-    return (parallel.table == "device" or parallel.pin_table) and parallel.ranks == 1 and not model.encoder
 
 
 def is_built_in(model: Model | type[Model]) -> bool:
