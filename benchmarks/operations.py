@@ -86,7 +86,7 @@ def count(name: str, settings: list[str]) -> None:
     config = plan.config.updated({"parallel.devices": [0], "parallel.table": "device"})
     kernels = CountingKernels(bf16=config.train.precision != "fp32")
     stores = {
-        table: LocalStore(TableData.zeros(*shape, plan.is_per_coordinate(table), CPU), kernels)
+        table: LocalStore(TableData.zeros(*shape, plan.model.tables[table].is_per_coordinate, CPU), kernels)
         for table, shape in plan.table_shapes.items()
     }
     sampler = Sampler(training_set(graph, config), plan.groups, config, plan.model)

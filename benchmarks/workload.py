@@ -8,7 +8,6 @@ from common import NO_RANKING, data
 
 import kgtrain
 from kgtrain.data.loading import load_graph
-from kgtrain.models.initial import initial_blocks
 from kgtrain.parallel.site import Machine
 from kgtrain.runs.snapshots import fill_rows
 from kgtrain.training.plan import make_plan
@@ -50,7 +49,7 @@ def ready_team(overrides: list[str]) -> Iterator[Team]:
     config = kgtrain.load_config(None, overrides, data("fb15k-237"))
     plan = make_plan(config, load_graph(config.data, 0))
     with Machine(plan, Path()) as site:
-        for name, shape in plan.table_shapes.items():
-            fill_rows(site.tables[name].weights, initial_blocks(plan.model, name, shape, 0))
+        for name in plan.table_shapes:
+            fill_rows(site.tables[name].weights, plan.initial_blocks(name))
         with site.team({}) as (team, _):
             yield team

@@ -84,10 +84,12 @@ class ModelConfig(Section):
     """The score function."""
 
     name: Annotated[str, Keyword] = setting(
-        "complex", "`transe_l1`, `transe_l2`, `transr`, `rescal`, `distmult`, `complex`, `rotate` or `simple`."
+        "complex", "One of the [models](models.md), such as `rotate` or `transe_l2`."
     )
     dim: Count = automatic(200, "Floats in an entity row, for every model.")
-    relation_dim: Count | None = setting(None, "TransR's projected width; `model.dim` unless set.")
+    relation_dim: Count | None = setting(
+        None, "Floats in a relation row, for a model that leaves it open; `model.dim` unless set."
+    )
     gamma: float = automatic(0.0, "Added to the score of a distance model. The others ignore it.")
     reciprocal: bool = automatic(True, "Give each relation a second row, for head queries.")
     init: NonNegative = automatic(1e-3, "Scale of the initial values.")
@@ -161,7 +163,7 @@ class NegativesConfig(Section):
         False, "Also use the entities that the chunk's queries start from, so that none is taken for its own answer."
     )
     by_relation: bool = automatic(
-        False, "Give each chunk one relation, so that its own answers are hard negatives. On for RESCAL and TransR."
+        False, "Give each chunk one relation, so that its own answers are hard negatives. On for a model with matrices."
     )
     unseen: bool = setting(
         False,
@@ -185,9 +187,7 @@ class TrainConfig(Section):
     steps: Count | None = setting(None, "Batches over all workers, instead of `train.epochs`.")
     batch_size: Count = automatic(256, "Examples in a step. Rounded up to whole chunks.")
     lr: Positive = automatic(0.1, "Adagrad's rate.")
-    matrix_lr_share: Positive = automatic(
-        1.0, "The share of that rate at which the matrices of RESCAL and TransR learn."
-    )
+    matrix_lr_share: Positive = automatic(1.0, "The share of that rate at which a model's matrices learn.")
     schedule: Annotated[Literal["constant", "linear", "arch"], Keyword] = automatic(
         "linear", "`linear` falls to 0 at the end. `arch` first rises, to make up for Adagrad's own decay."
     )

@@ -34,7 +34,7 @@ def make_worker(data, kernels, *overrides):
     generator, tables = torch.Generator().manual_seed(0), {}
     for name, (rows, width) in plan.table_shapes.items():
         weights = torch.randn(rows, width, generator=generator) * 0.4
-        accumulators = torch.full((rows, width if plan.is_per_coordinate(name) else 1), 1e-4)
+        accumulators = torch.full((rows, width if plan.model.tables[name].is_per_coordinate else 1), 1e-4)
         tables[name] = TableData(weights.to(kernels.device), accumulators.to(kernels.device))
     stores = {name: LocalStore(table, kernels) for name, table in tables.items()}
     return Worker(plan.config, plan.model, sampler, stores, kernels, plan.total_steps), tables

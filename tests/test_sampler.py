@@ -52,7 +52,7 @@ def test_the_correction_holds_for_each_relation_where_a_chunk_has_only_one(tmp_p
     chosen = grouping, "negatives.count=8", "negatives.degree_fraction=0.25", f"negatives.{source}=true"
     batches = list(make_sampler(tmp_path, *chosen)[0].batches(range(6000)))
     rows, ids, log_draws = (
-        torch.cat([getattr(b, name) for b in batches]) for name in ("projection_ids", "candidate_ids", "log_draws")
+        torch.cat([getattr(b, name) for b in batches]) for name in ("chunk_relations", "candidate_ids", "log_draws")
     )
     for own in (rows == row for row in range(4)):
         stated = torch.zeros(18).index_put_((ids[own].flatten(),), log_draws[own].flatten().exp())

@@ -12,7 +12,6 @@ import torch
 from kgtrain.console import log
 from kgtrain.errors import DivergedError, RunInterrupted, describe_failure
 from kgtrain.kernels.processor import threads
-from kgtrain.models.initial import initial_blocks
 from kgtrain.parallel.cluster.ranks import Ranks
 from kgtrain.parallel.cluster.site import Cluster
 from kgtrain.parallel.site import Machine, Site
@@ -100,7 +99,7 @@ class Run:
     def _initialise(self, site: Site) -> Progress:
         plan, old = self.plan, self.inheritance
         for name, (weights, accumulators) in site.tables.items():
-            fresh = initial_blocks(plan.model, name, plan.table_shapes[name], plan.config.train.seed)
+            fresh = plan.initial_blocks(name)
             fill_rows(weights, old.weights(name, fresh) if old else fresh)
             fill_rows(accumulators, old.accumulators(name, accumulators.shape) if old else ())
         if old and (masks := old.frozen()):

@@ -221,9 +221,9 @@ def load(run: PathLike, device: str | int = "auto") -> TrainedModel:
 
 def model_in(folder: RunFolder, graph: Graph, device: str | int) -> TrainedModel:
     chosen, config, snapshot = device_named(device), folder.config(), saved_model(folder)
-    model, sizes = build_model(config), (len(graph.entities), len(graph.relations))
+    model = build_model(config)
     if model.encoder and snapshot.path.parent.name == CHECKPOINTS:
-        tables = snapshot.load(model.trained_shapes(*sizes))
+        tables = snapshot.load(model.tables)
         with using(chosen):
-            return TrainedModel(config, graph, tables | encode_all(model.encoder, graph, tables, chosen), device)
-    return TrainedModel(config, graph, snapshot.load(model.table_shapes(*sizes)), device)
+            return TrainedModel(config, graph, tables | encode_all(model, graph, tables, chosen), device)
+    return TrainedModel(config, graph, snapshot.load(model.scoring_tables), device)

@@ -25,7 +25,6 @@ from kgtrain.kernels.devices import CPU, accelerator, bus_for, using
 from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import build_model
-from kgtrain.models.initial import initial_blocks
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.site import Machine
 from kgtrain.runs.snapshots import fill_rows
@@ -68,7 +67,7 @@ def _ready(config: Config) -> Iterator[tuple[Team, list[Tensor]]]:
     plan = make_plan(config, _scratch_graph())
     with tempfile.TemporaryDirectory() as folder, Machine(plan, Path(folder)) as site, threads(1):
         for name, (weights, accumulators) in site.tables.items():
-            fill_rows(weights, initial_blocks(plan.model, name, plan.table_shapes[name], 0))
+            fill_rows(weights, plan.initial_blocks(name))
             accumulators.fill_(_FIRST_ACCUMULATOR)
         with site.team({}) as (team, _):
             yield team, [array for table in site.tables.values() for array in table]

@@ -36,8 +36,9 @@ def read_table(path: Path) -> Tensor:
 def read_tables(folder: Path, shape: Shape) -> tuple[Config, dict[str, Tensor]]:
     config = Config().updated(shape.settings())
     model = build_model(config)
-    tables = {name: read_table(shape.file(folder, name)) for name in model.table_shapes(0, 0)}
-    for name, expected in model.table_shapes(len(tables["entity"]), len(tables["relation"])).items():
+    tables = {name: read_table(shape.file(folder, name)) for name in model.scoring_tables}
+    for name, table in model.scoring_tables.items():
+        expected = table.shape(len(tables["entity"]), len(tables[model.relation_table.name]))
         if tables[name].shape != expected:
             raise InputError(
                 f"{shape.file(folder, name)} has shape {tuple(tables[name].shape)}, where hidden_dim "

@@ -1,20 +1,22 @@
 """What a score function is: a query built from an entity and a relation, and a comparator for candidates."""
 
-from typing import ClassVar
+import math
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from kgtrain.config import Config
 from kgtrain.errors import InputError, suggestion
 from kgtrain.kernels.types import Comparator, QueryForm
 from kgtrain.models.encoders import ENCODERS
+from kgtrain.models.tables import ENTITY, Index, TableSpec
 
 MODELS: dict[str, type["Model"]] = {}
 # What a fused kernel has built in.
 _KNOWN_TO_KERNELS = {
     *("query", "tail_query", "head_query", "relation_query", "relation_operand", "project"),
-    *("relation_width", "projection_width", "has_matrix_relations", "has_phase_relations"),
+    *("relation_width", "projection_width", "has_matrix_relations", "has_phase_relations", "shared_tables"),
 }
 
 
@@ -35,6 +37,10 @@ class Model:
     has_matrix_relations: ClassVar[bool] = False
     # Relation rows are angles. They start evenly spread over the circle, and no penalty applies to them.
     has_phase_relations: ClassVar[bool] = False
+    # `model.relation_dim` sets the width of a relation row.
+    has_relation_dim: ClassVar[bool] = False
+    # Settings that suit this model better than those that the general rules would choose.
+    preferred_settings: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
@@ -46,17 +52,26 @@ class Model:
     def __init__(self, config: Config) -> None:
         self.config = config.model
         self.dim = config.model.dim
+        self.matrix_lr_share, self._is_per_coordinate = (
+            config.train.matrix_lr_share,
+            config.train.optimizer == "adagrad",
+        )
         kind = ENCODERS.get(config.encoder.name)
         self.encoder = kind(config, self.relation_width) if kind else None
 
     @property
     def relation_width(self) -> int:
-        return self.dim
+        return (self.has_relation_dim and self.config.relation_dim) or self.dim
 
     @property
     def projection_width(self) -> int:
         """Floats in a relation's projection, which is a table of its own; 0 for a model that does not project."""
         return 0
+
+    @property
+    def shared_tables(self) -> list[TableSpec]:
+        """Tables that belong to no entity or relation. `relation_operand` receives each of them whole."""
+        return []
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
         """The vector that meets candidate tails."""
@@ -70,8 +85,8 @@ class Model:
         """The vector that meets candidate relations. Optional: only `loss.relation_weight` needs it."""
         raise NotImplementedError
 
-    def relation_operand(self, rows: Tensor) -> Tensor:
-        """What the query methods receive for these relation rows."""
+    def relation_operand(self, rows: Tensor, *shared: Tensor) -> Tensor:
+        """What the query methods receive for these relation rows, given the (rows, width) shared tables."""
         return rows
 
     def project(self, entities: Tensor, projection: Tensor) -> Tensor:
@@ -96,17 +111,60 @@ class Model:
     def offset(self) -> float:
         return 0.0 if self.comparator is Comparator.DOT else self.config.gamma
 
-    def table_shapes(self, entities: int, relations: int) -> dict[str, tuple[int, int]]:
-        """The rows and width of each table that scoring reads, by name."""
-        rows = relations * (2 if self.config.reciprocal else 1)
-        shapes = {"entity": (entities, self.dim), "relation": (rows, self.relation_width)}
-        return shapes | ({"projection": (rows, self.projection_width)} if self.projection_width else {})
+    def table(self, name: str, index: Index, width: int, **options: Any) -> TableSpec:
+        """A table with the run's own initial values and optimiser, unless the options say otherwise."""
+        usual: dict[str, Any] = {"initialise": self._initialise, "is_per_coordinate": self._is_per_coordinate}
+        return TableSpec(name, index, width, **usual | options)
 
-    def trained_shapes(self, entities: int, relations: int) -> dict[str, tuple[int, int]]:
-        """The same with the encoder's tables."""
-        parameters = self.encoder.parameters() if self.encoder else {}
-        own = {name: (parameter.rows or 2 * relations, parameter.width) for name, parameter in parameters.items()}
-        return self.table_shapes(entities, relations) | own
+    def _initialise(self, block: Tensor, generator: Generator) -> None:
+        if self.config.init_distribution == "uniform":
+            block.uniform_(-1, 1, generator=generator)
+        else:
+            block.normal_(generator=generator)
+        block.mul_(self.config.init)
+
+    @property
+    def _relation_index(self) -> Index:
+        return Index.DIRECTED_RELATION if self.config.reciprocal else Index.RELATION
+
+    @property
+    def relation_table(self) -> TableSpec:
+        """Its rows become the operands of the queries."""
+        options: dict[str, Any] = {"exported_as": "relations", "is_penalised": not self.has_phase_relations}
+        if self.has_matrix_relations:
+            options |= {"is_per_chunk": True, "lr_share": self.matrix_lr_share}
+        if self.has_phase_relations:
+            bound = math.pi / self.config.phase_scale
+            options["initialise"] = lambda block, generator: block.uniform_(-bound, bound, generator=generator)
+            options["export_scale"] = self.config.phase_scale  # Which gives radians.
+        return self.table("relation", self._relation_index, self.relation_width, **options)
+
+    @property
+    def projection_table(self) -> TableSpec | None:
+        """Its rows go to `project`."""
+        if not self.projection_width:
+            return None
+        return self.table(
+            "projection",
+            self._relation_index,
+            self.projection_width,
+            initialise=lambda block, _: block.copy_(self.initial_projection()),
+            lr_share=self.matrix_lr_share,
+            is_per_chunk=True,
+            exported_as="projections",
+        )
+
+    @property
+    def scoring_tables(self) -> dict[str, TableSpec]:
+        """Those that scoring reads, by name."""
+        entities = self.table(ENTITY, Index.ENTITY, self.dim, is_penalised=True, exported_as="entities")
+        every = entities, self.relation_table, self.projection_table, *self.shared_tables
+        return {table.name: table for table in every if table}
+
+    @property
+    def tables(self) -> dict[str, TableSpec]:
+        """All that are trained, and so those of the encoder too."""
+        return self.scoring_tables | (self.encoder.tables() if self.encoder else {})
 
     def relation_rows(self, relations: Tensor, head_side: Tensor) -> Tensor:
         """The table row of each query's relation. With reciprocals, relation r has rows 2r and 2r + 1."""

@@ -40,10 +40,7 @@ class TransR(_Translation):
 
     name = "transr"
     comparator = Comparator.L1
-
-    @property
-    def relation_width(self) -> int:
-        return self.config.relation_dim or self.dim
+    has_relation_dim = True
 
     @property
     def projection_width(self) -> int:
@@ -85,7 +82,7 @@ class RotatE(Model):
     def relation_width(self) -> int:
         return self.dim // 2
 
-    def relation_operand(self, rows: Tensor) -> Tensor:
+    def relation_operand(self, rows: Tensor, *shared: Tensor) -> Tensor:
         return _Rotations.apply(rows, self.config.phase_scale)
 
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:

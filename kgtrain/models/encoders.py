@@ -12,8 +12,9 @@ from torch.nn.functional import leaky_relu
 
 from kgtrain.config import Config
 from kgtrain.graph import Graph, edge_softmax, gsddmm, gspmm
+from kgtrain.models.tables import Index, TableSpec, normal
 
-PREFIX = "encoder."
+_PREFIX = "encoder."
 Weights = Mapping[str, Tensor]
 
 
@@ -40,6 +41,7 @@ class Encoder:
 
     def __init__(self, config: Config, relation_width: int) -> None:
         self.config, self.dim, self.kernels = config.encoder, config.model.dim, config.train.kernels
+        self._lr_share = config.encoder.lr / config.train.lr
         self.reciprocal, self.relation_width = config.model.reciprocal, relation_width
 
     def layer_parameters(self) -> dict[str, Parameter]:
@@ -56,11 +58,28 @@ class Encoder:
     def parameters(self) -> dict[str, Parameter]:
         """By table name."""
         each = self.layer_parameters().items()
-        return {f"{PREFIX}{layer}.{name}": parameter for layer in range(self.config.layers) for name, parameter in each}
+        return {
+            f"{_PREFIX}{layer}.{name}": parameter for layer in range(self.config.layers) for name, parameter in each
+        }
+
+    def tables(self) -> dict[str, TableSpec]:
+        """They are small and all their values matter, so each has an accumulator of its own."""
+        return {
+            name: TableSpec(
+                name,
+                Index.NOTHING if rows else Index.DIRECTED_RELATION,
+                width,
+                normal(deviation, mean),
+                fixed_rows=rows or 0,
+                lr_share=self._lr_share,
+                is_per_coordinate=True,
+            )
+            for name, (rows, width, deviation, mean) in self.parameters().items()
+        }
 
     def layer(self, number: int, weights: Weights, block: Block, inputs: Tensor, kept: Tensor | None = None) -> Tensor:
         """(outputs, dim). In training, (outputs, 1) `kept` is 0 for the entities that must do without their own row."""
-        own_weights = {name: weights[f"{PREFIX}{number}.{name}"] for name in self.layer_parameters()}
+        own_weights = {name: weights[f"{_PREFIX}{number}.{name}"] for name in self.layer_parameters()}
         received, own = self.messages(own_weights, block, inputs), inputs.index_select(0, block.own)
         is_last = number == self.config.layers - 1
         return (own if kept is None else own * kept) + (received if is_last else received.tanh())
@@ -106,7 +125,7 @@ class CompGCN(Encoder):
         return {"types": types, "directions": Parameter(2 * self.dim, self.dim, 0.5 / self.dim**0.5)}
 
     def parameters(self) -> dict[str, Parameter]:
-        return super().parameters() | {f"{PREFIX}relations": Parameter(self.dim, self.relation_width)}
+        return super().parameters() | {f"{_PREFIX}relations": Parameter(self.dim, self.relation_width)}
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
         outputs = len(block.own)
@@ -116,9 +135,9 @@ class CompGCN(Encoder):
         return sums.view(outputs, 2 * self.dim) @ weights["directions"] / degrees
 
     def relations(self, weights: Weights, rows: Tensor, ids: Tensor) -> Tensor:
-        types = weights[f"{PREFIX}{self.config.layers - 1}.types"]
+        types = weights[f"{_PREFIX}{self.config.layers - 1}.types"]
         # Scaled down, since every coordinate of a type's vector pushes the same way in Adagrad's first steps.
-        shifts = types @ weights[f"{PREFIX}relations"] / self.dim
+        shifts = types @ weights[f"{_PREFIX}relations"] / self.dim
         return rows + shifts.index_select(0, ids if self.reciprocal else 2 * ids)
 
 

@@ -50,7 +50,7 @@ def allocate_tables(plan: Plan, memory: SharedMemory, folder: Path) -> dict[str,
     disk = folder if config.parallel.table == "disk" else None
     device = worker_device(config, 0) if config.parallel.table == "device" else CPU
     for name, (rows, width) in plan.table_shapes.items():
-        per_coordinate = plan.is_per_coordinate(name)
+        per_coordinate = plan.model.tables[name].is_per_coordinate
         if disk or has_children(plan) or config.parallel.pin_table:
             shapes = (rows, width), (rows, width if per_coordinate else 1)
             tables[name] = TableData(*(memory.zeros(shape, disk=disk) for shape in shapes))

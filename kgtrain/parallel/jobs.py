@@ -110,7 +110,7 @@ class WorkerJob:
         self, tables: dict[str, TableData], kernels: Kernels, queue: GradientQueue | None
     ) -> dict[str, RowStore]:
         parallel, home = self.config.parallel, tables["entity"].weights.device
-        at_home = home_kernels(self.config, kernels, home)
+        at_home, scoring = home_kernels(self.config, kernels, home), self.model.scoring_tables
         stores: dict[str, RowStore] = {}
         for number, (name, data) in enumerate(tables.items()):
             stores[name] = QueuedStore(data, at_home, queue, number) if queue else LocalStore(data, at_home)
@@ -120,7 +120,7 @@ class WorkerJob:
                 stores[name] = PinnedStore(stores[name], kernels)
             if home != kernels.device:
                 stores[name] = TransferStore(stores[name], kernels, at_home, overlap=parallel.queue_depth > 0)
-            if self.row_owners is not None and name in ("relation", "projection"):
+            if self.row_owners is not None and name in scoring and scoring[name].is_of_relations:
                 stores[name] = PartitionedStore(stores[name], self.row_owners, self.rank, kernels)
         return stores
 

@@ -83,5 +83,5 @@ class Machine(ExitStack):
         if plan.model.encoder is None:
             return weights
         disk = self._folder if plan.config.parallel.table == "disk" else None
-        vectors = encode_all(plan.model.encoder, plan.graph, weights, self._device, disk)
+        vectors = encode_all(plan.model, plan.graph, weights, self._device, disk)
         return weights | {INPUT_PREFIX + name: weights[name] for name in vectors} | vectors

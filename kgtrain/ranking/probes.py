@@ -41,7 +41,7 @@ class SimilarityScorer(Scorer):
     def __init__(self, vectors: Tensor, metric: str, kernels: Kernels) -> None:
         check_choice("the metric", metric, METRICS)
         model = METRICS[metric](Config().updated({"model.dim": vectors.shape[1]}))
-        super().__init__(model, {"entity": vectors, "relation": torch.zeros(2, 1)}, kernels)
+        super().__init__(model, {"entity": vectors, model.relation_table.name: torch.zeros(2, 1)}, kernels)
         self._metric = metric
 
     def rows(self, table: str, ids: np.ndarray | slice) -> Tensor:
@@ -57,5 +57,5 @@ class SimilarityScorer(Scorer):
 
 def degree_scorer(degrees: np.ndarray, relations: int, kernels: Kernels) -> Scorer:
     """Whatever the query, an entity's score is its number of training triples."""
-    tables = {"entity": torch.tensor(degrees, dtype=torch.float32)[:, None], "relation": torch.zeros(2 * relations, 1)}
-    return Scorer(_Constant(Config().updated({"model.dim": 1})), tables, kernels)
+    model, counts = _Constant(Config().updated({"model.dim": 1})), torch.tensor(degrees, dtype=torch.float32)[:, None]
+    return Scorer(model, {"entity": counts, model.relation_table.name: torch.zeros(2 * relations, 1)}, kernels)

@@ -119,12 +119,13 @@ class Scorer:
         self.model.finish(out)
 
     def _projected(self, entities: Tensor, relation_row: int) -> Tensor:
-        if not self.model.projection_width:
+        if not (projections := self.model.projection_table):
             return entities
-        return self.model.project(entities, self.rows("projection", slice(relation_row, relation_row + 1)))
+        return self.model.project(entities, self.rows(projections.name, slice(relation_row, relation_row + 1)))
 
     def _batches(self, queries: Queries, which: np.ndarray, answers: np.ndarray | None, size: int) -> Iterator[_Batch]:
-        model = self.model
+        model, table = self.model, self.model.relation_table
+        shared = [self.rows(each.name, np.arange(each.fixed_rows)) for each in model.shared_tables]
         rows = model.relation_rows(torch.tensor(queries.relations[which]), torch.tensor(queries.head_side[which]))
         relation_rows, edges = rows.numpy(), [0, len(which)]
         if model.one_relation_per_chunk:
@@ -135,9 +136,9 @@ class Scorer:
             for start in range(first, last, size):
                 part = slice(start, min(start + size, last))
                 chosen, relation_row = which[part], int(relation_rows[start])
-                relations = self.rows("relation", relation_rows[part][: 1 if model.has_matrix_relations else None])
+                relations = self.rows(table.name, relation_rows[part][: 1 if table.is_per_chunk else None])
                 anchors = self._projected(self.rows("entity", queries.anchors[chosen])[None], relation_row)
                 head_side = self.tensor(queries.head_side[chosen])[None]
-                vectors = model.query(anchors, model.relation_operand(relations[None]), head_side).contiguous()
+                vectors = model.query(anchors, model.relation_operand(relations[None], *shared), head_side).contiguous()
                 answer_rows = None if answers is None else self.rows("entity", answers[chosen])
                 yield _Batch(chosen, vectors, answer_rows, relation_row)

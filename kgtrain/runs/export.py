@@ -19,7 +19,8 @@ from kgtrain.data.rows import names_array
 from kgtrain.data.writing import BREAKS_A_TSV, quoted, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_output
-from kgtrain.models import model_class
+from kgtrain.models import build_model
+from kgtrain.models.tables import Index
 from kgtrain.runs.arrays import as_tensor, write_array
 from kgtrain.runs.dglke_layout import write_dglke
 from kgtrain.tables.store import row_blocks
@@ -33,6 +34,7 @@ class VectorSet(NamedTuple):
     values: np.ndarray  # (all names, width)
     types: pa.LargeStringArray | None = None
     chosen: np.ndarray | None = None  # the rows to write; None for all
+    names_file: str | None = None  # beside an array; None where the names are only row numbers
 
     @property
     def tensor(self) -> Tensor:
@@ -53,17 +55,23 @@ class VectorSet(NamedTuple):
 def vector_sets(config: Config, graph: Graph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
     """Each table with one row a name. Reciprocal rows form a set of their own, and phases are in radians."""
     types = None if graph.types is None else names_array(graph.types.names).take(graph.types.ids)
-    entities = tables["entity"].numpy().view()
-    entities.flags.writeable = False
-    sets = {"entities": VectorSet(graph.entities, entities, types)}
-    prefixes = ("", "inverse_") if config.model.reciprocal else ("",)
-    for table in (name for name in ("relation", "projection") if name in tables):
-        values = tables[table].numpy().view()
+    sets = {}
+    for name, table in build_model(config).scoring_tables.items():
+        if not table.exported_as:
+            continue
+        values = tables[name].numpy().view()
         values.flags.writeable = False
-        if table == "relation" and model_class(config.model.name).has_phase_relations:
-            values = values * np.float32(config.model.phase_scale)
-        for side, prefix in enumerate(prefixes):
-            sets[f"{prefix}{table}s"] = VectorSet(graph.relations, values[side :: len(prefixes)])
+        if table.export_scale != 1:
+            values = values * np.float32(table.export_scale)
+        if table.indexed_by is Index.ENTITY:
+            sets[table.exported_as] = VectorSet(graph.entities, values, types, names_file="entities.tsv")
+        elif table.indexed_by is Index.NOTHING:
+            sets[table.exported_as] = VectorSet(names_array([str(row) for row in range(len(values))]), values)
+        else:
+            prefixes = ("", "inverse_") if table.indexed_by is Index.DIRECTED_RELATION else ("",)
+            for side, prefix in enumerate(prefixes):
+                own = values[side :: len(prefixes)]
+                sets[prefix + table.exported_as] = VectorSet(graph.relations, own, names_file="relations.tsv")
     return sets
 
 
@@ -117,8 +125,9 @@ def _write_npy(folder: Path, sets: Mapping[str, VectorSet]) -> None:
     folder.mkdir()
     for name, vectors in sets.items():
         write_array(folder / f"{name}.npy", vectors.shape, (values for _, values in vectors.blocks()))
-        with (folder / ("entities.tsv" if name == "entities" else "relations.tsv")).open("wb") as stream:
-            _write_tsv(stream, vectors, with_values=False)
+        if vectors.names_file:
+            with (folder / vectors.names_file).open("wb") as stream:
+                _write_tsv(stream, vectors, with_values=False)
 
 
 _FILE_WRITERS: dict[str, Callable[[IO[bytes], VectorSet], None]] = {

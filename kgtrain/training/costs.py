@@ -46,6 +46,10 @@ def _encoded_rows(config: Config, graph: Graph, entities: int) -> int:
     return sum(min(len(graph.entities), entities * fan_out**layer) for layer in range(config.encoder.layers + 1))
 
 
+def _shared_floats(model: Model) -> int:
+    return sum(table.fixed_rows * table.width for table in model.shared_tables)
+
+
 def example_seconds(config: Config, model: Model, graph: Graph, speeds: Speeds = CORE) -> float:
     """The time of one example."""
     candidates, chunk, batch = candidates_per_chunk(config, graph), config.negatives.chunk, config.train.batch_size
@@ -55,6 +59,7 @@ def example_seconds(config: Config, model: Model, graph: Graph, speeds: Speeds =
     rest = candidates * _SCORE_COST + (3 + rows) * model.dim * _ROW_COST / 2
     if model.one_relation_per_chunk:
         rest += max(model.relation_width, model.projection_width) * (3 * (2 + rows) + _ROW_COST / chunk)
+    rest += _shared_floats(model) * (3 / chunk + _ROW_COST / batch)
     if config.loss.relation_weight:
         products += 3 * 2 * len(graph.relations) * model.relation_width
         rest += model.dim * _ROW_COST
@@ -86,7 +91,7 @@ class Sizes(NamedTuple):
 
 
 def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
-    whole = model.trained_shapes(len(graph.entities), len(graph.relations)).values()
+    whole = [table.shape(len(graph.entities), len(graph.relations)) for table in model.tables.values()]
     shapes = [(-(-rows // config.parallel.ranks), width) for rows, width in whole]
     weights = 4 * sum(rows * width for rows, width in shapes)
     accumulators = weights if config.train.optimizer == "adagrad" else 4 * sum(rows for rows, _ in shapes)
@@ -97,7 +102,7 @@ def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
     layout = Layout.of(config, model, len(graph.entities), 2 * len(graph.relations))
     batch, piece = layout.batch, layout.piece_size(model, piece_floats(config))
     floats = (4 * batch + layout.entity_uses) * model.dim + piece * layout.floats_per_example(model) // 2
-    floats += layout.chunks * (model.relation_width + model.projection_width)
+    floats += layout.chunks * sum(table.width for table in model.scoring_tables.values()) + _shared_floats(model)
     if layout.relation_candidates:
         floats += (batch + layout.relation_candidates) * model.relation_width
     encoded = 0

@@ -55,6 +55,7 @@ def with_defaults(given: Config, graph: Graph, card: Card | None = None) -> Conf
     """Each rule sees the user's settings and the choices of the rules before it."""
     facts, config = Facts.of(graph, card), given
     rules: list[Callable[[Config, Model, Facts, Graph], dict[str, Any]]] = [
+        lambda config, model, facts, graph: model.preferred_settings,
         _loss,
         _shape_on_a_card,
         _shape,

@@ -10,7 +10,7 @@ from kgtrain.config import Config
 from kgtrain.kernels.runs import runs_of
 from kgtrain.kernels.types import Contrast, Uses
 from kgtrain.models import Model
-from kgtrain.models.encoders import PREFIX
+from kgtrain.models.tables import ENTITY
 from kgtrain.training.layout import Layout
 from kgtrain.training.sampler import Batch
 
@@ -30,15 +30,16 @@ class Inputs(NamedTuple):
         return self._replace(uses=uses)
 
 
-def block_inputs(block: Batch, lr: Tensor, tables: list[str], layout: Layout, config: Config, model: Model) -> Inputs:
+def block_inputs(block: Batch, lr: Tensor, layout: Layout, config: Config, model: Model) -> Inputs:
     """For a block of batches and their (K,) rates. With an encoder the tables' ids are left empty, for `with_ids`."""
-    key, weights = block.dropout_key, block.weights.flatten(1)
+    key, weights, tables = block.dropout_key, block.weights.flatten(1), model.tables
     ids = {name: block.entity_ids[:, :0] if model.encoder else block.ids(name) for name in tables}
-    uses = {name: Uses(ids[name], (lr * _lr_share(name, config, model)).float(), key) for name in tables}
+    uses = {name: Uses(ids[name], (lr * table.lr_share).float(), key) for name, table in tables.items()}
     of_entities, of_relations = _penalties(block, layout, config, model)
+    relation = model.relation_table.name
     scored = {
-        "entity": uses["entity"]._replace(penalties=of_entities),
-        "relation": uses["relation"]._replace(penalties=of_relations, dropout_key=~key),
+        ENTITY: uses[ENTITY]._replace(penalties=of_entities),
+        relation: uses[relation]._replace(penalties=of_relations, dropout_key=~key),
     }
     answers = block.entity_ids[:, layout.batch : 2 * layout.batch]
     entities, relations = Contrast(answers, block.candidate_ids, block.log_draws, weights), None
@@ -56,13 +57,6 @@ def with_ids(uses: dict[str, Uses], ids_of: Callable[[str], Tensor]) -> dict[str
     return {name: part._replace(ids=ids_of(name)) for name, part in uses.items()}
 
 
-def _lr_share(table: str, config: Config, model: Model) -> float:
-    if table.startswith(PREFIX):
-        return config.encoder.lr / config.train.lr
-    is_matrix = table == "projection" or (table == "relation" and model.has_matrix_relations)
-    return config.train.matrix_lr_share if is_matrix else 1.0
-
-
 def _penalties(block: Batch, layout: Layout, config: Config, model: Model) -> tuple[Tensor | None, Tensor | None]:
     """(K, uses) weights for the entities and for the relations. They leave out candidates that have no penalty."""
     penalty = config.penalty
@@ -76,9 +70,9 @@ def _penalties(block: Batch, layout: Layout, config: Config, model: Model) -> tu
         groups = block.candidate_ids.shape[:2]
         candidates = weights[..., 0].view(*groups, -1).sum(-1, keepdim=True) * (block.candidate_ids >= 0)
         entities = torch.cat([entities, candidates.sum(1) if layout.is_dense else candidates.flatten(1)], dim=1)
-    if model.has_phase_relations:
+    if not model.relation_table.is_penalised:
         return entities, None
-    return entities, weights.sum(-1) if model.has_matrix_relations else weights.flatten(1)
+    return entities, weights.sum(-1) if model.relation_table.is_per_chunk else weights.flatten(1)
 
 
 def _is_first_use(ids: Tensor) -> Tensor:

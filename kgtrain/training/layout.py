@@ -38,7 +38,7 @@ class Layout(NamedTuple):
         tile = 1 if config.parallel.devices == "cpu" else _CANDIDATE_TILE
         predicted = relation_rows + -relation_rows % tile if config.loss.relation_weight else 0
         count = entities + -entities % tile if negatives.count == "all" else negatives.count + negatives.from_chunk
-        relation_uses = max(1, batch // negatives.chunk) if model.has_matrix_relations else batch
+        relation_uses = max(1, batch // negatives.chunk) if model.relation_table.is_per_chunk else batch
         return cls(batch, negatives.chunk, count, negatives.count == "all", relation_uses, predicted)
 
     @property

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
 from kgtrain.kernels.hashing import random_bits
-from kgtrain.models.encoders import Block, Encoder
+from kgtrain.models import Model
+from kgtrain.models.encoders import Block
 
 # Bounds the rows that one block of the final pass gathers, unless a single entity has more edges.
 _FLOATS_PER_BLOCK = 2**25
@@ -86,11 +87,12 @@ def _empty_like(table: Tensor, disk: Path | None) -> Tensor:
 
 
 def encode_all(
-    encoder: Encoder, graph: Graph, tables: Mapping[str, Tensor], device: torch.device, disk: Path | None = None
+    model: Model, graph: Graph, tables: Mapping[str, Tensor], device: torch.device, disk: Path | None = None
 ) -> dict[str, Tensor]:
     """The entity and relation vectors, layer by layer from all edges. With `disk`, in files of that folder."""
-    adjacency = Adjacency.of(graph)
-    weights = {name: tables[name].to(device) for name in encoder.parameters()}
+    adjacency, encoder, relation_table = Adjacency.of(graph), model.encoder, model.relation_table.name
+    assert encoder is not None
+    weights = {name: tables[name].to(device) for name in encoder.tables()}
     inputs, ends = tables["entity"], adjacency.starts.numpy() + np.arange(len(adjacency.starts))
     for layer in range(encoder.config.layers):
         out, start = _empty_like(inputs, disk), 0
@@ -101,8 +103,8 @@ def encode_all(
             out[start:stop] = encoder.layer(layer, weights, Block(*(p.to(device) for p in block)), rows).to(out.device)
             start = stop
         inputs = out
-    relations = tables["relation"].to(device)
+    relations = tables[relation_table].to(device)
     return {
         "entity": inputs,
-        "relation": encoder.relations(weights, relations, torch.arange(len(relations), device=device)),
+        relation_table: encoder.relations(weights, relations, torch.arange(len(relations), device=device)),
     }

@@ -1,6 +1,9 @@
 """From the settings that a user gave, and a graph, to everything that is decided before the first step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from kgtrain.config import Config
 from kgtrain.console import log
@@ -8,7 +11,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model, build_model
-from kgtrain.models.encoders import PREFIX
+from kgtrain.models.initial import initial_blocks
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import Groups, example_groups, steps_per_epoch
 from kgtrain.training.placement import gpus_of, place
@@ -27,7 +30,8 @@ class Plan:
 
     @property
     def table_shapes(self) -> dict[str, tuple[int, int]]:
-        return self.model.trained_shapes(len(self.graph.entities), len(self.graph.relations))
+        sizes = len(self.graph.entities), len(self.graph.relations)
+        return {name: table.shape(*sizes) for name, table in self.model.tables.items()}
 
     @property
     def steps_per_validation(self) -> int:
@@ -36,8 +40,8 @@ class Plan:
         steps = schedule.every_steps or (schedule.every and max(1, round(schedule.every * self.steps_per_epoch)))
         return int(steps) if len(self.graph.valid) else 0
 
-    def is_per_coordinate(self, table: str) -> bool:
-        return self.config.train.optimizer == "adagrad" or table.startswith(PREFIX)
+    def initial_blocks(self, table: str) -> Iterator[Tensor]:
+        return initial_blocks(self.model.tables[table], self.table_shapes[table][0], self.config.train.seed)
 
 
 def make_plan(given: Config, graph: Graph) -> Plan:
@@ -73,7 +77,7 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
     cannot_record = "here: it needs a table on a GPU or a pinned one, and no encoder or torchrun"
     reasons = {
         "model.gamma": model.comparator is Comparator.DOT and other_model,
-        "model.relation_dim": not model.projection_width and other_model,
+        "model.relation_dim": not model.has_relation_dim and other_model,
         "loss.adversarial_temperature": config.loss.name == "softmax" and not config.loss.pairwise and "on softmax",
         "negatives.degree_fraction": draws_none,
         "negatives.in_batch": draws_none,

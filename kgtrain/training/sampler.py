@@ -12,6 +12,7 @@ from kgtrain.kernels.hashing import permuted, random_bits
 from kgtrain.kernels.trees import unstacked
 from kgtrain.models import Model
 from kgtrain.models.encoders import Block
+from kgtrain.models.tables import ENTITY
 from kgtrain.training.examples import Groups, TrainingSet, steps_per_epoch
 from kgtrain.training.layout import Layout
 from kgtrain.training.neighbours import Neighbourhood, triple_keys
@@ -30,7 +31,8 @@ class Batch(NamedTuple):
 
     entity_ids: Tensor  # (uses,)
     relation_ids: Tensor  # (uses,) table rows
-    projection_ids: Tensor  # (C,) each chunk's first relation row
+    chunk_relations: Tensor  # (C,) each chunk's first relation row
+    table_ids: dict[str, Tensor]  # the rows to look up in each table that scoring reads
     head_side: Tensor  # (C, S) the anchor is the triple's tail
     candidate_ids: Tensor  # (C, N) with -1 for a masked one; (1, N) where all chunks have the same
     log_draws: Tensor  # in the same shape
@@ -49,7 +51,7 @@ class Batch(NamedTuple):
         """The rows to look up."""
         if self.neighbourhood and table in self.neighbourhood.ids:
             return self.neighbourhood.ids[table]
-        return getattr(self, f"{table}_ids")
+        return self.table_ids[table]
 
 
 class Sampler:
@@ -94,7 +96,7 @@ class Sampler:
         config, shape = self.model.encoder.config, batch.present.shape
         anchors, answers = batch.entity_ids[: 2 * self.batch_size].view(2, *shape)
         rows = (
-            batch.projection_ids[:, None]
+            batch.chunk_relations[:, None]
             if self.model.one_relation_per_chunk
             else batch.relation_ids[: self.batch_size].view(shape)
         )
@@ -106,8 +108,8 @@ class Sampler:
             entities, block = self.data.adjacency.sample(entities, config.neighbours, batch.dropout_key + layer, hidden)
             blocks.insert(0, block)
         types = self.data.adjacency.type_count
-        whole = {name: self._range(rows or types) for name, (rows, *_) in self.model.encoder.parameters().items()}
-        return Neighbourhood({"entity": entities, **whole}, blocks, positions)
+        whole = {name: self._range(table.fixed_rows or types) for name, table in self.model.encoder.tables().items()}
+        return Neighbourhood({ENTITY: entities, **whole}, blocks, positions)
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self.device)
@@ -122,13 +124,21 @@ class Sampler:
         rows = self.model.relation_rows(triples[..., RELATION], head_side)
         own = [answers] * self.negatives.in_batch + [anchors] * self.negatives.anchors
         candidates, unmasked, log_draws = self._candidates(steps, group[..., None], own)
-        looked_up = rows[..., 0] if self.model.has_matrix_relations else rows.flatten(1)
+        looked_up = rows[..., 0] if self.model.relation_table.is_per_chunk else rows.flatten(1)
         predicted = self._range(self.layout.relation_candidates).expand(len(steps), -1)
         weights = present / self.batch_size
+        entity_ids = torch.cat([anchors.flatten(1), answers.flatten(1), candidates.flatten(1)], dim=1)
+        relation_ids = torch.cat([looked_up, predicted % self._relation_rows], dim=1)
+        table_ids = {ENTITY: entity_ids, self.model.relation_table.name: relation_ids}
+        if projections := self.model.projection_table:
+            table_ids[projections.name] = rows[..., 0]
+        for table in self.model.shared_tables:
+            table_ids[table.name] = self._range(table.fixed_rows).repeat(len(steps), 1)
         return Batch(
-            entity_ids=torch.cat([anchors.flatten(1), answers.flatten(1), candidates.flatten(1)], dim=1),
-            relation_ids=torch.cat([looked_up, predicted % self._relation_rows], dim=1),
-            projection_ids=rows[..., 0],
+            entity_ids=entity_ids,
+            relation_ids=relation_ids,
+            chunk_relations=rows[..., 0],
+            table_ids=table_ids,
             head_side=head_side,
             candidate_ids=unmasked,
             log_draws=log_draws,

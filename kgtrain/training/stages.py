@@ -111,13 +111,13 @@ class Stages:
 
         return self.autograd(name, project, entities, projections)
 
-    def queries(self, anchors: Flow, relations: Flow, head_side: Tensor) -> Flow:
+    def queries(self, anchors: Flow, relations: Flow, shared: list[Flow], head_side: Tensor) -> Flow:
         """(C, S, width)"""
 
-        def build(entities: Tensor, rows: Tensor) -> Tensor:
-            return self.model.query(entities, self.model.relation_operand(rows), head_side)
+        def build(entities: Tensor, *rows: Tensor) -> Tensor:
+            return self.model.query(entities, self.model.relation_operand(*rows), head_side)
 
-        return self.autograd("queries", build, anchors, relations)
+        return self.autograd("queries", build, anchors, relations, *shared)
 
     def relation_queries(self, anchors: Flow, answers: Flow, head_side: Tensor) -> Flow:
         """(C, S, relation width) queries that ask for each example's relation row. It comes before any other use."""

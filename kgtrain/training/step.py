@@ -11,6 +11,7 @@ from kgtrain.kernels.hashing import dropout_scales
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.types import Flow, Loss, Queries, RowRules, Uses
 from kgtrain.models import Model
+from kgtrain.models.tables import ENTITY
 from kgtrain.tables.store import RowStore
 from kgtrain.tables.traced import TracedTable
 from kgtrain.training.costs import piece_floats
@@ -35,6 +36,8 @@ class Step:
         frozen: Mapping[str, Tensor],
     ) -> None:
         self.config, self.model, self.layout, self.kernels = config, model, layout, kernels
+        self._relations, self._projections = model.relation_table.name, model.projection_table
+        self._shared_tables = [table.name for table in model.shared_tables]
         penalty, loss, bound = config.penalty, config.loss, config.model.score_clamp or math.inf
         self.loss = Loss(loss.name, loss.pairwise, loss.margin, loss.adversarial_temperature, model.offset, bound)
         self.relation_loss = Loss("softmax", offset=model.offset, bound=bound)
@@ -47,7 +50,7 @@ class Step:
         self.pieces = layout.pieces(layout.piece_size(model, piece_floats(config)))
 
     def _traced(self, name: str, store: RowStore, frozen: Tensor | None) -> TracedTable:
-        rules = self._scored_rules if name in ("entity", "relation") and not self.model.encoder else RowRules()
+        rules = self._scored_rules if name in (ENTITY, self._relations) and not self.model.encoder else RowRules()
         if self.config.train.repeats == "separate":
             rules = rules._replace(square_width=store.data.accumulators.shape[1])
         return TracedTable(store, self.kernels, rules, frozen if frozen is None else frozen.to(self.kernels.device))
@@ -56,32 +59,34 @@ class Step:
         """Train on one batch, and tally its loss with the penalty. `stored` is `inputs.uses` on the tables' side."""
         lookups = {name: table.lookup(inputs.uses[name], stored[name]) for name, table in self.tables.items()}
         scored = lookups | self._encoded(inputs, lookups, around) if around else lookups
-        entities = relations = None
-        if part := self.layout.shared_entities:
-            entities = self._candidates(self.shared, scored["entity"], part, 1)
-        if part := self.layout.shared_relations:
-            dtype = self.kernels.operand_type(self.model.comparator)
-            relations = self.shared.take("candidates", scored["relation"], part, 1, penalised=False, dtype=dtype)
+        shared = self._take_shared(scored)
         for piece in self.pieces:
-            self._differentiate(inputs, scored, piece, entities, relations)
+            self._differentiate(inputs, scored, piece, shared)
         self.shared.backward()
         for name, table in self.tables.items():
             table.update(lookups[name], stored[name])
 
-    def _differentiate(
-        self, inputs: Inputs, lookups: Lookups, piece: Piece, entities: Flow | None, relations: Flow | None
-    ) -> None:
-        """Give the piece's own uses their gradients, and add to those of the candidates that all pieces share."""
+    def _take_shared(self, lookups: Lookups) -> dict[str, Flow]:
+        """The rows that every piece uses, by table: candidates of the whole batch, and the model's shared tables."""
+        shared = {name: self.shared.take_all(lookups[name]) for name in self._shared_tables}
+        if part := self.layout.shared_entities:
+            shared[ENTITY] = self._candidates(self.shared, lookups[ENTITY], part, 1)
+        if part := self.layout.shared_relations:
+            relations, dtype = lookups[self._relations], self.kernels.operand_type(self.model.comparator)
+            shared[self._relations] = self.shared.take("candidates", relations, part, 1, penalised=False, dtype=dtype)
+        return shared
+
+    def _differentiate(self, inputs: Inputs, lookups: Lookups, piece: Piece, shared: dict[str, Flow]) -> None:
+        """Give the piece's own uses their gradients, and add to those of the rows that all pieces share."""
         stages, first, chunks = self.stages, piece.examples.start, len(piece.chunks)
         if first:
-            entities = entities and stages.branch("shared entities", entities)
-            relations = relations and stages.branch("shared relations", relations)
-        projections = None
-        if self.model.projection_width:
-            projections = stages.take("own", lookups["projection"], piece.chunks, chunks).view(chunks, -1)
+            shared = {name: stages.branch(f"shared {name}", rows) for name, rows in shared.items()}
+        entities, relations, projections = shared.get(ENTITY), shared.get(self._relations), None
+        if self._projections:
+            projections = stages.take("own", lookups[self._projections.name], piece.chunks, chunks).view(chunks, -1)
         candidate_projections = projections and stages.branch("candidate projections", projections)
-        queries = self._queries(inputs.head_side, lookups, piece, projections)
-        entities = entities or self._candidates(stages, lookups["entity"], piece.candidates, chunks)
+        queries = self._queries(inputs.head_side, lookups, piece, projections, shared)
+        entities = entities or self._candidates(stages, lookups[ENTITY], piece.candidates, chunks)
         if candidate_projections:
             entities = stages.project("projected candidates", entities, candidate_projections)
         stages.contrast(
@@ -93,14 +98,16 @@ class Step:
 
     def _candidates(self, stages: Stages, entities: Lookup, part: range, chunks: int) -> Flow:
         penalised = self.config.penalty.negatives
-        if self.model.projection_width:
+        if self._projections:
             return stages.take("candidates", entities, part, chunks, penalised=penalised)
         dtype = self.kernels.operand_type(self.model.comparator)
         return stages.take("candidates", entities, part, chunks, penalised=penalised, dtype=dtype)
 
-    def _queries(self, head_side: Tensor, lookups: Lookups, piece: Piece, projections: Flow | None) -> Queries:
+    def _queries(
+        self, head_side: Tensor, lookups: Lookups, piece: Piece, projections: Flow | None, shared: dict[str, Flow]
+    ) -> Queries:
         stages, chunks, predicts = self.stages, len(piece.chunks), self.layout.relation_candidates > 0
-        entities, relations = lookups["entity"], lookups["relation"]
+        entities, relations = lookups[ENTITY], lookups[self._relations]
         if self.is_fused:
             return stages.fused_queries(entities, relations, head_side, piece.examples, chunks, predicts)
         # The reference for the fused stage, and the way of any model that has no kernel.
@@ -112,7 +119,7 @@ class Step:
         if projections:
             answers = stages.project("projected answers", answers, stages.branch("answer projections", projections))
             anchors = stages.project("projected anchors", anchors, projections)
-        queries = stages.queries(anchors, own, sides)
+        queries = stages.queries(anchors, own, [shared[name] for name in self._shared_tables], sides)
         return Queries(queries, stages.compare_answers(queries, answers), for_relations)
 
     def _encoded(self, inputs: Inputs, lookups: Lookups, around: Neighbourhood) -> dict[str, Lookup]:
@@ -121,15 +128,15 @@ class Step:
         assert encoder is not None
         assert inputs.encoded is not None
         if rate := encoder.config.own_dropout:
-            key = inputs.encoded["entity"].dropout_key >> 1
+            key = inputs.encoded[ENTITY].dropout_key >> 1
             kept = dropout_scales(key, rate, range(len(around.blocks[-1].own)))[:, None]
-        names = list(encoder.parameters())
+        names = list(encoder.tables())
 
         def encode(entities: Tensor, relations: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
             weights = dict(zip(names, parameters, strict=True))
             vectors = encoder.entities(weights, around.blocks, entities, kept).index_select(0, around.positions)
-            return vectors, encoder.relations(weights, relations, inputs.uses["relation"].ids)
+            return vectors, encoder.relations(weights, relations, inputs.uses[self._relations].ids)
 
-        rows = [stages.take_all(lookups[name]) for name in ("entity", "relation", *names)]
+        rows = [stages.take_all(lookups[name]) for name in (ENTITY, self._relations, *names)]
         outputs = zip(inputs.encoded.items(), stages.autograd_outputs("encoded", encode, *rows), strict=True)
         return {name: stages.look_up(name, vectors, uses, self._scored_rules) for (name, uses), vectors in outputs}

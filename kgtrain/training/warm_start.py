@@ -17,7 +17,7 @@ from kgtrain.data.graph import Graph
 from kgtrain.data.names import find_ids
 from kgtrain.data.vectors import read_vectors
 from kgtrain.errors import InputError
-from kgtrain.models import build_model
+from kgtrain.models.tables import Index
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.folder import DamagedRunError, RunFolder
 from kgtrain.runs.snapshots import Snapshot, checkpoints, saved_model
@@ -110,18 +110,16 @@ class WarmStart:
         assert self._run is not None
         config, snapshot = self._run.config(), saved_model(self._run)
         both_ways = np.where(relations[:, None] >= 0, 2 * relations[:, None] + [0, 1], -1).ravel()
-        encoder = build_model(config).encoder
-        fixed = {name: kind.rows for name, kind in encoder.parameters().items() if kind.rows} if encoder else {}
+        old_rows = {Index.ENTITY: entities, Index.RELATION: relations, Index.DIRECTED_RELATION: both_ways}
         # A gradient is a mean over the batch, so its square goes with the batch's size.
         scale = (config.train.batch_size / plan.config.train.batch_size) ** 2
         sources = {}
-        for name, (count, _) in plan.table_shapes.items():
-            rows = entities if name == "entity" else relations if count == len(relations) else both_ways
+        for name, table in plan.model.tables.items():
             (weights,) = snapshot.load([snapshot.trained_name(name)]).values()
             accumulators = self._accumulators(name)
             if accumulators is not None and scale != 1:
                 accumulators = accumulators * scale
-            sources[name] = Source(np.arange(count) if name in fixed else rows, weights, accumulators)
+            sources[name] = Source(old_rows.get(table.indexed_by, np.arange(table.fixed_rows)), weights, accumulators)
         return sources
 
     def _accumulators(self, table: str) -> Tensor | None:

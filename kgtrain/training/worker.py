@@ -179,7 +179,7 @@ class Worker:
 
     def _prepared(self, block: Batch, steps: Tensor) -> list[Drawn]:
         lr = self.lr(steps * self.size + self.rank if self.own_examples else steps)
-        inputs = stored = block_inputs(block, lr, list(self.stores), self.sampler.layout, self.config, self.model)
+        inputs = stored = block_inputs(block, lr, self.sampler.layout, self.config, self.model)
         if self.model.encoder:
             pairs = zip(unstacked(inputs), self.sampler.each_of(block), strict=True)
             return [self._with_neighbourhood(*pair) for pair in pairs]

@@ -104,7 +104,7 @@ class Shard:
             # Rounded up, so that even a table of one row has a shard on every rank.
             most = -(-rows // self._ranks.size)
             self._memory[name] = zeros((most + min(rows, len(first.ids(name))), width), self._home)
-            accumulators = zeros((most, width if config.train.optimizer == "adagrad" else 1), self._home)
+            accumulators = zeros((most, width if self._model.tables[name].is_per_coordinate else 1), self._home)
             self._tables[name] = TableData(self._memory[name][:most], accumulators)
 
     def _own(self, rows: slice, rank: int) -> tuple[slice, slice]:

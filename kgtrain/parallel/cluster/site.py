@@ -51,7 +51,9 @@ class Cluster(ExitStack):
         self.tables = {}
         for name, (rows, width) in plan.table_shapes.items():
             weights = _ShardedArray(self, name, (rows, width))
-            sums = _ShardedArray(self, f"{name}.accumulators", (rows, width if plan.is_per_coordinate(name) else 1))
+            sums = _ShardedArray(
+                self, f"{name}.accumulators", (rows, width if plan.model.tables[name].is_per_coordinate else 1)
+            )
             self.tables[name] = TableData(cast(Tensor, weights), cast(Tensor, sums))
 
     def order(self, method: str, *arguments: Any, **own_arguments: Any) -> Any:
