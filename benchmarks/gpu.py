@@ -34,9 +34,9 @@ def host_time() -> None:
 
 def _rate(model: str, steps: int, *overrides: str) -> int:
     """Examples/s on the speed workload, once the first steps are past."""
-    with workload.ready_team(workload.settings(model, *ON_CARD, "train.steps=1e6", *overrides)) as team:
-        examples = sum(totals.examples for totals in team.run(range(steps)))
-        return round(examples / best_times(lambda: team.run(range(steps)), repeats=2)[0])
+    with workload.ready_workers(workload.settings(model, *ON_CARD, "train.steps=1e6", *overrides)) as worker_group:
+        examples = sum(totals.examples for totals in worker_group.run(range(steps)))
+        return round(examples / best_times(lambda: worker_group.run(range(steps)), repeats=2)[0])
 
 
 def card() -> None:
@@ -56,9 +56,11 @@ def card() -> None:
 def host() -> None:
     """The same with a host table, and how long the worker waits for its updaters in a step."""
     for mode in ("", "parallel.updaters=1", "parallel.updaters=0", "parallel.pin_table=false"):
-        with workload.ready_team(workload.settings("ComplEx", *ON_CARD, "parallel.table=host", *mode.split())) as team:
-            team.run(range(200))
-            (totals,) = team.run(range(2000))
+        with workload.ready_workers(
+            workload.settings("ComplEx", *ON_CARD, "parallel.table=host", *mode.split())
+        ) as worker_group:
+            worker_group.run(range(200))
+            (totals,) = worker_group.run(range(2000))
         each = {
             f"{name}_us": 1e6 * value / totals.steps for name, value in totals.counters.items() if "seconds" in name
         }

@@ -74,7 +74,7 @@ def _block(worker: Worker, copying: GradientQueue, pinned: DeviceQueue) -> Count
 def measure_host_time() -> dict[str, float]:
     """The least milliseconds a step, of three blocks."""
     with (
-        workload.ready_team(workload.settings("ComplEx", *ONE_WORKER)) as worker,
+        workload.ready_workers(workload.settings("ComplEx", *ONE_WORKER)) as worker,
         SharedMemory() as memory,
         Supervisor(memory, 2, 60) as supervisor,
     ):

@@ -9,7 +9,7 @@ import torch
 from common import ROOT, best_times, data, main, peer, report, run
 from torch import Tensor
 
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.data.loading import load_graph
 from kgtrain.graph import Graph, gspmm
 

@@ -46,10 +46,10 @@ def modes() -> None:
 def _train_on_request(count: int, control: Connection) -> None:
     """Each request is a round, as the training loop would ask for it."""
     chosen = workload.settings("ComplEx", "train.steps=1e6", f"parallel.workers={count}")
-    with threads(1), workload.ready_team([*chosen, ON_CPU]) as team:
+    with threads(1), workload.ready_workers([*chosen, ON_CPU]) as worker_group:
         while steps := control.recv():
             started = time.perf_counter()
-            team.run(steps)
+            worker_group.run(steps)
             control.send(time.perf_counter() - started)
 
 

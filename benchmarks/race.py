@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 import kgtrain
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.data.loading import load_graph
 
 Points = list[tuple[float, float]]

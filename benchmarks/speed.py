@@ -120,10 +120,10 @@ def _products(chunks: int, rows: int, columns: int, *, backward: bool, width: in
 
 
 def _against_products(name: str, settings: list[str], steps: int, *shape: int, width: int = 400) -> None:
-    with workload.ready_team(settings) as team:
+    with workload.ready_workers(settings) as worker_group:
         step = bare = float("inf")
         for _ in range(3):  # They take turns, so that a noisy spell meets both.
-            step = min(step, best_times(lambda: team.run(range(steps)), repeats=2)[0] / steps)
+            step = min(step, best_times(lambda: worker_group.run(range(steps)), repeats=2)[0] / steps)
             bare = min(bare, _products(*shape, width=width, backward=True, repeats=min(10, steps)))
     gflops = 6 * width * float(np.prod(shape)) / bare / 1e9
     report(name, step_ms=1e3 * step, products_ms=1e3 * bare, ratio=step / bare, products_gflops=gflops)
@@ -144,8 +144,8 @@ def limits() -> None:
         each = best_times(lambda: _multiply_adds(10**7, np.float32(0.5)), repeats=10)[0] / 10**8
         report("vector rate", billion_multiply_adds=1e-9 / each, gflops=2e-9 * LANES / each)
         for model in ("TransE_l1", "RotatE"):
-            with workload.ready_team(workload.settings(model, *ONE_WORKER)) as team:
-                step = best_times(lambda: team.run(range(20)))[0] / 20
+            with workload.ready_workers(workload.settings(model, *ONE_WORKER)) as worker_group:
+                step = best_times(lambda: worker_group.run(range(20)))[0] / 20
             report(model, step_ms=1e3 * step, multiply_adds_per_vector=step / each / (1000 * 200 * 400 / LANES))
 
 

@@ -8,10 +8,10 @@ from common import NO_RANKING, data
 
 import kgtrain
 from kgtrain.data.loading import load_graph
-from kgtrain.parallel.site import Machine
+from kgtrain.parallel.backend import Machine
 from kgtrain.runs.snapshots import fill_rows
 from kgtrain.training.plan import make_plan
-from kgtrain.training.worker import Team
+from kgtrain.training.worker import WorkerGroup
 
 # By model: hidden_dim, gamma and rate, from DGL-KE's FB15k recipes. Rows have 400 floats, and 200 beside a matrix.
 RECIPES = {
@@ -44,12 +44,12 @@ def settings(model: str, *overrides: str) -> list[str]:
 
 
 @contextmanager
-def ready_team(overrides: list[str]) -> Iterator[Team]:
+def ready_workers(overrides: list[str]) -> Iterator[WorkerGroup]:
     """Workers on FB15k-237, for timing steps in this process."""
     config = kgtrain.load_config(None, overrides, data("fb15k-237"))
     plan = make_plan(config, load_graph(config.data, 0))
-    with Machine(plan, Path()) as site:
+    with Machine(plan, Path()) as backend:
         for name in plan.table_shapes:
-            fill_rows(site.tables[name].weights, plan.initial_blocks(name))
-        with site.team({}) as (team, _):
-            yield team
+            fill_rows(backend.tables[name].weights, plan.initial_blocks(name))
+        with backend.start_workers({}) as (worker_group, _):
+            yield worker_group

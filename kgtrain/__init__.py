@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from kgtrain.api.trained_model import TrainedModel, load
     from kgtrain.api.training import train
     from kgtrain.checking.survey import check
-    from kgtrain.config import Config
-    from kgtrain.config_file import load_config
+    from kgtrain.config.files import load_config
+    from kgtrain.config.schema import Config
     from kgtrain.errors import InputError, KgtrainError, RunError, RunInterrupted
     from kgtrain.tables.embedding import EmbeddingTable
 
@@ -33,8 +33,8 @@ __all__ = [
 # Lightest first: the search stops at the first module that has the name.
 _MODULES = (
     "errors",
-    "config",
-    "config_file",
+    "config.schema",
+    "config.files",
     "tables.embedding",
     "api.trained_model",
     "api.training",

@@ -36,8 +36,8 @@ def triple_score(model, h, r, t, projection=None):
 
 def query_scores(model, tables, anchor, row, head_side, candidates):
     """The scores of candidate entities, given the anchor and the relation's row."""
-    known, rivals = tables["entity"][anchor], tables["entity"][candidates]
-    head, tail = (rivals, known) if head_side and not model["reciprocal"] else (known, rivals)
+    known, others = tables["entity"][anchor], tables["entity"][candidates]
+    head, tail = (others, known) if head_side and not model["reciprocal"] else (known, others)
     projection = tables["projection"][row] if "projection" in tables else None
     return triple_score(model, head, tables["relation"][row], tail, projection)
 
@@ -79,16 +79,16 @@ class SlowModel:
         row = 2 * relation + head_side if self.model["reciprocal"] else relation
         return query_scores(self.model, self.tables, anchor, row, head_side, slice(None)).numpy()
 
-    def ranks(self, triples, *, filtered=True, tie_share=0.5, competes=lambda answer, rival: True):
+    def ranks(self, triples, *, filtered=True, tie_share=0.5, competes=lambda answer, other: True):
         """Of the tail queries, and then of the head queries."""
         ranks = []
         for head_side in (False, True):
             for head, relation, tail in triples:
                 anchor, answer = (tail, head) if head_side else (head, tail)
                 scores, rank = self.scores(anchor, relation, head_side), 1.0
-                for rival, score in enumerate(scores):
-                    triple = (rival, relation, tail) if head_side else (head, relation, rival)
-                    if rival != answer and competes(answer, rival) and not (filtered and triple in self.known):
+                for other, score in enumerate(scores):
+                    triple = (other, relation, tail) if head_side else (head, relation, other)
+                    if other != answer and competes(answer, other) and not (filtered and triple in self.known):
                         rank += (score > scores[answer]) + tie_share * (score == scores[answer])
                 ranks.append(rank)
         return np.array(ranks)

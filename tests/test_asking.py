@@ -32,9 +32,9 @@ def rows(text):
 def every_score(slow, head_side=False):
     """By (head, relation, tail) ids."""
     return {
-        (rival, relation, anchor) if head_side else (anchor, relation, rival): score
+        (other, relation, anchor) if head_side else (anchor, relation, other): score
         for anchor, relation in itertools.product(range(len(slow.entities)), range(len(slow.relations)))
-        for rival, score in enumerate(slow.scores(anchor, relation, head_side))
+        for other, score in enumerate(slow.scores(anchor, relation, head_side))
     }
 
 
@@ -169,9 +169,9 @@ def test_given_candidates(cli, trained):
     write_tsv("tails.tsv", [[slow.entities[entity] for entity in row] for row in lists[0]])
     ranks = []
     for head_side in (False, True):
-        for (head, relation, tail), rivals in zip(slow.splits["test"], lists[int(head_side)], strict=True):
+        for (head, relation, tail), others in zip(slow.splits["test"], lists[int(head_side)], strict=True):
             scores = slow.scores(tail if head_side else head, relation, head_side)
-            ranks.append(1 + (scores[rivals] > scores[head if head_side else tail]).sum())
+            ranks.append(1 + (scores[others] > scores[head if head_side else tail]).sum())
     both = cli("eval", trained, "--tail-candidates", "ogb.npz", "--head-candidates", "ogb.npz", "--json").json
     assert (both["mr"], both["protocol"]["candidates"]) == (pytest.approx(np.mean(ranks)), "given")
     assert cli("eval", trained, "--tail-candidates", "tails.tsv", "--json").json["mr"] == pytest.approx(

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kgtrain import Config, InputError, load_config
-from kgtrain.config_file import config_text
+from kgtrain.config.files import config_text
 from kgtrain.machine import usable_cores, usable_memory
 
 
@@ -24,7 +24,7 @@ def test_paths_follow_the_place_where_they_were_written():
     assert load("data:\n  train: x.tsv", "data.path=y.tsv").data.path == str(Path("y.tsv").absolute())
 
 
-def test_an_override_replaces_its_rival():
+def test_an_override_replaces_its_alternative():
     config = load("train:\n  epochs: 3", "train.steps=5", "parallel.devices=[0,1]", "data.delimiter=|")
     assert (config.train.epochs, config.train.steps, config.parallel.devices) == (None, 5, (0, 1))
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kgtrain.config import Config
-from kgtrain.data.graph import Graph
-from kgtrain.data.rows import names_array
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.readers.rows import names_array
 from kgtrain.kernels.cards import Card
 from kgtrain.models import MODELS, build_model
 from kgtrain.training import costs
@@ -19,7 +19,7 @@ def graph_of(entities, triples=300_000):
     random = np.random.default_rng(0)
     columns = np.arange(triples) % entities, random.integers(0, 50, triples), random.integers(0, entities, triples)
     names = names_array([str(number) for number in range(entities)])
-    return Graph(names, names[:50], np.stack(columns, axis=1).astype(np.int32))
+    return KnowledgeGraph(names, names[:50], np.stack(columns, axis=1).astype(np.int32))
 
 
 def chosen(graph, card, **given):

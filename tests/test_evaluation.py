@@ -50,7 +50,7 @@ def test_metrics_and_breakdowns(run):
 
 
 @pytest.mark.parametrize(("ties", "share"), [("mean", 0.5), ("pessimistic", 1), ("optimistic", 0)])
-def test_a_constant_model_ties_with_every_rival(run, ties, share):
+def test_a_constant_model_ties_with_every_candidate(run, ties, share):
     slow = SlowModel(run)
     slow.tables = {name: table * 0 for name, table in slow.tables.items()}
     ranks = ranks_of(run, slow.tables, ties=ties)

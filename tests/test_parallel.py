@@ -16,8 +16,8 @@ import torch
 from support import assert_same_model, events, finish, is_alive, saved, settings, start, train, wait_for
 
 import kgtrain
-from kgtrain.data.graph import Graph
-from kgtrain.data.rows import names_array
+from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.readers.rows import names_array
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.dealing import Dealer, claimed
 from kgtrain.parallel.memory import SharedMemory
@@ -97,8 +97,8 @@ def test_workers_share_the_work_and_their_number_may_change(small_data):
     length = "train.steps=340", "model.dim=32"
     with pytest.raises(kgtrain.RunInterrupted):
         train(small_data, "run", *length, "parallel.workers=2", "train.time_limit_seconds=1e-9")
-    crew = "parallel.workers=2", "parallel.updaters=1", "parallel.queue_depth=2", "parallel.sync_interval=2"
-    result = train(small_data, "run", *length, *crew, resume=True)
+    pool = "parallel.workers=2", "parallel.updaters=1", "parallel.queue_depth=2", "parallel.sync_interval=2"
+    result = train(small_data, "run", *length, *pool, resume=True)
     assert result["examples"] == 10 * 2 * 1080
     assert result["test"]["mrr"] > 0.9
     for worker in events("run", "progress")[-1]["workers"]:
@@ -108,9 +108,9 @@ def test_workers_share_the_work_and_their_number_may_change(small_data):
 
 
 def test_partitions_with_relation_prediction_train_every_relation(small_data):
-    crew = "parallel.workers=2", "parallel.partition_relations=true", "loss.relation_weight=0.2"
-    crew += "negatives.in_batch=true", "negatives.by_relation=true"
-    assert train(small_data, "run", "train.steps=340", "model.dim=32", *crew)["test"]["mrr"] > 0.9
+    pool = "parallel.workers=2", "parallel.partition_relations=true", "loss.relation_weight=0.2"
+    pool += "negatives.in_batch=true", "negatives.by_relation=true"
+    assert train(small_data, "run", "train.steps=340", "model.dim=32", *pool)["test"]["mrr"] > 0.9
     assert saved("run", "checkpoints")["relation.accumulators"].all()
 
 
@@ -119,7 +119,7 @@ def test_partitions_with_relation_prediction_train_every_relation(small_data):
 def test_partitions_are_balanced_and_an_owned_relation_has_one_worker(counts, workers):
     triples = np.zeros((sum(counts), 3), np.int32)
     triples[:, 1] = np.repeat(np.arange(len(counts)), counts)
-    graph = Graph(names_array(["e"]), names_array([str(r) for r in range(len(counts))]), triples)
+    graph = KnowledgeGraph(names_array(["e"]), names_array([str(r) for r in range(len(counts))]), triples)
     owners, shares = partition_relations(graph, workers, 0)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
     assert set(np.concatenate(shares)) == set(range(len(triples)))
@@ -129,7 +129,7 @@ def test_partitions_are_balanced_and_an_owned_relation_has_one_worker(counts, wo
 
 
 @pytest.fixture
-def crew(small_data):
+def pool(small_data):
     """A long run with a worker and an updater, and its process ids by name."""
     overrides = "train.steps=1e8", "parallel.workers=1", "parallel.updaters=1", "parallel.stall_seconds=3"
     process = start("train", "--data", small_data, *settings(*overrides), "--out", "run")
@@ -149,23 +149,23 @@ def fill_the_queue(pids):
 
 
 @pytest.mark.parametrize(("victim", "is_full"), [("worker 0", False), ("worker 0", True), ("updater 0", True)])
-def test_a_killed_child_ends_the_run_by_name(crew, victim, is_full):
-    process, pids = crew
+def test_a_killed_child_ends_the_run_by_name(pool, victim, is_full):
+    process, pids = pool
     if is_full:
         fill_the_queue(pids)
     os.kill(pids[victim], signal.SIGKILL)
     assert f"{victim} (process {pids[victim]}) was killed by SIGKILL" in finish(process, 1, seconds=10).err
 
 
-def test_a_stalled_updater_is_named_and_not_the_worker_that_it_blocks(crew):
-    process, pids = crew
+def test_a_stalled_updater_is_named_and_not_the_worker_that_it_blocks(pool):
+    process, pids = pool
     fill_the_queue(pids)
     assert f"updater 0 (process {pids['updater 0']}) stalled" in finish(process, 1, seconds=15).err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_every_process_drains_a_full_queue_and_saves(crew, number):
-    process, pids = crew
+def test_a_signal_to_every_process_drains_a_full_queue_and_saves(pool, number):
+    process, pids = pool
     fill_the_queue(pids)
     for pid in pids.values():
         os.kill(pid, number)
@@ -174,8 +174,8 @@ def test_a_signal_to_every_process_drains_a_full_queue_and_saves(crew, number):
     assert saved("run", "checkpoints")["entity.accumulators"].any()
 
 
-def test_no_port_or_named_memory_is_used_and_a_killed_parent_leaves_no_process(crew):
-    process, pids = crew
+def test_no_port_or_named_memory_is_used_and_a_killed_parent_leaves_no_process(pool):
+    process, pids = pool
     listings = "".join(path.read_text() for path in Path("/proc/net").glob("[tu][cd]p*") if path.is_file()).split()
     for pid in pids.values():
         assert not re.search("/dev/shm/(?!sem)", Path(f"/proc/{pid}/maps").read_text())

@@ -9,7 +9,7 @@ from support import MODEL_NAMES, assert_same_model, events, planted_triples, run
 from support import write_splits as write_data
 
 import kgtrain
-from kgtrain.training.refusals import REFUSALS
+from kgtrain.training.compatibility import CONFLICTS
 
 
 def test_the_sample_trains_with_no_settings(cli):
@@ -95,7 +95,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_options(cli, small_data):
     assert "Lower" in message
 
 
-CONFLICTS = {
+CONFLICTING = {
     "odd width": ["model.dim=7"],
     "no relation query": ["model.name=rotate", "loss.relation_weight=1"],
     "all with updaters": ["negatives.count=all", "parallel.updaters=1"],
@@ -108,10 +108,10 @@ CONFLICTS = {
 }
 
 
-@pytest.mark.parametrize("name", CONFLICTS)
+@pytest.mark.parametrize("name", CONFLICTING)
 def test_conflicting_settings_are_refused_before_any_work(cli, small_data, name):
-    message = cli("train", "--data", small_data, *settings(*CONFLICTS[name]), status=2).err
-    assert REFUSALS[name].message.rpartition("}")[2] in message
+    message = cli("train", "--data", small_data, *settings(*CONFLICTING[name]), status=2).err
+    assert CONFLICTS[name].message.rpartition("}")[2] in message
     assert not Path("runs").exists()
 
 

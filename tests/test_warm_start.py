@@ -9,7 +9,7 @@ import pytest
 from support import assert_same_model, planted_triples, settings, train, write_splits, write_tsv
 
 import kgtrain
-from kgtrain.data.vectors import read_vectors
+from kgtrain.data.readers.vectors import read_vectors
 
 
 def contents(folder):

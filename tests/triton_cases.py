@@ -9,7 +9,7 @@ from steps import make_worker
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.gpu import TritonKernels
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Comparator, Contrast, Flow, Loss, RowRules, Rows, Uses
+from kgtrain.kernels.types import Comparator, Contrast, Loss, RowRules, Rows, Uses, ValueAndGrad
 
 _SMALL = "train.batch_size=4", "negatives.chunk=2", "negatives.count=3"
 _ADVERSARIAL = "loss.name=logsigmoid loss.adversarial_temperature=0.7"
@@ -28,7 +28,7 @@ BLOCKS = [
 
 
 def _flow(device, *shape):
-    return Flow(torch.randn(shape).to(device), torch.randn(shape).to(device))
+    return ValueAndGrad(torch.randn(shape).to(device), torch.randn(shape).to(device))
 
 
 def _distances(kernels, comparator):

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from kgtrain.console import log
-from kgtrain.data.columns import ROLES
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.data.lookup import Lookup
+from kgtrain.data.readers.columns import ROLES
 from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.search import ANCHOR, CANDIDATE, RELATION, Hits, Search
@@ -56,7 +56,7 @@ class Question:
         open_slots = [slot for slot in order if self.slots[slot] is None]
         return next(iter(open_slots or [slot for slot in order if not isinstance(self.slots[slot], str)]), "tail")
 
-    def search(self, graph: Graph) -> Search:
+    def search(self, graph: KnowledgeGraph) -> Search:
         lookup, ids = Lookup(graph, skip_unknown=self.skip_unknown), {}
         for slot, names in self.slots.items():
             if names is not None:
@@ -82,11 +82,11 @@ class Question:
         )
 
 
-def _known(graph: Graph, queries: Queries) -> KnownAnswers:
+def _known(graph: KnowledgeGraph, queries: Queries) -> KnownAnswers:
     return KnownAnswers.find(queries, graph.splits.values(), len(graph.entities))
 
 
-def predictions(question: Question, graph: Graph, scorer: Scorer, *, is_typed: bool) -> Iterator[pa.Table]:
+def predictions(question: Question, graph: KnowledgeGraph, scorer: Scorer, *, is_typed: bool) -> Iterator[pa.Table]:
     search = question.search(graph)
     if is_typed and search.candidates is None:
         log.warning("this model learned to rank within a type, and other types may score high. Add --type.")
@@ -105,7 +105,7 @@ def predictions(question: Question, graph: Graph, scorer: Scorer, *, is_typed: b
         yield table
 
 
-def scored_triples(graph: Graph, triples: np.ndarray, scores: np.ndarray) -> pa.Table:
+def scored_triples(graph: KnowledgeGraph, triples: np.ndarray, scores: np.ndarray) -> pa.Table:
     return pa.table([*graph.names_of(triples), pa.array(scores)], names=[*ROLES, "score"])
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kgtrain.config import KEYS, SECTIONS, Config
-from kgtrain.config_file import config_text
+from kgtrain.config.files import config_text
+from kgtrain.config.schema import KEYS, SECTIONS, Config
 from kgtrain.console import byte_size, counted, table
 from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
 from kgtrain.training.plan import Plan

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, printable, table
 from kgtrain.data.inspection import inspect_graph
 from kgtrain.data.loading import load_graph, read_graph

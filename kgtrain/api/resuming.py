@@ -1,7 +1,7 @@
 """Deciding whether a command continues the run that is already in its folder."""
 
-from kgtrain.config import KEYS, Config
-from kgtrain.data.graph import Graph
+from kgtrain.config.schema import KEYS, Config
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.runs.folder import RunFolder
@@ -40,7 +40,7 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
     return Config().updated(kept | free).updated(now_allowed)
 
 
-def resumed_graph(given: Config, settings: Config, run: RunFolder) -> Graph:
+def resumed_graph(given: Config, settings: Config, run: RunFolder) -> KnowledgeGraph:
     """The data that the command names, if it is unchanged, or the run's own copy where it names none."""
     if not any(key.startswith("data.") for key in given.flat(given_only=True)):
         return run.graph().in_memory()

@@ -12,12 +12,12 @@ import torch
 from kgtrain.console import log
 from kgtrain.errors import DivergedError, RunInterrupted, describe_failure
 from kgtrain.kernels.processor import threads
+from kgtrain.parallel.backend import Backend, Machine
+from kgtrain.parallel.cluster.backend import Cluster
 from kgtrain.parallel.cluster.ranks import Ranks
-from kgtrain.parallel.cluster.site import Cluster
-from kgtrain.parallel.site import Machine, Site
-from kgtrain.ranking.contest import Poll
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import NonFiniteScoreError
+from kgtrain.ranking.task import Poll
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import best_models, fill_rows, restore
 from kgtrain.tables.disk import read_in_order
@@ -39,10 +39,10 @@ class Run:
         """Train and rank, and record the outcome whatever it is."""
         plan, folder, started = self.plan, self.folder, time.perf_counter()
         try:
-            site = Cluster(plan, self.ranks, self.stop) if self.ranks else Machine(plan, folder.path)
-            with site, threads(plan.config.parallel.threads):
+            backend = Cluster(plan, self.ranks, self.stop) if self.ranks else Machine(plan, folder.path)
+            with backend, threads(plan.config.parallel.threads):
                 with self.stop:
-                    results = self._train(site, started)
+                    results = self._train(backend, started)
                 if results["status"] == "interrupted":
                     raise RunInterrupted(
                         f"stopped by {self.stop.cause} at step {results['steps']:,} of {plan.total_steps:,}. "
@@ -50,7 +50,7 @@ class Run:
                         self.stop.exit_status,
                         results,
                     )
-                results |= self._judge_best(site, results["steps"])
+                results |= self._judge_best(backend, results["steps"])
             folder.finish(results)
             folder.log("end", status="finished")
             return results
@@ -61,16 +61,19 @@ class Run:
                 folder.log("end", status=status, message=describe_failure(error) or repr(error))
             raise
 
-    def _train(self, site: Site, started: float) -> dict[str, Any]:
+    def _train(self, backend: Backend, started: float) -> dict[str, Any]:
         plan, folder = self.plan, self.folder
-        state = self._restore(site) or self._initialise(site)
+        state = self._restore(backend) or self._initialise(backend)
         first_step = state.step
         frozen = folder.frozen() if plan.config.init.freeze != "none" else {}
-        validate = self._ranker(site, "valid", plan.config.eval.sample) if plan.steps_per_validation else None
-        with site.team({name: torch.from_numpy(mask) for name, mask in frozen.items()}) as (team, processes):
+        validate = self._ranker(backend, "valid", plan.config.eval.sample) if plan.steps_per_validation else None
+        with backend.start_workers({name: torch.from_numpy(mask) for name, mask in frozen.items()}) as (
+            worker_group,
+            processes,
+        ):
             setup = {"setup_seconds": time.perf_counter() - started, "processes": {"main": os.getpid(), **processes}}
             folder.log("start", step=state.step, total_steps=plan.total_steps, **setup)
-            loop = Loop(plan, team, site, folder, validate, self.stop, state)
+            loop = Loop(plan, worker_group, backend, folder, validate, self.stop, state)
             is_complete = loop.run() and not self.stop.is_signalled
         best = best_models(folder).newest()
         return {
@@ -87,8 +90,8 @@ class Run:
             "test": None,
         }
 
-    def _restore(self, site: Site) -> Progress | None:
-        if not (saved := restore(self.folder, site.tables)):
+    def _restore(self, backend: Backend) -> Progress | None:
+        if not (saved := restore(self.folder, backend.tables)):
             return None
         log.info("Resuming from step %s.", f"{saved['step']:,}")
         state = Progress(**saved)
@@ -96,9 +99,9 @@ class Run:
             state.total_steps, state.validations_since_best = self.plan.total_steps, 0
         return state
 
-    def _initialise(self, site: Site) -> Progress:
+    def _initialise(self, backend: Backend) -> Progress:
         plan, old = self.plan, self.inheritance
-        for name, (weights, accumulators) in site.tables.items():
+        for name, (weights, accumulators) in backend.tables.items():
             fresh = plan.initial_blocks(name)
             fill_rows(weights, old.weights(name, fresh) if old else fresh)
             fill_rows(accumulators, old.accumulators(name, accumulators.shape) if old else ())
@@ -106,31 +109,31 @@ class Run:
             self.folder.save_frozen(masks)
         return Progress(plan.total_steps)
 
-    def _ranker(self, site: Site, split: str, sample: int) -> Validate:
+    def _ranker(self, backend: Backend, split: str, sample: int) -> Validate:
         protocol = Protocol(typed=self.plan.config.eval.typed, sample=sample)
         evaluation = Evaluation(self.plan.graph, self.plan.graph.splits[split], split, protocol)
 
         def rank(poll: Poll) -> dict[str, Any]:
             started = time.perf_counter()
             try:
-                ranks = evaluation.ranks_from(site.count_rivals(evaluation.contest, poll))
+                ranks = evaluation.ranks_from(backend.count_ahead(evaluation.task, poll))
             except NonFiniteScoreError:
                 raise DivergedError("a score is not finite") from None
             return evaluation.report(ranks) | {"seconds": time.perf_counter() - started}
 
         return rank
 
-    def _judge_best(self, site: Site, last_step: int) -> dict[str, Any]:
+    def _judge_best(self, backend: Backend, last_step: int) -> dict[str, Any]:
         """The last checkpoint is saved, so the best model can take its place in the tables."""
         best, config = best_models(self.folder).newest(), self.plan.config
         assert best is not None
         results = {"init": self.inheritance.report(best)} if self.inheritance else {}
         splits = [split for split in ("valid", "test") if config.eval.final and len(self.plan.graph.splits[split])]
         if splits and best.state["step"] != last_step:
-            with read_in_order(site.tables.values() if config.parallel.table == "disk" else ()):
-                for name, table in site.tables.items():
+            with read_in_order(backend.tables.values() if config.parallel.table == "disk" else ()):
+                for name, table in backend.tables.items():
                     best.fill(best.trained_name(name), table.weights)
         for split in splits:
-            results[split] = self._ranker(site, split, config.eval.final_sample)(lambda: None)
+            results[split] = self._ranker(backend, split, config.eval.final_sample)(lambda: None)
             self.folder.log("final", **results[split])
         return results

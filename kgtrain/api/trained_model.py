@@ -12,10 +12,10 @@ from torch import Tensor
 
 from kgtrain.api import asking
 from kgtrain.api.asking import Names
-from kgtrain.config import Config, DataConfig
-from kgtrain.data.columns import ROLES
-from kgtrain.data.graph import Graph
+from kgtrain.config.schema import Config, DataConfig
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.lookup import Lookup, Triples
+from kgtrain.data.readers.columns import ROLES
 from kgtrain.data.writing import write_tables
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import PathLike, new_output
@@ -43,7 +43,7 @@ def scoring_kernels(device: str | int, config: Config) -> Iterator[Kernels]:
 class TrainedModel:
     """What `kgtrain.load` gives. Its tables are mapped from disk, and only the blocks in use are on the device."""
 
-    def __init__(self, config: Config, graph: Graph, tables: Mapping[str, Tensor], device: str | int) -> None:
+    def __init__(self, config: Config, graph: KnowledgeGraph, tables: Mapping[str, Tensor], device: str | int) -> None:
         """Internal: use `kgtrain.load`."""
         self.config, self._graph, self._tables, self._device = config, graph, tables, device
         self._model = build_model(config)
@@ -219,7 +219,7 @@ def load(run: PathLike, device: str | int = "auto") -> TrainedModel:
     return model_in(folder, folder.graph(), device)
 
 
-def model_in(folder: RunFolder, graph: Graph, device: str | int) -> TrainedModel:
+def model_in(folder: RunFolder, graph: KnowledgeGraph, device: str | int) -> TrainedModel:
     chosen, config, snapshot = device_named(device), folder.config(), saved_model(folder)
     model = build_model(config)
     if model.encoder and snapshot.path.parent.name == CHECKPOINTS:

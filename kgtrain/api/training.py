@@ -9,7 +9,7 @@ from kgtrain.api import resuming
 from kgtrain.api.descriptions import describe_plan
 from kgtrain.api.running import Run
 from kgtrain.checking.first_run import checked
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.inspection import column_warnings
 from kgtrain.data.loading import load_graph
@@ -19,8 +19,8 @@ from kgtrain.kernels.processor import threads
 from kgtrain.machine import launch
 from kgtrain.models import model_class
 from kgtrain.parallel.cluster.agreement import agree, check_shared
+from kgtrain.parallel.cluster.backend import follow
 from kgtrain.parallel.cluster.ranks import END, Order, Ranks
-from kgtrain.parallel.cluster.site import follow
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import checkpoints

@@ -15,8 +15,8 @@ from kgtrain.kernels.cards import Card
 from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import MODELS, Model
+from kgtrain.training.compatibility import is_built_in
 from kgtrain.training.plan import Plan
-from kgtrain.training.refusals import is_built_in
 
 # The settings that decide which kernels are built. Rates and weights do not, so changing one needs no new check.
 _SHAPING = (

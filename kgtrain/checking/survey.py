@@ -9,7 +9,7 @@ from kgtrain.console import progress, table
 from kgtrain.kernels.devices import CPU, accelerator, device_named
 from kgtrain.kernels.processor import has_bf16, processor_name
 from kgtrain.models import MODELS
-from kgtrain.training.refusals import is_built_in
+from kgtrain.training.compatibility import is_built_in
 
 _RECIPE = {
     "model.name": "complex",

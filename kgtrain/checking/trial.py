@@ -18,19 +18,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
-from kgtrain.data.graph import Graph
-from kgtrain.data.rows import names_array
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.readers.rows import names_array
 from kgtrain.kernels.devices import CPU, accelerator, bus_for, using
 from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import build_model
+from kgtrain.parallel.backend import Machine
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.site import Machine
 from kgtrain.runs.snapshots import fill_rows
 from kgtrain.training.placement import worker_device
 from kgtrain.training.plan import make_plan
-from kgtrain.training.worker import Team
+from kgtrain.training.worker import WorkerGroup
 
 _ENTITIES, _RELATIONS, _TRIPLES = 3000, 12, 20_000
 # A block of four steps, and then one of a single step.
@@ -43,13 +43,13 @@ _AS_REFERENCE: dict[str, Any] = {"train.kernels": "reference", "train.precision"
 _AS_REFERENCE |= {"parallel.pin_table": False, "parallel.cuda_graph": False, "parallel.partition_relations": False}
 
 
-def _scratch_graph() -> Graph:
+def _scratch_graph() -> KnowledgeGraph:
     """One hub and one relation fill much of each batch, as in real graphs."""
     random = np.random.default_rng(0)
     heads = np.arange(_TRIPLES) % _ENTITIES
     relations, tails = (random.random((2, _TRIPLES)) ** [[3], [8]] * [[_RELATIONS], [_ENTITIES]]).astype(int)
     names = names_array([str(number) for number in range(_ENTITIES)])
-    return Graph(names, names[:_RELATIONS], np.stack([heads, relations, tails], axis=1).astype(np.int32))
+    return KnowledgeGraph(names, names[:_RELATIONS], np.stack([heads, relations, tails], axis=1).astype(np.int32))
 
 
 def _scaled(config: Config) -> Config:
@@ -62,29 +62,29 @@ def _scaled(config: Config) -> Config:
 
 
 @contextmanager
-def _ready(config: Config) -> Iterator[tuple[Team, list[Tensor]]]:
+def _ready(config: Config) -> Iterator[tuple[WorkerGroup, list[Tensor]]]:
     """Workers before their first step, and the arrays that they train."""
     plan = make_plan(config, _scratch_graph())
-    with tempfile.TemporaryDirectory() as folder, Machine(plan, Path(folder)) as site, threads(1):
-        for name, (weights, accumulators) in site.tables.items():
+    with tempfile.TemporaryDirectory() as folder, Machine(plan, Path(folder)) as backend, threads(1):
+        for name, (weights, accumulators) in backend.tables.items():
             fill_rows(weights, plan.initial_blocks(name))
             accumulators.fill_(_FIRST_ACCUMULATOR)
-        with site.team({}) as (team, _):
-            yield team, [array for table in site.tables.values() for array in table]
+        with backend.start_workers({}) as (worker_group, _):
+            yield worker_group, [array for table in backend.tables.values() for array in table]
 
 
-def _effects(team: Team, arrays: list[Tensor]) -> list[Tensor]:
+def _effects(worker_group: WorkerGroup, arrays: list[Tensor]) -> list[Tensor]:
     """The loss of the first steps, and how far they move each array."""
     before = [array.to(CPU, copy=True) for array in arrays]
-    (totals,) = team.run(range(_STEPS))
+    (totals,) = worker_group.run(range(_STEPS))
     return [torch.tensor(totals.loss), *(array.to(CPU) - old for array, old in zip(arrays, before, strict=True))]
 
 
-def _examples_per_second(team: Team) -> float:
+def _examples_per_second(worker_group: WorkerGroup) -> float:
     steps = _STEPS
     while True:
         started = time.perf_counter()
-        (totals,) = team.run(range(steps))
+        (totals,) = worker_group.run(range(steps))
         if (seconds := time.perf_counter() - started) > _TIMED_SECONDS / 2:
             return totals.examples / seconds
         steps *= 2
@@ -106,13 +106,13 @@ def _insist(config: Config, device: torch.device) -> None:
 def run_trial(settings: dict[str, Any], is_timed: bool) -> dict[str, Any]:
     """Gives the largest relative `difference` of any effect, and `examples_per_second`."""
     config = _scaled(Config().updated(settings))
-    with _ready(config) as (team, arrays):
-        found, rate = _effects(team, arrays), _examples_per_second(team) if is_timed else None
+    with _ready(config) as (worker_group, arrays):
+        found, rate = _effects(worker_group, arrays), _examples_per_second(worker_group) if is_timed else None
     if (device := worker_device(config, 0)) != CPU:
         _insist(make_plan(config, _scratch_graph()).config, device)
     alone = {"parallel.updaters": 0, "parallel.table": "host" if device == CPU else "device"}
-    with _ready(config.updated(_AS_REFERENCE | alone)) as (team, arrays):
-        expected = _effects(team, arrays)
+    with _ready(config.updated(_AS_REFERENCE | alone)) as (worker_group, arrays):
+        expected = _effects(worker_group, arrays)
     errors = [
         (ours - theirs).norm() / theirs.norm().clamp(min=1e-30) for ours, theirs in zip(found, expected, strict=True)
     ]

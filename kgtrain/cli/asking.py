@@ -25,7 +25,7 @@ def _print(tables: Iterable[Any], labels_file: str | None) -> None:
 
 
 def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[str] | None:
-    from kgtrain.data.lists import read_names
+    from kgtrain.data.readers.lists import read_names
 
     if typed and file:
         raise click.UsageError(f"give {slot} names or a file of them, but not both.")

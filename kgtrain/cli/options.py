@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from kgtrain.config import Config
+    from kgtrain.config.schema import Config
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 run = click.argument("run")
@@ -22,7 +22,7 @@ def show(result: dict[str, Any], describe: Callable[[dict[str, Any]], str], as_j
 
 def reading(overrides: tuple[str, ...], data: str | None = None) -> "Config":
     """For a command that reads triples and trains nothing."""
-    from kgtrain.config_file import load_config
+    from kgtrain.config.files import load_config
 
     config = load_config(None, overrides, data)
     if others := [key for key in config.flat(given_only=True) if not key.startswith("data.")]:

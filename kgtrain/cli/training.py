@@ -25,7 +25,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 
     Settings that are not given are chosen from the graph. `kgtrain settings` lists them all.
     """
-    from kgtrain.config_file import load_config
+    from kgtrain.config.files import load_config
     from kgtrain.machine import launch
 
     flags = {"run": run.pop("init_from"), "vectors": run.pop("init_vectors"), "freeze": run.pop("freeze")}
@@ -54,7 +54,9 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 @click.option("--typed/--untyped", default=None, help="Rank within the answer's type.  [default: as the run did]")
 @click.option("--sample", type=click.IntRange(0), default=0, metavar="N", help="Rank a fixed sample of N triples.")
 @click.option("--sample-candidates", type=click.IntRange(0), default=0, metavar="N", help="Rank against N entities.")
-@click.option("--tail-candidates", metavar="FILE", help="Each triple's own rival tails: .npy, .npz or lines of names.")
+@click.option(
+    "--tail-candidates", metavar="FILE", help="Each triple's own candidate tails: .npy, .npz or lines of names."
+)
 @click.option("--head-candidates", metavar="FILE", help="The same for heads.")
 @click.option("--ranks", metavar="FILE", help="Write each query's rank to this new file.")
 @click.option("--baseline/--no-baseline", default=True, show_default=True, help="Also rank by degree alone.")
@@ -95,7 +97,7 @@ def check(device: str, as_json: bool) -> None:
 @click.command()
 def settings() -> None:
     """List every setting, with its default and its meaning."""
-    from kgtrain.config_reference import settings_reference
+    from kgtrain.config.reference import settings_reference
 
     print(settings_reference(), end="")
 

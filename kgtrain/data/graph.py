@@ -50,7 +50,7 @@ class EntityTypes(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class KnowledgeGraph:
     """An id is a position in `entities` or `relations`. Each split is (n, 3) int32: head, relation, tail."""
 
     entities: pa.LargeStringArray
@@ -70,13 +70,13 @@ class Graph:
         tables = self.entities, self.relations, self.entities
         return [names.take(ids) for names, ids in zip(tables, triples.T, strict=True)]
 
-    def with_train(self, train: np.ndarray) -> "Graph":
+    def with_train(self, train: np.ndarray) -> "KnowledgeGraph":
         """The same graph, with its training triples at another address. What is cached stays valid."""
         moved = copy.copy(self)
         vars(moved)["train"] = train
         return moved
 
-    def in_memory(self) -> "Graph":
+    def in_memory(self) -> "KnowledgeGraph":
         """For training, which reads at random and may not use read-only files."""
         return replace(self, train=self.train.copy(), weights=None if self.weights is None else self.weights.copy())
 

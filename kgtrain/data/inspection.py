@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph, pieces
+from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
 from kgtrain.data.loading import Reading
 
 _SHOWN = 5
@@ -73,7 +73,7 @@ def _leaks(triples: np.ndarray, train: np.ndarray) -> dict[str, int]:
     }
 
 
-def column_warnings(graph: Graph) -> list[str]:
+def column_warnings(graph: KnowledgeGraph) -> list[str]:
     """Relations are few. Where another column has far fewer names, it is probably theirs."""
     sample = graph.train[:: max(1, len(graph.train) // 2**16)]
     distinct = {column: len(np.unique(sample[:, column])) for column in (HEAD, RELATION, TAIL)}
@@ -87,7 +87,7 @@ def column_warnings(graph: Graph) -> list[str]:
     ]
 
 
-def _type_hints(graph: Graph) -> list[str]:
+def _type_hints(graph: KnowledgeGraph) -> list[str]:
     if graph.types is None and pc.all(pc.match_substring(graph.entities[:10000], "::")).as_py():
         return ["The names seem to start with a type. To use it, set data.type_separator=::"]
     return []

@@ -5,8 +5,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.lists import read_pairs
-from kgtrain.data.rows import names_array
+from kgtrain.data.readers.lists import read_pairs
+from kgtrain.data.readers.rows import names_array
 
 
 class Labels:

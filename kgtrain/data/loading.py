@@ -1,4 +1,4 @@
-"""From the `data` settings to a `Graph`: read, number, merge, type and split."""
+"""From the `data` settings to a `KnowledgeGraph`: read, number, merge, type and split."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data import id_maps
 from kgtrain.data.duplicates import find_repeats, merge_repeats
-from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, Graph, no_triples
-from kgtrain.data.lists import read_lines, read_pairs
+from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, no_triples
 from kgtrain.data.name_table import NameTable
 from kgtrain.data.names import find_ids
-from kgtrain.data.reader import note_reading, read_rows
-from kgtrain.data.rows import FileReport, names_array
+from kgtrain.data.readers import id_maps
+from kgtrain.data.readers.lists import read_lines, read_pairs
+from kgtrain.data.readers.rows import FileReport, names_array
+from kgtrain.data.readers.triples import note_reading, read_rows
 from kgtrain.data.sources import Sources, find_sources
 from kgtrain.data.splitting import split_graph
 from kgtrain.errors import InputError
@@ -28,13 +28,13 @@ MAX_RELATIONS = 1_000_000_000
 
 
 class Reading(NamedTuple):
-    graph: Graph  # as the files have it
+    graph: KnowledgeGraph  # as the files have it
     reports: dict[str, list[FileReport]]  # by split
     duplicates: dict[str, int]  # by split, merged or not
     is_unsplit: bool
 
 
-def load_graph(config: DataConfig, seed: int) -> Graph:
+def load_graph(config: DataConfig, seed: int) -> KnowledgeGraph:
     """The graph to train on."""
     graph, _, _, is_unsplit = read_graph(config)
     if not (is_unsplit if config.split is None else config.split):
@@ -73,7 +73,7 @@ def read_graph(config: DataConfig) -> Reading:
     if not len(splits["train"]):
         raise InputError(f"{sources.files['train'][0]} holds no triples. A line has a head, a relation and a tail.")
     names = _mapped_names(splits, found_names, sources, config)
-    graph = Graph(*names, splits["train"], splits["valid"], splits["test"], weights["train"])
+    graph = KnowledgeGraph(*names, splits["train"], splits["valid"], splits["test"], weights["train"])
     _warn_of_unknown_header(graph, reports["train"][0], config)
     return Reading(replace(graph, types=_entity_types(graph.entities, config)), reports, duplicates, sources.is_unsplit)
 
@@ -142,7 +142,7 @@ def _mapped_names(
     return maps
 
 
-def _warn_of_unknown_header(graph: Graph, report: FileReport, config: DataConfig) -> None:
+def _warn_of_unknown_header(graph: KnowledgeGraph, report: FileReport, config: DataConfig) -> None:
     """A header whose words are not well known reads as a triple whose three names occur nowhere else."""
     if config.header is None and report.detected.get("format") == "delimited" and not report.detected["header"]:
         (head, relation, tail), rest = graph.train[0], graph.train[1 : 2**20]

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.graph import Graph
-from kgtrain.data.id_maps import are_all_ids
-from kgtrain.data.lists import read_lines
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.names import find_ids
-from kgtrain.data.reader import note_reading, read_rows
-from kgtrain.data.rows import FileReport, Rows, names_array
+from kgtrain.data.readers.id_maps import are_all_ids
+from kgtrain.data.readers.lists import read_lines
+from kgtrain.data.readers.rows import FileReport, Rows, names_array
+from kgtrain.data.readers.triples import note_reading, read_rows
 from kgtrain.errors import InputError, suggestion
 from kgtrain.files import PathLike
 
@@ -47,7 +47,7 @@ def _is_triple(names: Sequence[str]) -> bool:
 class Lookup:
     """Collects the unknown names of several lookups, so that one message lists them all."""
 
-    def __init__(self, graph: Graph, *, skip_unknown: bool = False) -> None:
+    def __init__(self, graph: KnowledgeGraph, *, skip_unknown: bool = False) -> None:
         self._graph, self._skip = graph, skip_unknown
         self._names = {"entity": graph.entities, "relation": graph.relations}
         self._unknown: dict[tuple[str, str], None] = {}

@@ -4,7 +4,7 @@ import glob
 from pathlib import Path
 from typing import NamedTuple
 
-from kgtrain.config import DATA_SET_NAMES, DataConfig
+from kgtrain.config.schema import DATA_SET_NAMES, DataConfig
 from kgtrain.console import log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.downloads import data_set_folder
@@ -69,10 +69,10 @@ def _in_folder(folder: Path) -> Sources:
     by_split = {split: [e for e in entries if _STEMS.get(e.name.split(".")[0].lower()) == split] for split in SPLITS}
     pairs = ((folder / names[0], folder / names[1]) for names in (BUILT_IN_MAPS, WRITTEN_MAPS, COUNTED_MAPS))
     maps = next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
-    for split, rivals in by_split.items():
-        if len(rivals) > 1:
+    for split, found in by_split.items():
+        if len(found) > 1:
             raise InputError(
-                f"{folder} holds both {rivals[0].name} and {rivals[1].name}. Remove one, or name the files with "
+                f"{folder} holds both {found[0].name} and {found[1].name}. Remove one, or name the files with "
                 f"data.{split} and the keys of the other splits."
             )
     is_unsplit = not any(by_split.values())

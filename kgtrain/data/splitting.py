@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.console import log
 from kgtrain.data.duplicates import first_equal
-from kgtrain.data.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, Graph
+from kgtrain.data.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph
 from kgtrain.data.names import find_ids
-from kgtrain.data.rows import names_array
+from kgtrain.data.readers.rows import names_array
 from kgtrain.errors import InputError, suggestion
 
 _TRAIN, _VALID, _TEST = range(3)
 
 
-def split_graph(graph: Graph, config: DataConfig, seed: int) -> Graph:
+def split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
     triples, is_target = graph.train, _targets(graph, config)
     # Each triple's unit is named by its first triple.
     units = first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1) if config.split_pairs else triples)
@@ -53,7 +53,7 @@ def split_graph(graph: Graph, config: DataConfig, seed: int) -> Graph:
     return replace(graph, train=train, valid=valid, test=test, weights=weights)
 
 
-def _targets(graph: Graph, config: DataConfig) -> np.ndarray:
+def _targets(graph: KnowledgeGraph, config: DataConfig) -> np.ndarray:
     """(n,) whether each triple is of a relation to hold out."""
     ids = find_ids(names_array(config.split_relations), graph.relations)
     if (ids < 0).any():
@@ -62,7 +62,7 @@ def _targets(graph: Graph, config: DataConfig) -> np.ndarray:
     return np.isin(graph.train[:, RELATION], ids) if len(ids) else np.ones(len(graph.train), bool)
 
 
-def _representatives(graph: Graph, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _representatives(graph: KnowledgeGraph, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each entity and for each relation, a triple of its own from late in `positions`, or -1."""
     of_entity, of_relation = np.full(len(graph.entities), -1), np.full(len(graph.relations), -1)
     for start in range(0, len(positions), TRIPLES_PER_PIECE):
@@ -73,7 +73,7 @@ def _representatives(graph: Graph, positions: np.ndarray) -> tuple[np.ndarray, n
     return of_entity, of_relation
 
 
-def _outside_cover(graph: Graph, units: np.ndarray, is_movable: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _outside_cover(graph: KnowledgeGraph, units: np.ndarray, is_movable: np.ndarray, order: np.ndarray) -> np.ndarray:
     """(n,) the movable units that a random cover leaves free. Triples that stay anyway cover first."""
     stay = np.flatnonzero(~is_movable[units])
     kept = np.concatenate(_representatives(graph, np.concatenate([order, stay]) if len(stay) else order))
@@ -82,7 +82,7 @@ def _outside_cover(graph: Graph, units: np.ndarray, is_movable: np.ndarray, orde
     return is_free
 
 
-def _outside_least_cover(graph: Graph, units: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _outside_least_cover(graph: KnowledgeGraph, units: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Like `_outside_cover`, with the fewest units that touch every entity, and one more for each relation left out."""
     from kgtrain.data.matching import maximum_matching
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.columns import ROLES, is_column_word
-from kgtrain.data.fields import PADDING
-from kgtrain.data.graph import Graph, offsets_and_text
+from kgtrain.data.graph import KnowledgeGraph, offsets_and_text
+from kgtrain.data.readers.columns import ROLES, is_column_word
+from kgtrain.data.readers.fields import PADDING
 
 _LINES = 2**18
 BREAKS_A_TSV = r"[\t\r\n]"
@@ -46,7 +46,7 @@ def write_tables(stream: IO[bytes], tables: Iterable[pa.Table]) -> None:
         stream.flush()
 
 
-def write_splits(graph: Graph, folder: Path) -> None:
+def write_splits(graph: KnowledgeGraph, folder: Path) -> None:
     """Plain TSV files, which any tool reads. Where that would change a name, quoted CSV files with a header."""
     is_plain = not any(
         pc.any(pc.match_substring_regex(names, _NEEDS_QUOTES)).as_py() for names in (graph.entities, graph.relations)
@@ -63,6 +63,6 @@ def write_splits(graph: Graph, folder: Path) -> None:
                 write_lines(stream, names if weights is None else [*names, pa.array(weights[piece])], delimiter)
 
 
-def _may_pass_for_header(graph: Graph, triples: np.ndarray) -> bool:
+def _may_pass_for_header(graph: KnowledgeGraph, triples: np.ndarray) -> bool:
     rows = zip(*(names.to_pylist() for names in graph.names_of(triples[:30])), strict=True)
     return any(sum(map(is_column_word, row)) >= 2 for row in rows)

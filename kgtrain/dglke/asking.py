@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kgtrain.api.asking import score_triples
 from kgtrain.api.trained_model import TrainedModel, scoring_kernels
-from kgtrain.config import Config
-from kgtrain.data.graph import Graph, no_triples
-from kgtrain.data.lists import read_names
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import KnowledgeGraph, no_triples
 from kgtrain.data.lookup import Lookup
+from kgtrain.data.readers.lists import read_names
 from kgtrain.data.writing import write_tables
 from kgtrain.dglke import saved
 from kgtrain.dglke.flags import Flags
@@ -46,7 +46,7 @@ def _names(flags: Flags, map_flag: str, table: Tensor) -> pa.LargeStringArray:
     return saved.read_row_names(Path(getattr(flags, map_flag)), table)
 
 
-def _ids(graph: Graph, kinds: Sequence[str], lists: Sequence[list[str] | None]) -> list[np.ndarray]:
+def _ids(graph: KnowledgeGraph, kinds: Sequence[str], lists: Sequence[list[str] | None]) -> list[np.ndarray]:
     lookup, sizes = Lookup(graph), {"entity": len(graph.entities), "relation": len(graph.relations)}
     ids = [
         np.arange(sizes[kind]) if own is None else lookup.ids(kind, own) for kind, own in zip(kinds, lists, strict=True)
@@ -75,7 +75,7 @@ def predict(flags: Flags) -> None:
     lists = _lists(flags, ("h_r_t", "h_r_*", "h_*_t", "*_r_t", "h_*_*", "*_r_*", "*_*_t"), 3)
     config, tables = saved.read_tables(Path(flags.model_path), Shape.of(read_config(Path(flags.model_path))))
     names = _names(flags, "entity_mfile", tables["entity"]), _names(flags, "rel_mfile", tables["relation"])
-    graph = Graph(*names, no_triples())
+    graph = KnowledgeGraph(*names, no_triples())
     ids = _ids(graph, ("entity", "relation", "entity"), lists)
     if flags.score_func == "none":
         config = config.updated({"model.gamma": 0})  # RotatE's phases keep the scale that they were trained with.
@@ -100,7 +100,7 @@ def emb_sim(flags: Flags) -> None:
         raise InputError("--emb_file is required: the .npy table whose rows are compared.")
     vectors = saved.read_table(Path(flags.emb_file))
     names = _names(flags, "mfile", vectors)
-    left, right = _ids(Graph(names, saved.numbered(1), no_triples()), ("entity", "entity"), lists)
+    left, right = _ids(KnowledgeGraph(names, saved.numbered(1), no_triples()), ("entity", "entity"), lists)
 
     def pairs(lefts: np.ndarray, rights: np.ndarray, scores: np.ndarray) -> pa.Table:
         return pa.table([names.take(lefts), names.take(rights), scores], names=["left", "right", "score"])

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
-from kgtrain.data.graph import Graph, no_triples
-from kgtrain.data.id_maps import are_all_ids, read_map
+from kgtrain.data.graph import KnowledgeGraph, no_triples
 from kgtrain.data.loading import read_graph
 from kgtrain.data.lookup import Lookup
+from kgtrain.data.readers.id_maps import are_all_ids, read_map
 from kgtrain.errors import DivergedError, InputError
 from kgtrain.files import new_output
 from kgtrain.models import build_model
@@ -74,7 +74,9 @@ def find_maps(data_format: str, model: Path, data: Path | None) -> tuple[Path, P
     return maps
 
 
-def graph_of(tables: Mapping[str, Tensor], maps: tuple[Path, Path] | None, data: Graph | None) -> Graph:
+def graph_of(
+    tables: Mapping[str, Tensor], maps: tuple[Path, Path] | None, data: KnowledgeGraph | None
+) -> KnowledgeGraph:
     """The triples of `data`, numbered as the model's rows are. Without maps, that is by first appearance."""
     sizes = len(tables["entity"]), len(tables["relation"])
     if maps is None:
@@ -87,11 +89,13 @@ def graph_of(tables: Mapping[str, Tensor], maps: tuple[Path, Path] | None, data:
                 + "Pass the files that it was trained on, or put its entities.tsv and relations.tsv beside it."
             )
         return data
-    graph = Graph(read_row_names(maps[0], tables["entity"]), read_row_names(maps[1], tables["relation"]), no_triples())
+    graph = KnowledgeGraph(
+        read_row_names(maps[0], tables["entity"]), read_row_names(maps[1], tables["relation"]), no_triples()
+    )
     if data is None:
         return graph
     holds_ids = are_all_ids(data.entities) and are_all_ids(data.relations) and not are_all_ids(graph.entities)
-    lookup = Lookup(Graph(numbered(sizes[0]), numbered(sizes[1]), no_triples()) if holds_ids else graph)
+    lookup = Lookup(KnowledgeGraph(numbered(sizes[0]), numbered(sizes[1]), no_triples()) if holds_ids else graph)
     entities, relations = lookup.ids("entity", data.entities), lookup.ids("relation", data.relations)
     lookup.check(f"They are in the data, but not in {maps[0].parent}'s maps. Pass the model's own data.")
     splits = {

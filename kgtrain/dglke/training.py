@@ -7,10 +7,10 @@ from typing import Any
 
 from kgtrain.api.trained_model import TrainedModel
 from kgtrain.api.training import train as train_run
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.dglke_names import WRITTEN_MAPS
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.loading import read_graph
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
@@ -33,7 +33,7 @@ def _print_metrics(result: dict[str, Any], line: str) -> None:
         print(line.format(name.upper(), result[name]))
 
 
-def _rank_test(model: TrainedModel, graph: Graph, flags: Flags) -> dict[str, Any]:
+def _rank_test(model: TrainedModel, graph: KnowledgeGraph, flags: Flags) -> dict[str, Any]:
     sample = max(1, int(flags.eval_percent * len(graph.test)))
     candidates = max(0, flags.neg_sample_size_eval)
     return model.evaluate(raw=flags.no_eval_filter, sample=sample, sample_candidates=candidates, baseline=False)
@@ -80,7 +80,7 @@ def train(flags: Flags) -> None:
             _print_metrics(_rank_test(TrainedModel(run.config(), graph, tables, _device(flags)), graph, flags), line)
 
 
-def _write_maps_beside_data(flags: Flags, graph: Graph) -> None:
+def _write_maps_beside_data(flags: Flags, graph: KnowledgeGraph) -> None:
     folder = Path(flags.data_path)
     try:
         inputs = {(folder / name).resolve() for name in flags.data_files}

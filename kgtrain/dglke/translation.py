@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from kgtrain.config import DATA_SET_NAMES, Config
-from kgtrain.config_file import load_config
+from kgtrain.config.files import load_config
+from kgtrain.config.schema import DATA_SET_NAMES, Config
 from kgtrain.console import log
 from kgtrain.data.graph import SPLITS
 from kgtrain.dglke.flags import Flags

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from kgtrain.kernels.types import Flow
+from kgtrain.kernels.types import ValueAndGrad
 
 _HUGE_PAGE = 2**21
 
@@ -44,7 +44,7 @@ class Buffers:
             view = self._views[name] = memory[:size].view(shape)
         return view
 
-    def flow(
+    def with_grad(
         self, name: str, *shape: int, dtype: torch.dtype = torch.float32, grad_dtype: torch.dtype = torch.float32
-    ) -> Flow:
-        return Flow(self.get(name, *shape, dtype=dtype), self.get(f"{name} gradient", *shape, dtype=grad_dtype))
+    ) -> ValueAndGrad:
+        return ValueAndGrad(self.get(name, *shape, dtype=dtype), self.get(f"{name} gradient", *shape, dtype=grad_dtype))

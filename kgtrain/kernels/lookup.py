@@ -8,7 +8,7 @@ from torch import Tensor
 from kgtrain.kernels import formulas
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.hashing import dropout_scales
-from kgtrain.kernels.types import Flow, MergedGradients, RowRules, Rows, Uses
+from kgtrain.kernels.types import MergedGradients, RowRules, Rows, Uses, ValueAndGrad
 
 if TYPE_CHECKING:
     from kgtrain.kernels.reference import Kernels
@@ -36,11 +36,11 @@ class Lookup:
         """(n, width) the gradient of each use."""
         return self.buffers.get("gradients", len(self.uses.ids), self.width)
 
-    def take(self, name: str, part: range, chunks: int, dtype: torch.dtype = torch.float32) -> Flow:
+    def take(self, name: str, part: range, chunks: int, dtype: torch.dtype = torch.float32) -> ValueAndGrad:
         """The rows of consecutive uses after dropout, as (chunks, n / chunks, width)."""
         rows = self.buffers.get(name, chunks, len(part) // chunks, self.width, dtype=dtype)
         self._copy(part, rows)
-        return Flow(rows, self.grads[part.start : part.stop].view(rows.shape))
+        return ValueAndGrad(rows, self.grads[part.start : part.stop].view(rows.shape))
 
     def give(self, part: range, grad: Tensor, penalised: bool) -> None:
         """The backward pass of `take`, whose gradient buffer `grad` is. It adds the penalty, and tallies its value."""

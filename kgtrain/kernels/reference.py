@@ -20,11 +20,11 @@ from kgtrain.kernels.types import (
     TINY_SQUARE,
     Comparator,
     Contrast,
-    Flow,
     Loss,
     MergedGradients,
     Queries,
     QueryRule,
+    ValueAndGrad,
 )
 
 # Bounds the queries x candidates x width temporary of a distance that no matrix product gives.
@@ -111,9 +111,9 @@ class Kernels:
         """In which `compare` is fastest to take its inputs, and `compare_backward` the scores' gradient."""
         return torch.float32
 
-    def scores(self, comparator: Comparator, name: str, *shape: int) -> Flow:
+    def scores(self, comparator: Comparator, name: str, *shape: int) -> ValueAndGrad:
         """Buffers for the output of `compare` and for its gradient."""
-        return self.buffers.flow(name, *shape, grad_dtype=self.operand_type(comparator))
+        return self.buffers.with_grad(name, *shape, grad_dtype=self.operand_type(comparator))
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         """A batch of matrix products, in the chosen precision. The inputs may be transposed views."""
@@ -133,7 +133,9 @@ class Kernels:
         else:
             self._distances(comparator, queries, candidates, out)
 
-    def compare_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, scores: Flow) -> None:
+    def compare_backward(
+        self, comparator: Comparator, queries: ValueAndGrad, candidates: ValueAndGrad, scores: ValueAndGrad
+    ) -> None:
         """Set the gradients of both inputs of `compare`. May overwrite that of the scores."""
         if comparator is Comparator.DOT:
             self._product_backward(queries, candidates, scores.grad)
@@ -142,7 +144,7 @@ class Kernels:
         else:
             self._distances_backward(comparator, queries, candidates, scores.grad)
 
-    def _product_backward(self, queries: Flow, candidates: Flow, grad: Tensor) -> None:
+    def _product_backward(self, queries: ValueAndGrad, candidates: ValueAndGrad, grad: Tensor) -> None:
         self.matmul(grad, candidates.value, queries.grad)
         self.matmul(grad.mT, queries.value, candidates.grad)
 
@@ -151,7 +153,7 @@ class Kernels:
         out.mul_(-2).add_(queries.square().sum(-1)[:, :, None]).add_(candidates.square().sum(-1)[:, None, :])
         out.clamp_(min=TINY_SQUARE).sqrt_().neg_()
 
-    def _l2_backward(self, queries: Flow, candidates: Flow, scores: Flow) -> None:
+    def _l2_backward(self, queries: ValueAndGrad, candidates: ValueAndGrad, scores: ValueAndGrad) -> None:
         """With w = gradient / distance, a query's gradient is the sum of w x (candidate - query)."""
         ratios = torch.where(scores.value.square() > 2 * TINY_SQUARE, scores.grad / -scores.value, 0)
         self._product_backward(queries, candidates, ratios)
@@ -167,7 +169,9 @@ class Kernels:
         for piece in self._pieces(queries, candidates):
             out[:, :, piece] = formulas.compare(comparator, queries[:, :, None], candidates[:, None, piece])
 
-    def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
+    def _distances_backward(
+        self, comparator: Comparator, queries: ValueAndGrad, candidates: ValueAndGrad, grad: Tensor
+    ) -> None:
         queries.grad.zero_()
         for piece in self._pieces(queries.value, candidates.value):
             _, backward = differentiate(
@@ -182,7 +186,9 @@ class Kernels:
         """Score each of (n, width) queries against its own answer into (n,)."""
         out.copy_(formulas.compare(comparator, queries, answers))
 
-    def compare_pairs_backward(self, comparator: Comparator, queries: Flow, answers: Flow, scores: Flow) -> None:
+    def compare_pairs_backward(
+        self, comparator: Comparator, queries: ValueAndGrad, answers: ValueAndGrad, scores: ValueAndGrad
+    ) -> None:
         """Add to the queries' gradient, and set the answers'."""
         _, backward = differentiate(lambda q, a: formulas.compare(comparator, q, a), queries.value, answers.value)
         query_grad, answer_grad = backward(scores.grad)
@@ -191,7 +197,9 @@ class Kernels:
 
     # Losses and ranks
 
-    def loss(self, kind: Loss, positive: Flow | None, negative: Flow, contrast: Contrast, first: int) -> None:
+    def loss(
+        self, kind: Loss, positive: ValueAndGrad | None, negative: ValueAndGrad, contrast: Contrast, first: int
+    ) -> None:
         """Tally the loss of a batch's examples from `first` on, and set the gradients of the comparator's outputs.
 
         Those are (C, S) for the answers and (C, S, N) for the candidates. For a softmax, `positive` may be None: an
@@ -202,15 +210,15 @@ class Kernels:
         groups = examples // (len(contrast.weights) // len(contrast.candidate_ids))
         parts = zip(contrast, (examples, groups, groups, examples), strict=True)
         own = Contrast(*(part.index_select(0, rows) if len(part) > 1 else part for part, rows in parts))
-        flows = [negative, positive] if positive else [negative]
+        operands = [negative, positive] if positive else [negative]
         value, backward = differentiate(
-            lambda n, p=None: formulas.loss(kind, p, n, own), *(flow.value.flatten(0, 1) for flow in flows)
+            lambda n, p=None: formulas.loss(kind, p, n, own), *(operand.value.flatten(0, 1) for operand in operands)
         )
-        for flow, grad in zip(flows, backward(), strict=True):
-            flow.grad.copy_(grad.view_as(flow.grad))
+        for operand, grad in zip(operands, backward(), strict=True):
+            operand.grad.copy_(grad.view_as(operand.grad))
         self.add_to_tally(value)
 
-    def count_rivals(self, scores: Tensor, first: int, thresholds: Tensor) -> Tensor:
+    def count_ahead(self, scores: Tensor, first: int, thresholds: Tensor) -> Tensor:
         """For (n, N) scores from column `first` on: (n, 3) counts above and at a row's threshold, and not finite."""
         scores, thresholds = scores[:, first:], thresholds[:, None]
         tests = (scores > thresholds, scores == thresholds, ~scores.isfinite())

@@ -41,22 +41,22 @@ class QueryRule(NamedTuple):
     phase_scale: float
 
 
-class Flow(NamedTuple):
+class ValueAndGrad(NamedTuple):
     """Values that pass between stages of a step, with a buffer of the same shape for their gradient."""
 
     value: Tensor
     grad: Tensor
 
-    def view(self, *shape: int) -> "Flow":
-        return Flow(self.value.view(shape), self.grad.view(shape))
+    def view(self, *shape: int) -> "ValueAndGrad":
+        return ValueAndGrad(self.value.view(shape), self.grad.view(shape))
 
 
 class Queries(NamedTuple):
     """What C chunks of S examples ask."""
 
-    for_entities: Flow  # (C, S, width)
-    answer_scores: Flow  # (C, S) the comparator's output for each query and its answer
-    for_relations: Flow | None  # (C, S, relation width), with relation prediction
+    for_entities: ValueAndGrad  # (C, S, width)
+    answer_scores: ValueAndGrad  # (C, S) the comparator's output for each query and its answer
+    for_relations: ValueAndGrad | None  # (C, S, relation width), with relation prediction
 
 
 class Loss(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Generator, Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.errors import InputError, suggestion
 from kgtrain.kernels.types import Comparator, QueryForm
 from kgtrain.models.encoders import ENCODERS

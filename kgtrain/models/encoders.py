@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.graph import Graph, edge_softmax, gsddmm, gspmm
 from kgtrain.models.tables import Index, TableSpec, normal
 

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.kernels import Kernels, select_kernels
 from kgtrain.kernels.bus import PinningError

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.data.graph import RELATION, Graph
+from kgtrain.data.graph import RELATION, KnowledgeGraph
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import MergedGradients, Rows, Runs
 from kgtrain.tables.store import LocalStore, RowStore, TableData
@@ -22,7 +22,7 @@ class Partition(NamedTuple):
     triples: list[np.ndarray]  # each worker's positions in the training triples
 
 
-def partition_relations(graph: Graph, workers: int, seed: int) -> Partition:
+def partition_relations(graph: KnowledgeGraph, workers: int, seed: int) -> Partition:
     """Shares that differ by at most one triple. Fewer triples than workers are repeated, so that none is idle."""
     counts, total = graph.relation_counts, len(graph.train)
     quotas = total // workers + (np.arange(workers) < total % workers)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
+from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.errors import InputError, check_choice
-from kgtrain.ranking.contest import Contest, Heat
 from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
+from kgtrain.ranking.task import CandidateSet, RankingTask
 
-# The share of the rivals that tie with an answer which count as ahead of it.
+# The share of the candidates that tie with an answer which count as ahead of it.
 TIE_SHARES = {"mean": 0.5, "pessimistic": 1.0, "optimistic": 0.0}
 METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 BREAKDOWNS = ("relation", "side")
@@ -49,7 +49,7 @@ def _sample(population: int, size: int) -> np.ndarray | None:
 class Evaluation:
     """Triples prepared for ranking, once, however many models then rank them."""
 
-    def __init__(self, graph: Graph, triples: np.ndarray, split: str, protocol: Protocol) -> None:
+    def __init__(self, graph: KnowledgeGraph, triples: np.ndarray, split: str, protocol: Protocol) -> None:
         if not len(triples):
             raise InputError(f"there are no {split} triples to rank.")
         if protocol.typed and graph.types is None:
@@ -60,31 +60,33 @@ class Evaluation:
         self.queries, self.answers = Queries.both_sides(self.triples)
 
     @cached_property
-    def contest(self) -> Contest:
+    def task(self) -> RankingTask:
         entities = len(self.graph.entities)
         if self.protocol.filtered:
             excluded = KnownAnswers.find(self.queries, [*self.graph.splits.values(), self._all_triples], entities)
         else:
             excluded = KnownAnswers.only(self.answers)
-        return Contest(self.queries, self.answers, excluded, list(self._heats()), entities)
+        return RankingTask(self.queries, self.answers, excluded, list(self._candidate_sets()), entities)
 
-    def _heats(self) -> Iterator[Heat]:
+    def _candidate_sets(self) -> Iterator[CandidateSet]:
         graph, size = self.graph, self.protocol.sample_candidates
         if graph.types is None or not self.protocol.typed:
-            yield Heat(np.arange(len(self.answers)), _sample(len(graph.entities), size))
+            yield CandidateSet(np.arange(len(self.answers)), _sample(len(graph.entities), size))
             return
         answer_types = graph.types.ids[self.answers]
         for kind in np.unique(answer_types):
             candidates = np.flatnonzero(graph.types.ids == kind)
             chosen = _sample(len(candidates), size)
-            yield Heat(np.flatnonzero(answer_types == kind), candidates if chosen is None else candidates[chosen])
+            yield CandidateSet(
+                np.flatnonzero(answer_types == kind), candidates if chosen is None else candidates[chosen]
+            )
 
     def ranks(self, scorer: Scorer) -> np.ndarray:
         """One for each of `queries`."""
-        return self.ranks_from(self.contest.count_rivals(scorer))
+        return self.ranks_from(self.task.count_ahead(scorer))
 
     def ranks_from(self, counts: np.ndarray) -> np.ndarray:
-        """From what `Contest.count_rivals` gives."""
+        """From what `RankingTask.count_ahead` gives."""
         if counts[:, 2].any():
             raise NonFiniteScoreError
         return 1 + counts[:, 0] + TIE_SHARES[self.protocol.ties] * counts[:, 1]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import Scorer
@@ -16,7 +16,7 @@ class GivenCandidates(Evaluation):
     """The lists are taken as they are, unfiltered, except that an answer never competes with itself."""
 
     def __init__(
-        self, graph: Graph, triples: np.ndarray, split: str, ties: str, candidates: Mapping[str, np.ndarray]
+        self, graph: KnowledgeGraph, triples: np.ndarray, split: str, ties: str, candidates: Mapping[str, np.ndarray]
     ) -> None:
         """`candidates` has (triples, k) entity ids for "tail", "head" or both. -1 is padding."""
         super().__init__(graph, triples, split, Protocol(filtered=False, ties=ties))
@@ -35,9 +35,9 @@ class GivenCandidates(Evaluation):
         for number, lists in enumerate(self._candidates.values()):
             for rows in row_blocks(len(lists), 1 + lists.shape[1]):
                 which = slice(number * len(lists) + rows.start, number * len(lists) + rows.stop)
-                answers, rivals = self.answers[which, None], lists[rows]
-                scores = scorer.own_candidates(self.queries.take(which), np.hstack([answers, rivals.clip(0)]))
-                competes = (rivals >= 0) & (rivals != answers)
+                answers, listed = self.answers[which, None], lists[rows]
+                scores = scorer.own_candidates(self.queries.take(which), np.hstack([answers, listed.clip(0)]))
+                competes = (listed >= 0) & (listed != answers)
                 counts[which, 0] = ((scores[:, 1:] > scores[:, :1]) & competes).sum(1)
                 counts[which, 1] = ((scores[:, 1:] == scores[:, :1]) & competes).sum(1)
         return self.ranks_from(counts)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.errors import check_choice
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import Comparator

@@ -79,7 +79,7 @@ class Scorer:
     ) -> Iterator[ScoreBlock]:
         """Score each query against shared candidates, which are all entities unless listed.
 
-        An answer is scored in the same product as each block of its rivals, because two routines round differently.
+        An answer is scored in the same product as each block of its candidates, because two routines round differently.
         """
         buffers, dim = Buffers(self.device), self.model.dim
         count = len(self.tables["entity"]) if candidates is None else len(candidates)
@@ -93,9 +93,9 @@ class Scorer:
                     lead = 0 if batch.answers is None else len(batch.answers)
                     if batch.answers is not None:
                         rows[room - lead : room] = batch.answers
-                    rivals = self._projected(rows[None, room - lead :], batch.relation_row)
-                    scores = buffers.get("scores", 1, len(batch.queries), rivals.shape[1])
-                    self._compare(batch.vectors, rivals, scores)
+                    compared = self._projected(rows[None, room - lead :], batch.relation_row)
+                    scores = buffers.get("scores", 1, len(batch.queries), compared.shape[1])
+                    self._compare(batch.vectors, compared, scores)
                     yield ScoreBlock(batch.queries, piece, scores[0], lead)
 
     def own_candidates(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
@@ -104,9 +104,9 @@ class Scorer:
         result = np.empty((count, each), np.float32)
         size = max(1, self.sizes.floats // (4 * each * self.model.dim))
         for batch in self._batches(queries, np.arange(count), None, size):
-            rivals = self._projected(self.rows("entity", candidates[batch.queries].ravel())[None], batch.relation_row)
-            scores = rivals.new_empty(len(batch.queries), 1, each)
-            self._compare(batch.vectors.view(len(scores), 1, -1), rivals.view(len(scores), each, -1), scores)
+            compared = self._projected(self.rows("entity", candidates[batch.queries].ravel())[None], batch.relation_row)
+            scores = compared.new_empty(len(batch.queries), 1, each)
+            self._compare(batch.vectors.view(len(scores), 1, -1), compared.view(len(scores), each, -1), scores)
             result[batch.queries] = scores[:, 0].cpu().numpy()
         if not np.isfinite(result).all():
             raise NonFiniteScoreError

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kgtrain.console import printable
-from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
+from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 
 COLOURS = ("#2563a8", "#e07b1a", "#2a9d6f", "#c43d5b", "#7a5bb5", "#a08a1c", "#1ba3c4")
 GREY = "#b8bcc4"
@@ -59,7 +59,7 @@ def curve(axes: Axes, events: Sequence[dict[str, Any]], key: str, label: str) ->
     axes.grid(axis="y", color="#e6e6e6")
 
 
-def _kinds(graph: Graph, entities: np.ndarray) -> list[str]:
+def _kinds(graph: KnowledgeGraph, entities: np.ndarray) -> list[str]:
     """Each of the ascending entities' type, or else the role that it has most often."""
     if graph.types is not None:
         return [graph.types.names[kind] for kind in graph.types.ids[entities]]
@@ -73,7 +73,7 @@ def _kinds(graph: Graph, entities: np.ndarray) -> list[str]:
 
 
 @_chart(10, 5.2)
-def entity_map(axes: Axes, graph: Graph, vectors: np.ndarray) -> None:
+def entity_map(axes: Axes, graph: KnowledgeGraph, vectors: np.ndarray) -> None:
     """The first two principal components of the directions of the entities with the most triples."""
     entities = np.sort(np.argsort(-graph.degrees, kind="stable")[:MAPPED_ENTITIES])
     rows = vectors[entities] / np.linalg.norm(vectors[entities], axis=1, keepdims=True).clip(1e-30)

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.dglke_names import MODEL_NAMES, WRITTEN_MAPS
-from kgtrain.data.graph import Graph, pieces
+from kgtrain.data.graph import KnowledgeGraph, pieces
 from kgtrain.data.writing import write_lines
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, write_text
@@ -91,7 +91,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     return values
 
 
-def write_model(folder: Path, flags: Mapping[str, Any], graph: Graph, tables: Mapping[str, np.ndarray]) -> None:
+def write_model(
+    folder: Path, flags: Mapping[str, Any], graph: KnowledgeGraph, tables: Mapping[str, np.ndarray]
+) -> None:
     """The arrays, the maps and a config.json that has the keys of both schemas."""
     write_maps(folder, graph)
     for table, values in tables.items():
@@ -102,7 +104,7 @@ def write_model(folder: Path, flags: Mapping[str, Any], graph: Graph, tables: Ma
     write_text(folder / "config.json", json.dumps(values_by_key | release, indent=4) + "\n")
 
 
-def write_maps(folder: Path, graph: Graph, delimiter: str = "\t") -> None:
+def write_maps(folder: Path, graph: KnowledgeGraph, delimiter: str = "\t") -> None:
     for file, names in zip(WRITTEN_MAPS, (graph.entities, graph.relations), strict=True):
         with atomic(folder / file) as partial, partial.open("wb") as stream:
             write_lines(stream, [pa.array(np.arange(len(names))), names], delimiter)
@@ -118,7 +120,9 @@ def _shape_of(config: Config, entity_width: int, relation_width: int) -> Shape:
     return Shape("kgtrain", name, narrow, model.gamma, entity_width > narrow, relation_width > narrow)
 
 
-def write_dglke(folder: Path, final: Path, config: Config, graph: Graph, vectors: Mapping[str, np.ndarray]) -> None:
+def write_dglke(
+    folder: Path, final: Path, config: Config, graph: KnowledgeGraph, vectors: Mapping[str, np.ndarray]
+) -> None:
     """An export, with the triples as ids. `vectors` are as in `export.vector_sets`; `final` is for the user's eyes."""
     for names in (graph.entities, graph.relations):
         if len(unfit := names.filter(pc.match_substring_regex(names, r"[\t\r\n]|^\s|\s$"))):

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
-from kgtrain.data.graph import Graph
-from kgtrain.data.rows import names_array
+from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.readers.rows import names_array
 from kgtrain.data.writing import BREAKS_A_TSV, quoted, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_output
@@ -52,7 +52,7 @@ class VectorSet(NamedTuple):
             yield {key: column.take(ids) for key, column in labels.items()}, self.values[ids]
 
 
-def vector_sets(config: Config, graph: Graph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
+def vector_sets(config: Config, graph: KnowledgeGraph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
     """Each table with one row a name. Reciprocal rows form a set of their own, and phases are in radians."""
     types = None if graph.types is None else names_array(graph.types.names).take(graph.types.ids)
     sets = {}
@@ -140,7 +140,7 @@ FORMATS = ("npy", *_FILE_WRITERS, "dglke")
 
 def export(
     config: Config,
-    graph: Graph,
+    graph: KnowledgeGraph,
     tables: Mapping[str, Tensor],
     out: Path,
     format: str,

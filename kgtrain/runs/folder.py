@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kgtrain.config import Config
-from kgtrain.config_file import config_text, load_config
-from kgtrain.data.graph import SPLITS, EntityTypes, Graph
+from kgtrain.config.files import config_text, load_config
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import SPLITS, EntityTypes, KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.files import PARTIAL_SUFFIX, PathLike, atomic, remove, write_json, write_text
 from kgtrain.version import __version__
@@ -83,7 +83,7 @@ class RunFolder:
     def record(self, **fields: Any) -> None:
         write_json(self.path / MANIFEST, self.manifest | fields)
 
-    def start(self, config: Config, graph: Graph, **fields: Any) -> None:
+    def start(self, config: Config, graph: KnowledgeGraph, **fields: Any) -> None:
         """Make this a new run. An earlier run's files go, and anyone else's stay."""
         manifest = {"tool": "kgtrain", "format": FORMAT, "version": __version__, "status": "starting"}
         write_json(self.path / MANIFEST, manifest | fields)
@@ -106,12 +106,12 @@ class RunFolder:
     def config(self) -> Config:
         return load_config(self.path / CONFIG)
 
-    def graph(self) -> Graph:
+    def graph(self) -> KnowledgeGraph:
         """With its triples mapped from disk."""
         folder = self.path / GRAPH
         entities, relations = (_read_table(folder / f"{name}.parquet") for name in ("entities", "relations"))
         types = EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None
-        graph = Graph(
+        graph = KnowledgeGraph(
             entities["name"].cast(pa.large_string()).combine_chunks(),
             relations["name"].cast(pa.large_string()).combine_chunks(),
             weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
@@ -162,7 +162,7 @@ def _read_table(path: Path) -> pa.Table:
         return pq.ParquetFile(stream).read()
 
 
-def _write_graph(folder: Path, graph: Graph) -> None:
+def _write_graph(folder: Path, graph: KnowledgeGraph) -> None:
     folder.mkdir()
     entities = {"name": graph.entities}
     if graph.types is not None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.config_file import config_text
+from kgtrain.config.files import config_text
 from kgtrain.console import counted, printable
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import METRICS, metric_cells
 from kgtrain.runs import charts
 from kgtrain.runs.folder import RunFolder
@@ -59,7 +59,7 @@ def _command(words: list[str]) -> str:
     return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *words[1:]])
 
 
-def page(folder: RunFolder, graph: Graph, vectors: np.ndarray, ranking: dict[str, Any] | None) -> str:
+def page(folder: RunFolder, graph: KnowledgeGraph, vectors: np.ndarray, ranking: dict[str, Any] | None) -> str:
     """`ranking` is a result by relation, with its protocol as a sentence under "description"."""
     config, manifest, name = folder.config(), folder.manifest, _text(folder.path.resolve().name)
     facts = [

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from kgtrain.config import Config
-from kgtrain.data.graph import Graph
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.kernels.cards import Card
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
@@ -35,12 +35,12 @@ class Speeds(NamedTuple):
 CORE = Speeds(45e9, 45e9, 45e9)
 
 
-def candidates_per_chunk(config: Config, graph: Graph) -> int:
+def candidates_per_chunk(config: Config, graph: KnowledgeGraph) -> int:
     negatives = config.negatives
     return len(graph.entities) if negatives.count == "all" else negatives.count + negatives.from_chunk
 
 
-def _encoded_rows(config: Config, graph: Graph, entities: int) -> int:
+def _encoded_rows(config: Config, graph: KnowledgeGraph, entities: int) -> int:
     """About how many rows an encoder's layers read, to give vectors to this many entities."""
     fan_out = 1 + min(config.encoder.neighbours, 2 * len(graph.train) // len(graph.entities))
     return sum(min(len(graph.entities), entities * fan_out**layer) for layer in range(config.encoder.layers + 1))
@@ -50,7 +50,7 @@ def _shared_floats(model: Model) -> int:
     return sum(table.fixed_rows * table.width for table in model.shared_tables)
 
 
-def example_seconds(config: Config, model: Model, graph: Graph, speeds: Speeds = CORE) -> float:
+def example_seconds(config: Config, model: Model, graph: KnowledgeGraph, speeds: Speeds = CORE) -> float:
     """The time of one example."""
     candidates, chunk, batch = candidates_per_chunk(config, graph), config.negatives.chunk, config.train.batch_size
     is_shared = config.negatives.count == "all" and not model.projection_width
@@ -70,7 +70,7 @@ def example_seconds(config: Config, model: Model, graph: Graph, speeds: Speeds =
     return products / (speeds.training_products if is_dot else speeds.other_products) + rest / speeds.rest
 
 
-def ranking_seconds(model: Model, graph: Graph, speeds: Speeds = CORE) -> float:
+def ranking_seconds(model: Model, graph: KnowledgeGraph, speeds: Speeds = CORE) -> float:
     """The time to rank one triple, on both sides."""
     each = model.dim * COMPARISON_COST[model.comparator] / speeds.other_products + 20 / speeds.rest
     return 2 * len(graph.entities) * each
@@ -90,7 +90,7 @@ class Sizes(NamedTuple):
         return self.weights + self.accumulators
 
 
-def sizes(config: Config, model: Model, graph: Graph) -> Sizes:
+def sizes(config: Config, model: Model, graph: KnowledgeGraph) -> Sizes:
     whole = [table.shape(len(graph.entities), len(graph.relations)) for table in model.tables.values()]
     shapes = [(-(-rows // config.parallel.ranks), width) for rows, width in whole]
     weights = 4 * sum(rows * width for rows, width in shapes)

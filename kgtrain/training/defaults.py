@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kgtrain.config import Config
-from kgtrain.data.graph import Graph
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.kernels.cards import Card
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model, build_model
@@ -37,7 +37,7 @@ class Facts(NamedTuple):
     card: Card | None
 
     @classmethod
-    def of(cls, graph: Graph, card: Card | None) -> "Facts":
+    def of(cls, graph: KnowledgeGraph, card: Card | None) -> "Facts":
         shares = graph.degrees[graph.degrees > 0] / (2 * len(graph.train))
         relations = int(np.count_nonzero(graph.relation_counts))
         return cls(len(graph.train), len(shares), relations, float(len(shares) * np.square(shares).sum()), card)
@@ -51,10 +51,10 @@ class Facts(NamedTuple):
         return self.density < _SPARSE
 
 
-def with_defaults(given: Config, graph: Graph, card: Card | None = None) -> Config:
+def with_defaults(given: Config, graph: KnowledgeGraph, card: Card | None = None) -> Config:
     """Each rule sees the user's settings and the choices of the rules before it."""
     facts, config = Facts.of(graph, card), given
-    rules: list[Callable[[Config, Model, Facts, Graph], dict[str, Any]]] = [
+    rules: list[Callable[[Config, Model, Facts, KnowledgeGraph], dict[str, Any]]] = [
         lambda config, model, facts, graph: model.preferred_settings,
         _loss,
         _shape_on_a_card,
@@ -79,13 +79,13 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return min(most, max(least, 2 ** round(math.log2(max(value, 1)))))
 
 
-def _loss(config: Config, model: Model, facts: Facts, graph: Graph) -> dict[str, Any]:
+def _loss(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """A sum of moduli or a projected distance learns best from self-adversarial weights; the rest, from a softmax."""
     is_adversarial = model.comparator is Comparator.MODULUS or model.overrides("project")
     return {"loss.name": "logsigmoid" if is_adversarial else "softmax"}
 
 
-def _shape_on_a_card(config: Config, model: Model, facts: Facts, graph: Graph) -> dict[str, Any]:
+def _shape_on_a_card(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """Wider rows, and larger batches or all entities. A tiny graph or an encoder keeps the shape that a core has."""
     card, parallel, given = facts.card, config.parallel, config.negatives.model_fields_set
     if card is None or facts.entities <= _FEW_ENTITIES or model.encoder:
@@ -106,7 +106,7 @@ def _shape_on_a_card(config: Config, model: Model, facts: Facts, graph: Graph) -
     return choices | {"train.batch_size": _power_of_two(facts.triples / 64, 32, 8192)}
 
 
-def _shape(config: Config, model: Model, facts: Facts, graph: Graph) -> dict[str, Any]:
+def _shape(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """The width, the batch and the negatives."""
     parallel, given, has_matrices = config.parallel, config.negatives.model_fields_set, model.one_relation_per_chunk
     by_relation = has_matrices or config.negatives.by_relation
@@ -147,7 +147,7 @@ def _largest_divisor(batch: int, about: int) -> int:
     return divisor if 4 * divisor >= min(about, batch) else about
 
 
-def _optimiser(config: Config, model: Model, facts: Facts, graph: Graph) -> dict[str, Any]:
+def _optimiser(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """The initial values, the rate and the regularisation."""
     is_large = costs.sizes(config, model, graph).weights * config.parallel.ranks > _LARGE_TABLES
     rules = _product_rates if model.comparator is Comparator.DOT else _distance_rates
@@ -191,7 +191,7 @@ def _distance_rates(config: Config, model: Model, facts: Facts) -> dict[str, Any
     return choices | ({"train.matrix_lr_share": 0.1} if model.projection_width else {})
 
 
-def _length(config: Config, model: Model, facts: Facts, graph: Graph) -> dict[str, Any]:
+def _length(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     if config.train.steps:
         return {}
     examples = 2 * facts.triples
@@ -203,7 +203,7 @@ def _length(config: Config, model: Model, facts: Facts, graph: Graph) -> dict[st
     return {"train.epochs": _rounded(round(max(min(affordable, enough), 30 / facts.density, 5)))}
 
 
-def _validation(config: Config, model: Model, facts: Facts, graph: Graph) -> dict[str, Any]:
+def _validation(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     epochs = config.train.epochs or (config.train.steps or 1) * config.train.batch_size / (2 * facts.triples)
 
     def sample(seconds: float, triples: int) -> int:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
-from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.training.neighbours import Adjacency
 
@@ -33,8 +33,8 @@ class Pools(NamedTuple):
         return Pools(torch.searchsorted(positions, self.starts), members, None, None)
 
 
-class Lent(NamedTuple):
-    """How many of each group's examples lend an entity to their chunk as a negative."""
+class InBatchCounts(NamedTuple):
+    """How many of each group's examples make an entity one of their chunk's negatives."""
 
     keys: Tensor  # (n,) `group << 32 | entity`, ascending
     counts: Tensor  # (n,)
@@ -51,7 +51,7 @@ class Groups(NamedTuple):
     examples: Tensor | None  # example ids, group after group; None for all of them, in order
     sizes: Tensor  # (groups,)
     pools: Tensor  # (groups,) where each group's negatives come from
-    lent: Lent | None = None  # None where the degrees say the same
+    in_batch_counts: InBatchCounts | None = None  # None where the degrees say the same
 
     def chunks(self, chunk_size: int) -> Tensor:
         """(groups,) how many chunks each group fills in an epoch. The last of them may be padded."""
@@ -67,7 +67,7 @@ class TrainingSet(NamedTuple):
     local_pools: Pools | None = None  # of the entities whose rows this rank owns
 
 
-def training_set(whole: Graph, config: Config, share: Graph | None = None) -> TrainingSet:
+def training_set(whole: KnowledgeGraph, config: Config, share: KnowledgeGraph | None = None) -> TrainingSet:
     """Of the whole graph, or of one rank's share of its triples. Uniform negatives come from the whole."""
     graph, members = share or whole, np.flatnonzero(whole.degrees + config.negatives.unseen)
     starts = np.array([0, len(members)])
@@ -86,26 +86,26 @@ def training_set(whole: Graph, config: Config, share: Graph | None = None) -> Tr
     return TrainingSet(torch.from_numpy(graph.train), weights, pools, relations, adjacency)
 
 
-def example_groups(graph: Graph, config: Config, model: Model, triples: np.ndarray | None = None) -> Groups:
+def example_groups(graph: KnowledgeGraph, config: Config, model: Model, triples: np.ndarray | None = None) -> Groups:
     """The groups of all training triples, or of those at the (n,) positions `triples`."""
     groups = _grouped(graph, config, model, triples)
     # The ends of a few relations' triples are nothing like a draw by degree.
     if config.negatives.from_chunk and (config.negatives.by_relation or triples is not None):
-        return groups._replace(lent=_lent(graph, config, groups))
+        return groups._replace(in_batch_counts=_in_batch_counts(graph, config, groups))
     return groups
 
 
-def _lent(graph: Graph, config: Config, groups: Groups) -> Lent:
+def _in_batch_counts(graph: KnowledgeGraph, config: Config, groups: Groups) -> InBatchCounts:
     assert groups.examples is not None
     positions, head_side = np.divmod(groups.examples.numpy(), 2)
     group = np.repeat(np.arange(len(groups.sizes)), groups.sizes.numpy())
     ends = [(HEAD, TAIL)] * config.negatives.in_batch + [(TAIL, HEAD)] * config.negatives.anchors
     keys = np.concatenate([group << 32 | graph.train[positions, np.where(head_side, *columns)] for columns in ends])
     distinct, counts = np.unique(keys, return_counts=True)
-    return Lent(torch.from_numpy(distinct), torch.from_numpy(counts).float())
+    return InBatchCounts(torch.from_numpy(distinct), torch.from_numpy(counts).float())
 
 
-def _grouped(graph: Graph, config: Config, model: Model, triples: np.ndarray | None) -> Groups:
+def _grouped(graph: KnowledgeGraph, config: Config, model: Model, triples: np.ndarray | None) -> Groups:
     types = graph.types if config.negatives.typed else None
     id_type = np.int32 if 2 * len(graph.train) < 2**31 else np.int64
     examples = None if triples is None else np.add.outer(2 * triples, [0, 1]).astype(id_type).ravel()

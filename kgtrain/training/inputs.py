@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.kernels.runs import runs_of
 from kgtrain.kernels.types import Contrast, Uses
 from kgtrain.models import Model

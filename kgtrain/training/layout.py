@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.models import Model
 
 # A GPU's matrix units work in tiles of this many candidates.

@@ -1,4 +1,4 @@
-"""The one training loop. It runs its team in short rounds, and between them logs, validates, saves and stops."""
+"""The one training loop. It runs the workers in short rounds, and between them logs, validates, saves and stops."""
 
 import math
 import time
@@ -15,7 +15,7 @@ from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import best_models, checkpoints
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest, StopRequested
-from kgtrain.training.worker import Team, Totals
+from kgtrain.training.worker import Totals, WorkerGroup
 
 # Long enough that the barrier after a round costs little, and short enough to stop promptly.
 ROUND_SECONDS = 1.0
@@ -52,7 +52,7 @@ class Loop:
     def __init__(
         self,
         plan: Plan,
-        team: Team,
+        worker_group: WorkerGroup,
         tables: Tables,
         folder: RunFolder,
         validate: Validate | None,
@@ -60,13 +60,13 @@ class Loop:
         state: Progress,
     ) -> None:
         """`validate` ranks the tables as they are. It takes a function to call often, which may raise."""
-        self.plan, self.team, self.tables, self.folder = plan, team, tables, folder
+        self.plan, self.worker_group, self.tables, self.folder = plan, worker_group, tables, folder
         self.validate, self.stop, self.state = validate, stop, state
         self.config, self.total = plan.config, plan.total_steps
         self._report_every = math.ceil(self.total / REPORTS)
         self._validate_every = plan.steps_per_validation if validate else self.total
-        self._round = team.size
-        self._unreported = [Totals()] * team.size
+        self._round = worker_group.size
+        self._unreported = [Totals()] * worker_group.size
         self._unreported_seconds = 0.0
         self._saved, self._saved_at = asdict(state) if state.step else None, time.monotonic()
 
@@ -100,11 +100,11 @@ class Loop:
         return self.state.validations_since_best >= patience and self.state.step < self.total
 
     def _train_round(self) -> int:
-        state, size = self.state, self.team.size
+        state, size = self.state, self.worker_group.size
         intervals = self._report_every, self._validate_every, self.config.parallel.sync_interval * size or self.total
         until = min(self.total, state.step + self._round, *((state.step // n + 1) * n for n in intervals))
         steps, started = range(state.step, until), time.perf_counter()
-        each = self.team.run(steps)
+        each = self.worker_group.run(steps)
         seconds, totals = time.perf_counter() - started, sum(each, Totals())
         if not totals.loss <= EXPLODED_LOSS * totals.examples:
             raise DivergedError(f"the loss is {totals.loss / max(1, totals.examples):.3g} by step {until:,}")
@@ -139,10 +139,10 @@ class Loop:
                     f"  blocked {overall['blocked_seconds'] / totals.seconds:.0%}  staleness {overall['staleness']:.2f}"
                 )
             self._note(f"loss {loss:.4f}  {rate:,.0f} examples/s{queue}")
-        self._unreported, self._unreported_seconds = [Totals()] * self.team.size, 0.0
+        self._unreported, self._unreported_seconds = [Totals()] * self.worker_group.size, 0.0
 
     def _poll(self) -> None:
-        self.team.check()
+        self.worker_group.check()
         # Not the time limit: a validation that takes longer than that would never be passed.
         if self.stop.is_signalled:
             raise StopRequested

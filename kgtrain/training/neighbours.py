@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.data.graph import HEAD, RELATION, TAIL, Graph
+from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.kernels.hashing import random_bits
 from kgtrain.models import Model
 from kgtrain.models.encoders import Block
@@ -41,7 +41,7 @@ class Adjacency(NamedTuple):
     type_count: int
 
     @classmethod
-    def of(cls, graph: Graph) -> "Adjacency":
+    def of(cls, graph: KnowledgeGraph) -> "Adjacency":
         # Shuffled first, so that evenly spaced edges are a fair sample however the file was sorted.
         order = np.random.default_rng(0).permutation(2 * len(graph.train))
         order = order[np.argsort(graph.train[:, [HEAD, TAIL]].ravel()[order], kind="stable")]
@@ -87,7 +87,7 @@ def _empty_like(table: Tensor, disk: Path | None) -> Tensor:
 
 
 def encode_all(
-    model: Model, graph: Graph, tables: Mapping[str, Tensor], device: torch.device, disk: Path | None = None
+    model: Model, graph: KnowledgeGraph, tables: Mapping[str, Tensor], device: torch.device, disk: Path | None = None
 ) -> dict[str, Tensor]:
     """The entity and relation vectors, layer by layer from all edges. With `disk`, in files of that folder."""
     adjacency, encoder, relation_table = Adjacency.of(graph), model.encoder, model.relation_table.name

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import byte_size, counted, log
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.kernels.devices import CPU, accelerator, check_gpus, usable_gpus
 from kgtrain.machine import launch, usable_cores, usable_memory
 from kgtrain.models import Model
 from kgtrain.training import costs
-from kgtrain.training.refusals import is_built_in, is_importable
+from kgtrain.training.compatibility import is_built_in, is_importable
 
 # Starting a process takes seconds, so each worker should have at least this much to do.
 _SECONDS_PER_WORKER = 10
@@ -53,7 +53,7 @@ def worker_device(config: Config, rank: int) -> torch.device:
     return accelerator().device(devices[rank % len(devices)]) if isinstance(devices, tuple) else CPU
 
 
-def place(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple[Config, str]:
+def place(config: Config, model: Model, graph: KnowledgeGraph, total_steps: int) -> tuple[Config, str]:
     """The settings with the `parallel` section resolved, and the reason for the choice."""
     on_gpu = bool(gpus_of(config))
     sizes = costs.sizes(config if on_gpu else config.updated({"parallel.devices": "cpu"}), model, graph)
@@ -128,7 +128,7 @@ def _on_ranks(config: Config, sizes: costs.Sizes, on_gpu: bool) -> tuple[dict[st
     return choices | {"devices": devices[: launch().local_ranks]}, reason
 
 
-def _on_cores(config: Config, model: Model, graph: Graph, total_steps: int) -> tuple[dict[str, Any], str]:
+def _on_cores(config: Config, model: Model, graph: KnowledgeGraph, total_steps: int) -> tuple[dict[str, Any], str]:
     parallel, cores, batch = config.parallel, usable_cores(), config.train.batch_size
     workers, reason = parallel.workers, "as set"
     if "workers" not in parallel.model_fields_set:
@@ -181,7 +181,7 @@ def _whole_run_on_gpu(sizes: costs.Sizes) -> int:
     return sizes.tables + sizes.encoded + sizes.graph + sizes.step + costs.GPU_RANKING_BYTES
 
 
-def needs(config: Config, model: Model, graph: Graph) -> Needs:
+def needs(config: Config, model: Model, graph: KnowledgeGraph) -> Needs:
     """For resolved settings."""
     parallel, sizes = config.parallel, costs.sizes(config, model, graph)
     processes = parallel.workers + parallel.updaters
@@ -203,7 +203,7 @@ def needs(config: Config, model: Model, graph: Graph) -> Needs:
     return Needs(memory, gpu_memory, sizes.graph + parallel.ranks * tables)
 
 
-def check_fit(config: Config, model: Model, graph: Graph, out: Path) -> None:
+def check_fit(config: Config, model: Model, graph: KnowledgeGraph, out: Path) -> None:
     """Refuse a run that needs more than the machine has. Files already in `out` are its own, and count as room."""
     need, sizes, parallel = needs(config, model, graph), costs.sizes(config, model, graph), config.parallel
     smaller = SMALLER_STEPS if sizes.step > sizes.tables or parallel.table == "disk" else SMALLER_TABLES

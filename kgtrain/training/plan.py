@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import log
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model, build_model
 from kgtrain.models.initial import initial_blocks
+from kgtrain.training.compatibility import Case, refuse_conflicts
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import Groups, example_groups, steps_per_epoch
 from kgtrain.training.placement import gpus_of, place
-from kgtrain.training.refusals import Case, refuse_conflicts
 
 
 @dataclass
 class Plan:
     config: Config  # with nothing left to choose
-    graph: Graph
+    graph: KnowledgeGraph
     model: Model
     groups: Groups  # of all examples
     steps_per_epoch: int
@@ -44,7 +44,7 @@ class Plan:
         return initial_blocks(self.model.tables[table], self.table_shapes[table][0], self.config.train.seed)
 
 
-def make_plan(given: Config, graph: Graph) -> Plan:
+def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
     gpus = gpus_of(given)
     config = _whole_chunks(with_defaults(given, graph, accelerator().card(gpus[0]) if gpus else None))
     model = build_model(config)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.data.graph import HEAD, RELATION, TAIL
 from kgtrain.kernels.hashing import permuted, random_bits
 from kgtrain.kernels.trees import unstacked
@@ -189,10 +189,10 @@ class Sampler:
             first, size = local_pools.starts[pool], local_pools.starts.diff()[pool]
             candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)
             draws = draws + local / size * (candidates % self._ranks == self._stream)
-        # The chunk's own entities are ends of random triples, and so count as drawn by degree, unless `lent` has them.
+        # A chunk's own entities are ends of random triples, so they count as drawn by degree, unless they are counted.
         degree_draws = candidates.shape[-1] - uniform
-        if lent := self.groups.lent:
-            draws = draws + self.chunk_size * lent.times(group, candidates) / self.groups.sizes[group]
+        if in_batch_counts := self.groups.in_batch_counts:
+            draws = draws + self.chunk_size * in_batch_counts.times(group, candidates) / self.groups.sizes[group]
             degree_draws = count - uniform
         if pools.degrees is not None:
             draws = draws + degree_draws * pools.degrees[candidates] / (high - low)

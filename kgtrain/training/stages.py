@@ -9,7 +9,7 @@ from torch import Tensor
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.types import Contrast, Flow, Loss, Queries, QueryRule, RowRules, Rows, Uses
+from kgtrain.kernels.types import Contrast, Loss, Queries, QueryRule, RowRules, Rows, Uses, ValueAndGrad
 from kgtrain.models import Model
 
 
@@ -27,31 +27,33 @@ class Stages:
         while self._tape:
             self._tape.pop()()
 
-    def autograd(self, name: str, function: Callable[..., Tensor], *inputs: Flow) -> Flow:
+    def autograd(self, name: str, function: Callable[..., Tensor], *inputs: ValueAndGrad) -> ValueAndGrad:
         """Any torch code as a stage."""
         return self.autograd_outputs(name, lambda *values: [function(*values)], *inputs)[0]
 
-    def autograd_outputs(self, name: str, function: Callable[..., Sequence[Tensor]], *inputs: Flow) -> list[Flow]:
-        leaves = [flow.value.detach().requires_grad_() for flow in inputs]
+    def autograd_outputs(
+        self, name: str, function: Callable[..., Sequence[Tensor]], *inputs: ValueAndGrad
+    ) -> list[ValueAndGrad]:
+        leaves = [operand.value.detach().requires_grad_() for operand in inputs]
         with torch.enable_grad():
             values = function(*leaves)
         grads = [self.buffers.get(f"{name} gradient {number}", *value.shape) for number, value in enumerate(values)]
 
         def fill() -> None:
-            for flow, grad in zip(
+            for operand, grad in zip(
                 inputs, torch.autograd.grad(values, leaves, grads, materialize_grads=True), strict=True
             ):
-                flow.grad.copy_(grad)
+                operand.grad.copy_(grad)
 
         self._tape.append(fill)
-        return [Flow(value.detach().contiguous(), grad) for value, grad in zip(values, grads, strict=True)]
+        return [ValueAndGrad(value.detach().contiguous(), grad) for value, grad in zip(values, grads, strict=True)]
 
-    def branch(self, name: str, flow: Flow) -> Flow:
+    def branch(self, name: str, operand: ValueAndGrad) -> ValueAndGrad:
         """The same values for a second use. Branch before the first use, whose gradient this then adds to."""
-        second = Flow(flow.value, self.buffers.get(f"{name} gradient", *flow.value.shape))
+        second = ValueAndGrad(operand.value, self.buffers.get(f"{name} gradient", *operand.value.shape))
 
         def add() -> None:
-            flow.grad.add_(second.grad)
+            operand.grad.add_(second.grad)
 
         self._tape.append(add)
         return second
@@ -65,17 +67,17 @@ class Stages:
         *,
         penalised: bool = True,
         dtype: torch.dtype = torch.float32,
-    ) -> Flow:
+    ) -> ValueAndGrad:
         """The (chunks, n / chunks, width) rows of n uses, after dropout. The backward pass adds their penalty."""
         rows = lookup.take(name, part, chunks, dtype)
         self._tape.append(lambda: lookup.give(part, rows.grad, penalised))
         return rows
 
-    def take_all(self, lookup: Lookup) -> Flow:
+    def take_all(self, lookup: Lookup) -> ValueAndGrad:
         """(n, width)"""
         return self.take("all", lookup, range(len(lookup.uses.ids)), 1).view(-1, lookup.width)
 
-    def look_up(self, name: str, vectors: Flow, uses: Uses, rules: RowRules) -> Lookup:
+    def look_up(self, name: str, vectors: ValueAndGrad, uses: Uses, rules: RowRules) -> Lookup:
         """(n, width) vectors as a table whose rows are each used once, in order."""
         rows = Rows(vectors.value, uses.ids)
         lookup = self.kernels.lookup(self.kernels, self._lookup_buffers[name], rules, rows, uses)
@@ -95,15 +97,15 @@ class Stages:
         rule = QueryRule(model.fused_query, model.comparator, model.config.reciprocal, model.config.phase_scale)
         dtype = kernels.operand_type(model.comparator)
         out = Queries(
-            self.buffers.flow("queries", *shape, model.dim, dtype=dtype),
-            self.buffers.flow("answer scores", *shape),
-            self.buffers.flow("relation queries", *shape, model.dim, dtype=dtype) if predicts else None,
+            self.buffers.with_grad("queries", *shape, model.dim, dtype=dtype),
+            self.buffers.with_grad("answer scores", *shape),
+            self.buffers.with_grad("relation queries", *shape, model.dim, dtype=dtype) if predicts else None,
         )
         kernels.queries(rule, entities, relations, head_side, examples, out)
         self._tape.append(lambda: kernels.queries_backward(rule, entities, relations, head_side, examples, out))
         return out
 
-    def project(self, name: str, entities: Flow, projections: Flow) -> Flow:
+    def project(self, name: str, entities: ValueAndGrad, projections: ValueAndGrad) -> ValueAndGrad:
         """(C or 1, n, dim) entities in the space of each of C chunks' relation."""
 
         def project(rows: Tensor, matrices: Tensor) -> Tensor:
@@ -111,7 +113,9 @@ class Stages:
 
         return self.autograd(name, project, entities, projections)
 
-    def queries(self, anchors: Flow, relations: Flow, shared: list[Flow], head_side: Tensor) -> Flow:
+    def queries(
+        self, anchors: ValueAndGrad, relations: ValueAndGrad, shared: list[ValueAndGrad], head_side: Tensor
+    ) -> ValueAndGrad:
         """(C, S, width)"""
 
         def build(entities: Tensor, *rows: Tensor) -> Tensor:
@@ -119,7 +123,7 @@ class Stages:
 
         return self.autograd("queries", build, anchors, relations, *shared)
 
-    def relation_queries(self, anchors: Flow, answers: Flow, head_side: Tensor) -> Flow:
+    def relation_queries(self, anchors: ValueAndGrad, answers: ValueAndGrad, head_side: Tensor) -> ValueAndGrad:
         """(C, S, relation width) queries that ask for each example's relation row. It comes before any other use."""
 
         def build(anchor: Tensor, answer: Tensor) -> Tensor:
@@ -132,10 +136,10 @@ class Stages:
             "relation queries", build, self.branch("anchors", anchors), self.branch("answers", answers)
         )
 
-    def compare_answers(self, queries: Flow, answers: Flow) -> Flow:
+    def compare_answers(self, queries: ValueAndGrad, answers: ValueAndGrad) -> ValueAndGrad:
         """(C, S) outputs of the comparator. Its backward pass adds to the queries' gradient, which `contrast` sets."""
         comparator = self.model.comparator
-        scores = self.buffers.flow("answer scores", *queries.value.shape[:2])
+        scores = self.buffers.with_grad("answer scores", *queries.value.shape[:2])
         flat = scores.view(-1)
         queries, answers = queries.view(len(flat.value), -1), answers.view(len(flat.value), -1)
         self.kernels.compare_pairs(comparator, queries.value, answers.value, flat.value)
@@ -146,11 +150,11 @@ class Stages:
         self,
         name: str,
         loss: Loss,
-        queries: Flow,
-        candidates: Flow,
+        queries: ValueAndGrad,
+        candidates: ValueAndGrad,
         contrast: Contrast,
         first: int,
-        answer_scores: Flow | None = None,
+        answer_scores: ValueAndGrad | None = None,
     ) -> None:
         """The loss of (C, S, width) queries against (C or 1, N, width) candidates. Sets the inputs' gradients at once.
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.hashing import dropout_scales
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.types import Flow, Loss, Queries, RowRules, Uses
+from kgtrain.kernels.types import Loss, Queries, RowRules, Uses, ValueAndGrad
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.tables.store import RowStore
@@ -66,7 +66,7 @@ class Step:
         for name, table in self.tables.items():
             table.update(lookups[name], stored[name])
 
-    def _take_shared(self, lookups: Lookups) -> dict[str, Flow]:
+    def _take_shared(self, lookups: Lookups) -> dict[str, ValueAndGrad]:
         """The rows that every piece uses, by table: candidates of the whole batch, and the model's shared tables."""
         shared = {name: self.shared.take_all(lookups[name]) for name in self._shared_tables}
         if part := self.layout.shared_entities:
@@ -76,7 +76,7 @@ class Step:
             shared[self._relations] = self.shared.take("candidates", relations, part, 1, penalised=False, dtype=dtype)
         return shared
 
-    def _differentiate(self, inputs: Inputs, lookups: Lookups, piece: Piece, shared: dict[str, Flow]) -> None:
+    def _differentiate(self, inputs: Inputs, lookups: Lookups, piece: Piece, shared: dict[str, ValueAndGrad]) -> None:
         """Give the piece's own uses their gradients, and add to those of the rows that all pieces share."""
         stages, first, chunks = self.stages, piece.examples.start, len(piece.chunks)
         if first:
@@ -96,7 +96,7 @@ class Step:
             stages.contrast("relations", self.relation_loss, queries.for_relations, relations, inputs.relations, first)
         stages.backward()
 
-    def _candidates(self, stages: Stages, entities: Lookup, part: range, chunks: int) -> Flow:
+    def _candidates(self, stages: Stages, entities: Lookup, part: range, chunks: int) -> ValueAndGrad:
         penalised = self.config.penalty.negatives
         if self._projections:
             return stages.take("candidates", entities, part, chunks, penalised=penalised)
@@ -104,7 +104,12 @@ class Step:
         return stages.take("candidates", entities, part, chunks, penalised=penalised, dtype=dtype)
 
     def _queries(
-        self, head_side: Tensor, lookups: Lookups, piece: Piece, projections: Flow | None, shared: dict[str, Flow]
+        self,
+        head_side: Tensor,
+        lookups: Lookups,
+        piece: Piece,
+        projections: ValueAndGrad | None,
+        shared: dict[str, ValueAndGrad],
     ) -> Queries:
         stages, chunks, predicts = self.stages, len(piece.chunks), self.layout.relation_candidates > 0
         entities, relations = lookups[ENTITY], lookups[self._relations]

@@ -10,12 +10,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import Graph
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.names import find_ids
-from kgtrain.data.vectors import read_vectors
+from kgtrain.data.readers.vectors import read_vectors
 from kgtrain.errors import InputError
 from kgtrain.models.tables import Index
 from kgtrain.runs.arrays import as_tensor
@@ -85,7 +85,7 @@ class WarmStart:
         return Config().updated(recipe).updated({key: value for key, value in now.items() if value is not None})
 
     @cached_property
-    def _old_graph(self) -> Graph:
+    def _old_graph(self) -> KnowledgeGraph:
         assert self._run is not None
         return self._run.graph()
 
@@ -131,7 +131,7 @@ class WarmStart:
             log.warning("%s Its rows start with fresh accumulators.", error)
             return None
 
-    def _warn_of_leaks(self, graph: Graph, entities: np.ndarray, relations: np.ndarray) -> None:
+    def _warn_of_leaks(self, graph: KnowledgeGraph, entities: np.ndarray, relations: np.ndarray) -> None:
         for split in ("valid", "test"):
             heads, kinds, tails = graph.splits[split].T
             old = np.stack([entities[heads], relations[kinds], entities[tails]], axis=1)

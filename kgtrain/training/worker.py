@@ -1,4 +1,4 @@
-"""A worker runs its share of a range of steps. A `Team` is all the workers of a run, as the loop sees them."""
+"""A worker runs its share of a range of steps. A `WorkerGroup` is all the workers of a run, as the loop sees them."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.cuda_runtime import Recorder
 from kgtrain.kernels.devices import accelerator
@@ -61,7 +61,7 @@ class Totals:
         )
 
 
-class Team(Protocol):
+class WorkerGroup(Protocol):
     size: int
 
     def run(self, steps: range) -> list[Totals]:
@@ -84,7 +84,7 @@ def nothing() -> None:
 
 
 class Worker:
-    """Worker `rank` of `size`. Alone, it is its own `Team`."""
+    """Worker `rank` of `size`. Alone, it is its own `WorkerGroup`."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from kgtrain.kernels.cpu.lookup import NumbaLookup
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.processor import has_bf16, is_amd
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Comparator, Contrast, Flow, Loss, MergedGradients, Queries, QueryRule
+from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
 
 
 def _padded(rows: Tensor, parts: int) -> Tensor:
@@ -49,13 +49,13 @@ class CpuKernels(Kernels):
     def queries(
         self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
     ) -> None:
-        values = [flow.value for flow in out if flow]
+        values = [operand.value for operand in out if operand]
         queries.forward(*self._query_arguments(rule, entities, relations, head_side, examples, values))
 
     def queries_backward(
         self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
     ) -> None:
-        grads = [flow.grad for flow in out if flow]
+        grads = [operand.grad for operand in out if operand]
         self.add_to_tally(
             queries.backward(*self._query_arguments(rule, entities, relations, head_side, examples, grads))
         )
@@ -76,12 +76,12 @@ class CpuKernels(Kernels):
         outputs = (*arrays(*out), NO_ROWS[None])[:3]
         return *model, entities.trace, relations.trace, *arrays(head_side, scratch), examples.start, *outputs
 
-    def scores(self, comparator: Comparator, name: str, *shape: int) -> Flow:
+    def scores(self, comparator: Comparator, name: str, *shape: int) -> ValueAndGrad:
         if comparator is Comparator.L2:
             return super().scores(comparator, name, *shape)
         # No other backward pass reads the scores, so their gradient takes their place in the cache.
         scores = self.buffers.get(name, *shape)
-        return Flow(scores, scores)
+        return ValueAndGrad(scores, scores)
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         # torch's MKL is the fastest on Intel, but leaves AMD's wide vector units unused.
@@ -98,13 +98,13 @@ class CpuKernels(Kernels):
         squares = self.buffers.get("candidate squares", candidates.shape[1])
         comparators.products_to_distances(*arrays(queries, candidates, squares, out))
 
-    def _l2_backward(self, queries: Flow, candidates: Flow, scores: Flow) -> None:
+    def _l2_backward(self, queries: ValueAndGrad, candidates: ValueAndGrad, scores: ValueAndGrad) -> None:
         chunks, size, count = scores.value.shape
         totals = self.buffers.get("query totals", chunks, size), self.buffers.get("candidate totals", chunks, count)
         comparators.divide_by_distances(*arrays(*scores, *totals))
         self._product_backward(queries, candidates, scores.grad)
-        for flow, factors in zip((queries, candidates), totals, strict=True):
-            comparators.subtract_multiples(*arrays(*flow, factors))
+        for operand, factors in zip((queries, candidates), totals, strict=True):
+            comparators.subtract_multiples(*arrays(*operand, factors))
 
     def _distances(self, comparator: Comparator, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         if comparator is Comparator.L1:
@@ -112,28 +112,34 @@ class CpuKernels(Kernels):
         else:
             distances.modulus(*arrays(_padded(queries, 2), _padded(candidates, 2), out))
 
-    def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
-        parts, flows = 1 if comparator is Comparator.L1 else 2, (queries, candidates)
-        values = [_padded(flow.value, parts) for flow in flows]
+    def _distances_backward(
+        self, comparator: Comparator, queries: ValueAndGrad, candidates: ValueAndGrad, grad: Tensor
+    ) -> None:
+        parts, operands = 1 if comparator is Comparator.L1 else 2, (queries, candidates)
+        values = [_padded(operand.value, parts) for operand in operands]
         is_padded = values[0] is not queries.value
-        grads = list(map(torch.zeros_like, values)) if is_padded else [flow.grad.zero_() for flow in flows]
+        grads = list(map(torch.zeros_like, values)) if is_padded else [operand.grad.zero_() for operand in operands]
         for chunk in zip(*arrays(*values, grad, *grads), strict=True):
             if comparator is Comparator.L1:
                 distances.l1_backward(*chunk[:2], chunk[2] / 2, np.zeros_like(chunk[2][0]), *chunk[3:])
             else:
                 distances.modulus_backward(*chunk)
-        for flow, padded in zip(flows, grads, strict=True) if is_padded else ():
-            target = flow.grad.unflatten(2, (parts, -1))
+        for operand, padded in zip(operands, grads, strict=True) if is_padded else ():
+            target = operand.grad.unflatten(2, (parts, -1))
             target.copy_(padded.unflatten(2, (parts, -1))[..., : target.shape[3]])
 
     def compare_pairs(self, comparator: Comparator, queries: Tensor, answers: Tensor, out: Tensor) -> None:
         comparators.pairs(comparator.value, *arrays(queries, answers, out))
 
-    def compare_pairs_backward(self, comparator: Comparator, queries: Flow, answers: Flow, scores: Flow) -> None:
+    def compare_pairs_backward(
+        self, comparator: Comparator, queries: ValueAndGrad, answers: ValueAndGrad, scores: ValueAndGrad
+    ) -> None:
         tensors = queries.value, answers.value, scores.grad, queries.grad, answers.grad
         comparators.pairs_backward(comparator.value, *arrays(*tensors))
 
-    def loss(self, kind: Loss, positive: Flow | None, negative: Flow, contrast: Contrast, first: int) -> None:
+    def loss(
+        self, kind: Loss, positive: ValueAndGrad | None, negative: ValueAndGrad, contrast: Contrast, first: int
+    ) -> None:
         scratch = self.buffers.get("loss scratch", 2, negative.value.shape[2])
         answers = arrays(*positive) if positive else (NO_ROWS, NO_ROWS)
         common = float32(kind.offset), float32(kind.bound), *answers, *arrays(*negative, *contrast), first
@@ -143,7 +149,7 @@ class CpuKernels(Kernels):
             shape = kind.name == "hinge", kind.pairwise, float32(kind.margin), float32(kind.temperature)
             self.add_to_tally(losses.per_negative(*shape, *common, *arrays(scratch)))
 
-    def count_rivals(self, scores: Tensor, first: int, thresholds: Tensor) -> Tensor:
+    def count_ahead(self, scores: Tensor, first: int, thresholds: Tensor) -> Tensor:
         counts = torch.empty(len(scores), 3, dtype=torch.int64)
-        comparators.count_rivals(scores.numpy(), first, thresholds.contiguous().numpy(), counts.numpy())
+        comparators.count_ahead(scores.numpy(), first, thresholds.contiguous().numpy(), counts.numpy())
         return counts

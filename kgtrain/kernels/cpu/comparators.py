@@ -162,7 +162,7 @@ def pairs_backward(
 
 
 @kernel
-def count_rivals(scores: ndarray, first: int, thresholds: ndarray, counts: ndarray) -> None:
+def count_ahead(scores: ndarray, first: int, thresholds: ndarray, counts: ndarray) -> None:
     for i in range(len(scores)):
         row, threshold = scores[i, first:], thresholds[i]
         above = equal = finite = np.int32(0)

@@ -10,7 +10,7 @@ from kgtrain.kernels.cpu import rows, uses
 from kgtrain.kernels.cpu.arrays import NO_ROWS, arrays
 from kgtrain.kernels.hashing import dropout_threshold
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.types import Flow, MergedGradients
+from kgtrain.kernels.types import MergedGradients, ValueAndGrad
 
 
 class NumbaLookup(Lookup):
@@ -47,14 +47,14 @@ class NumbaLookup(Lookup):
             squares=merged.squares.numpy(),
         )
 
-    def take(self, name: str, part: range, chunks: int, dtype: torch.dtype = torch.float32) -> Flow:
+    def take(self, name: str, part: range, chunks: int, dtype: torch.dtype = torch.float32) -> ValueAndGrad:
         shape = chunks, len(part) // chunks, self.width
         grad = self.buffers.get(f"{name} gradient", *shape)
         if self._is_start_of_source(part):
-            return Flow(self.rows.source[: len(part)].view(shape), grad)
+            return ValueAndGrad(self.rows.source[: len(part)].view(shape), grad)
         taken = self.buffers.get(name, *shape)
         uses.take(self.trace, part.start, *arrays(taken))
-        return Flow(taken, grad)
+        return ValueAndGrad(taken, grad)
 
     def _is_start_of_source(self, part: range) -> bool:
         """As when all entities are the candidates, which then need no copy."""

@@ -116,13 +116,13 @@ def softmax(
             logits[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
         own = _score(positive[chunk, i], offset, bound) if len(positive) else scores[answer]
         shift = _largest(logits, own)
-        rivals = _exponentiate(logits, shift)
-        total = rivals + _exp(own - shift)
+        negatives = _exponentiate(logits, shift)
+        total = negatives + _exp(own - shift)
         scale = weight / total
         for j in range(len(grad)):
             grad[j] = logits[j] * scale
         _mask_clamped(scores, bound, grad)
-        d_own = -rivals * scale if abs(own) < bound else _ZERO
+        d_own = -negatives * scale if abs(own) < bound else _ZERO
         if len(positive):
             d_positive[chunk, i] = d_own
         else:

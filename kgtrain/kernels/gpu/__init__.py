@@ -15,7 +15,7 @@ from kgtrain.kernels.gpu.lookup import TritonLookup, merge
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.runs import runs_of
-from kgtrain.kernels.types import Comparator, Contrast, Flow, Loss, MergedGradients, Queries, QueryRule
+from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
 
 
 def _tiles(queries: Tensor, candidates: Tensor, block: int) -> tuple[int]:
@@ -23,7 +23,9 @@ def _tiles(queries: Tensor, candidates: Tensor, block: int) -> tuple[int]:
     return (len(queries) * cdiv(queries.shape[1], block) * cdiv(candidates.shape[1], block),)
 
 
-def _both_sides(queries: Flow, candidates: Flow) -> list[tuple[Flow, Flow, tuple[int, ...]]]:
+def _both_sides(
+    queries: ValueAndGrad, candidates: ValueAndGrad
+) -> list[tuple[ValueAndGrad, ValueAndGrad, tuple[int, ...]]]:
     """A distance is symmetric, so one kernel gives either side's gradient, and needs no atomic additions.
 
     For each side: its rows, the other's, and both counts and strides in the scores.
@@ -73,7 +75,7 @@ class TritonKernels(Kernels):
     ) -> None:
         assert isinstance(entities, TritonLookup)
         arguments, constants = self._query_arguments(rule, entities, relations, head_side, examples)
-        values = (flow and flow.value for flow in out)
+        values = (operand and operand.value for operand in out)
         self.launch(queries.forward, (len(examples),), *arguments, *values, **constants, **entities.taking)
 
     def queries_backward(
@@ -81,7 +83,7 @@ class TritonKernels(Kernels):
     ) -> None:
         assert isinstance(entities, TritonLookup)
         arguments, constants = self._query_arguments(rule, entities, relations, head_side, examples)
-        arguments += *(flow and flow.grad for flow in out), out.answer_scores.value
+        arguments += *(operand and operand.grad for operand in out), out.answer_scores.value
         arguments += entities.uses.penalties, relations.uses.penalties, entities.grads, relations.grads, self.tally
         self.launch(queries.backward, entities.grid(examples), *arguments, **constants, **entities.giving(True))
 
@@ -102,7 +104,7 @@ class TritonKernels(Kernels):
         grid = _tiles(queries, candidates, block)
         self.launch(l2.forward, grid, queries, candidates, out, *out.shape[1:], BLOCK=block, **shape)
 
-    def _l2_backward(self, queries: Flow, candidates: Flow, scores: Flow) -> None:
+    def _l2_backward(self, queries: ValueAndGrad, candidates: ValueAndGrad, scores: ValueAndGrad) -> None:
         block, columns = 32, 64
         for own, other, layout in _both_sides(queries, candidates):
             chunks, size, width = own.value.shape
@@ -115,7 +117,9 @@ class TritonKernels(Kernels):
         grid = _tiles(queries, candidates, block)
         self.launch(distances.forward, grid, queries, candidates, out, *out.shape[1:], BLOCK=block, **shape)
 
-    def _distances_backward(self, comparator: Comparator, queries: Flow, candidates: Flow, grad: Tensor) -> None:
+    def _distances_backward(
+        self, comparator: Comparator, queries: ValueAndGrad, candidates: ValueAndGrad, grad: Tensor
+    ) -> None:
         modulus, block, columns = comparator is Comparator.MODULUS, 16, 32
         for own, other, layout in _both_sides(queries, candidates):
             chunks, size, width = own.value.shape
@@ -125,7 +129,9 @@ class TritonKernels(Kernels):
                 distances.backward, grid, *arguments, WIDTH=width, MODULUS=modulus, BLOCK=block, COLUMNS=columns
             )
 
-    def loss(self, kind: Loss, positive: Flow | None, negative: Flow, contrast: Contrast, first: int) -> None:
+    def loss(
+        self, kind: Loss, positive: ValueAndGrad | None, negative: ValueAndGrad, contrast: Contrast, first: int
+    ) -> None:
         chunks, size, count = negative.value.shape
         numbers = first, len(contrast.weights) // len(contrast.candidate_ids), float(kind.offset), float(kind.bound)
         arguments = *(positive or (None, None)), *negative, *contrast, self.tally, *numbers

@@ -62,15 +62,15 @@ def softmax(
     group, raw = (first + row) // group_size * COUNT, negative + row * COUNT
     answer, weight = tl.load(answer_ids + first + row), tl.load(weights + first + row)
     own = _score(tl.load(raw + answer) if positive is None else tl.load(positive + row), offset, bound)
-    shift, rivals = own, tl.zeros([], tl.float32)
+    shift, negatives = own, tl.zeros([], tl.float32)
     for start in range(0, COUNT, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores, kept = _scores(raw, candidate_ids + group, answer, offset, bound, columns, COUNT)
         logits = scores - tl.load(log_draws + group + columns, mask=columns < COUNT, other=0.0)
-        shift, rivals = _running_sum(shift, rivals, tl.where(kept, logits, _MASKED))
-    total = rivals + tl.exp(own - shift)
+        shift, negatives = _running_sum(shift, negatives, tl.where(kept, logits, _MASKED))
+    total = negatives + tl.exp(own - shift)
     scale = weight / total
-    d_own = tl.where(tl.abs(own) < bound, -scale * rivals, 0.0)
+    d_own = tl.where(tl.abs(own) < bound, -scale * negatives, 0.0)
     for start in range(0, COUNT, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores, kept = _scores(raw, candidate_ids + group, answer, offset, bound, columns, COUNT)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgtrain.config import DATA_SET_NAMES, Config
+from kgtrain.config.schema import DATA_SET_NAMES, Config
 from kgtrain.console import quietly
 from kgtrain.data.sources import find_sources
 from kgtrain.errors import InputError

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kgtrain.config import Config
+from kgtrain.config.schema import Config
 from kgtrain.errors import RunError, describe_failure
 from kgtrain.kernels import Kernels, select_kernels
 from kgtrain.kernels.buffers import zeros
@@ -19,8 +19,8 @@ from kgtrain.models import Model
 from kgtrain.parallel.cluster.ranks import Ranks
 from kgtrain.parallel.cluster.store import ShardedStore
 from kgtrain.parallel.jobs import home_kernels, training_kernels
-from kgtrain.ranking.contest import Contest
 from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.task import RankingTask
 from kgtrain.runs.arrays import Descriptions, shard_suffix, write_arrays
 from kgtrain.runs.snapshots import arrays_of, weights_of
 from kgtrain.tables.store import RowStore, TableData
@@ -196,11 +196,11 @@ class Shard:
             store.counters.clear()
         return dict(total)
 
-    def count_rivals(self, contest: Contest) -> np.ndarray:
+    def count_ahead(self, task: RankingTask) -> np.ndarray:
         with using(self._device):
             kernels = select_kernels(self._device, reference=self._config.train.kernels == "reference")
             scorer = _ShardScorer(self._model, weights_of(self._tables), kernels, self._group)
-            counts = torch.from_numpy(contest.of_shard(self._ranks.rank, self._ranks.size).count_rivals(scorer))
+            counts = torch.from_numpy(task.of_shard(self._ranks.rank, self._ranks.size).count_ahead(scorer))
         dist.all_reduce(counts)
         return counts.numpy()
 

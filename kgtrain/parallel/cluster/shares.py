@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from kgtrain.data.graph import HEAD, TAIL, Graph, pieces
+from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph, pieces
 from kgtrain.training.examples import Groups, TrainingSet, example_groups, training_set
 from kgtrain.training.plan import Plan
 
 
-def deal_triples(graph: Graph, ranks: int, seed: int) -> np.ndarray:
+def deal_triples(graph: KnowledgeGraph, ranks: int, seed: int) -> np.ndarray:
     """(triples,) each one's rank, in shares that differ by at most one.
 
     A triple goes to the owner of its rarer end. The other end then repeats often in a batch, and travels only once.

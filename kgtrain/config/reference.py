@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic.fields import FieldInfo
 
-from kgtrain.config import SECTIONS
+from kgtrain.config.schema import SECTIONS
 
 
 def _keywords(annotation: Any) -> Iterator[str]:

@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from kgtrain.config import DataConfig
-from kgtrain.config_types import DELIMITER_WORDS
-from kgtrain.data.columns import Layout, choose_layout, known_roles, named_columns
-from kgtrain.data.fields import Row, split_rows
+from kgtrain.config.schema import DataConfig
+from kgtrain.config.values import DELIMITER_WORDS
+from kgtrain.data.readers.columns import Layout, choose_layout, known_roles, named_columns
+from kgtrain.data.readers.fields import Row, split_rows
 from kgtrain.errors import InputError
 
 _SAMPLE_ROWS = 1000

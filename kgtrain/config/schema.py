@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from kgtrain.config_types import (
+from kgtrain.config.values import (
     Count,
     Delimiter,
     Devices,
@@ -245,8 +245,8 @@ class EvalConfig(Section):
     final_sample: Natural = automatic(0, "Like `eval.sample`, for the ranking at the end.")
 
 
-# Giving one of these keys drops its rivals from a lower layer, so that an override can replace a file's choice.
-_RIVALS = {
+# Giving one of these keys drops its alternatives from a lower layer, so that an override can replace a file's choice.
+_ALTERNATIVES = {
     "train.epochs": ("train.steps",),
     "train.steps": ("train.epochs",),
     "data.path": ("data.train", "data.valid", "data.test"),
@@ -283,8 +283,8 @@ class Config(Section):
         for key, value in changes.items():
             if key not in KEYS:
                 raise InputError(f"{origins.get(key, 'settings')}: {unknown_key(key)}")
-            for rival in _RIVALS.get(key, ()) if value else ():
-                values.pop(rival, None)
+            for alternative in _ALTERNATIVES.get(key, ()) if value else ():
+                values.pop(alternative, None)
         sections: dict[str, dict[str, Any]] = {}
         for key, value in {**values, **changes}.items():
             if value is not None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kgtrain.config import Config
-from kgtrain.data.graph import Graph
+from kgtrain.config.schema import Config
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.models import Model
 
@@ -14,7 +14,7 @@ class Case(NamedTuple):
 
     config: Config
     model: Model
-    graph: Graph
+    graph: KnowledgeGraph
 
     @property
     def ranks_all(self) -> bool:
@@ -33,78 +33,78 @@ class Case(NamedTuple):
         return self.config.parallel.devices != "cpu"
 
 
-class Refusal(NamedTuple):
+class Conflict(NamedTuple):
     applies: Callable[[Case], object]
     message: str  # may use {model} and {dim}
 
 
-REFUSALS = {
-    "odd width": Refusal(
+CONFLICTS = {
+    "odd width": Conflict(
         lambda case: case.model.has_halves and case.model.dim % 2,
         "model.dim={dim} is odd, and a row of {model} is two halves. Choose an even width.",
     ),
-    "no relation query": Refusal(
+    "no relation query": Conflict(
         lambda case: case.config.loss.relation_weight and not case.model.overrides("relation_query"),
         "{model} has no relation query, so it cannot predict relations. Set loss.relation_weight=0.",
     ),
-    "all with updaters": Refusal(
+    "all with updaters": Conflict(
         lambda case: case.ranks_all and case.config.parallel.updaters,
         "negatives.count=all changes every row in every step, which no queue can carry. "
         "Set a number of negatives, or parallel.updaters=0.",
     ),
-    "all on disk": Refusal(
+    "all on disk": Conflict(
         lambda case: case.ranks_all and case.config.parallel.table == "disk",
         "negatives.count=all reads every row in every step, so it cannot use parallel.table=disk. "
         "Set a number of negatives.",
     ),
-    "typed without types": Refusal(
+    "typed without types": Conflict(
         lambda case: (case.config.negatives.typed or case.config.eval.typed) and case.graph.types is None,
         "negatives.typed and eval.typed need entity types. Set data.type_separator or data.types.",
     ),
-    "typed anchors": Refusal(
+    "typed anchors": Conflict(
         lambda case: case.config.negatives.typed and case.config.negatives.anchors,
         "negatives.anchors adds negatives of any type, so it cannot go with negatives.typed. Unset one of them.",
     ),
-    "shared device table": Refusal(
+    "shared device table": Conflict(
         lambda case: case.config.parallel.table == "device" and case.on_gpu and case.processes > 1,
         "parallel.table=device keeps the rows in one process on one GPU. "
         "Use parallel.table=host with several parallel.workers or with parallel.updaters.",
     ),
-    "heads": Refusal(
+    "heads": Conflict(
         lambda case: case.config.encoder.name == "gat" and case.model.dim % case.config.encoder.heads,
         "model.dim={dim} is no multiple of encoder.heads. Change one of them.",
     ),
-    "encoded matrices": Refusal(
+    "encoded matrices": Conflict(
         lambda case: case.model.encoder and case.model.encoder.gives_relations and case.model.has_matrix_relations,
         "this encoder gives relation vectors, and a relation of {model} is a matrix. Choose another encoder.name.",
     ),
-    "frozen under an encoder": Refusal(
+    "frozen under an encoder": Conflict(
         lambda case: case.model.encoder and case.config.init.freeze != "none",
         "an encoder changes every vector, so init.freeze cannot keep any. Drop one of the two.",
     ),
-    "nothing to freeze": Refusal(
+    "nothing to freeze": Conflict(
         lambda case: case.config.init.freeze != "none" and not (case.config.init.run or case.config.init.vectors),
         "init.freeze keeps rows that were taken over, so it needs --init-from or --init-vectors.",
     ),
-    "sharded all": Refusal(
+    "sharded all": Conflict(
         lambda case: case.is_sharded and case.ranks_all,
         "negatives.count=all reads every row in every step, so it cannot be sharded. Set a number of negatives.",
     ),
-    "sharded encoder": Refusal(
+    "sharded encoder": Conflict(
         lambda case: case.is_sharded and case.model.encoder,
         "an encoder needs the whole graph in one place, so it cannot run under torchrun. "
         "Set encoder.name=none, or use parallel.workers on one machine.",
     ),
-    "sharded crew": Refusal(
+    "sharded processes": Conflict(
         lambda case: case.is_sharded and (case.processes > 1 or case.config.parallel.partition_relations),
         "under torchrun each rank is one worker that updates its own shard. "
         "Unset parallel.workers, parallel.updaters and parallel.partition_relations.",
     ),
-    "sharded elsewhere": Refusal(
+    "sharded elsewhere": Conflict(
         lambda case: case.is_sharded and case.config.parallel.table == "disk",
         "parallel.table=disk does not work under torchrun. Unset it.",
     ),
-    "model in a script": Refusal(
+    "model in a script": Conflict(
         lambda case: case.processes > 1 and not is_importable(case.model),
         "other processes cannot import the class of {model}. Define it at the top of a module, "
         "or set parallel.workers=1 and parallel.updaters=0.",
@@ -121,6 +121,6 @@ def is_importable(model: Model) -> bool:
 
 
 def refuse_conflicts(case: Case) -> None:
-    for refusal in REFUSALS.values():
-        if refusal.applies(case):
-            raise InputError(refusal.message.format(model=case.model.name, dim=case.model.dim))
+    for conflict in CONFLICTS.values():
+        if conflict.applies(case):
+            raise InputError(conflict.message.format(model=case.model.name, dim=case.model.dim))

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from kgtrain.data.rows import FileReport, Rows
-from kgtrain.data.text import Block
+from kgtrain.data.readers.rows import FileReport, Rows
+from kgtrain.data.readers.text import TextBlock
 from kgtrain.errors import InputError
 
 _NODE = r"(?:<([^<>\s]+)>|(_:[^\s<>]*[^\s<>.]))"
@@ -15,11 +15,11 @@ _ESCAPE = re.compile(
 )
 
 
-def _lines(block: Block) -> Iterator[tuple[int, str]]:
+def _lines(block: TextBlock) -> Iterator[tuple[int, str]]:
     return enumerate((line.decode().strip() for line in block.data.splitlines()), block.line)
 
 
-def is_ntriples(block: Block) -> bool:
+def is_ntriples(block: TextBlock) -> bool:
     first = next((line for _, line in _lines(block) if line and line[0] != "#"), "")
     return bool(_STATEMENT.fullmatch(first))
 
@@ -28,7 +28,7 @@ def _unescaped(iri: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1] or match[2], 16)), iri) if "\\" in iri else iri
 
 
-def read_ntriples(blocks: Iterator[Block], report: FileReport) -> Iterator[Rows]:
+def read_ntriples(blocks: Iterator[TextBlock], report: FileReport) -> Iterator[Rows]:
     report.detected["format"] = "n-triples"
     for block in blocks:
         triples = []

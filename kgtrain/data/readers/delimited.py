@@ -8,27 +8,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from kgtrain.config import DataConfig
-from kgtrain.data.columns import ROLES
-from kgtrain.data.dialect import Dialect, delimiter_name, detect_dialect, is_comment
-from kgtrain.data.fields import PADDING, Row, split_rows
-from kgtrain.data.rows import FileReport, Rows, are_weights, parse_weight
-from kgtrain.data.text import MAX_LINE_BYTES, Block, count_lines
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.readers.columns import ROLES
+from kgtrain.data.readers.dialect import Dialect, delimiter_name, detect_dialect, is_comment
+from kgtrain.data.readers.fields import PADDING, Row, split_rows
+from kgtrain.data.readers.rows import FileReport, Rows, are_weights, parse_weight
+from kgtrain.data.readers.text import MAX_LINE_BYTES, TextBlock, count_lines
 from kgtrain.errors import InputError
 
 _FIRST_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 
 
-def from_line(block: Block, line: int) -> Block:
+def from_line(block: TextBlock, line: int) -> TextBlock:
     """The block without its lines before `line`."""
     start, number = 0, block.line
     while number < line and start < len(block.data) and (match := _FIRST_LINE.match(block.data, start)):
         start, number = match.end(), number + 1
-    return Block(block.data[start:], number)
+    return TextBlock(block.data[start:], number)
 
 
 def read_delimited(
-    blocks: Iterator[Block], config: DataConfig, report: FileReport, needs_weight: bool
+    blocks: Iterator[TextBlock], config: DataConfig, report: FileReport, needs_weight: bool
 ) -> Iterator[Rows]:
     for first in blocks:
         if dialect := detect_dialect(report.path, first.data.decode(), first.line, config, needs_weight=needs_weight):
@@ -44,11 +44,11 @@ def read_delimited(
     }
     report.count("lines above the header skipped", dialect.header.line - first.line if dialect.header else 0)
     report.count("other columns ignored", dialect.width - len(report.detected["columns"]))
-    parser, unfinished = _Parser(dialect, config, report), Block(b"", 0)
+    parser, unfinished = _Parser(dialect, config, report), TextBlock(b"", 0)
     for block in chain([from_line(first, dialect.first_line)], blocks):
-        block = Block(unfinished.data + block.data, unfinished.line) if unfinished.data else block
+        block = TextBlock(unfinished.data + block.data, unfinished.line) if unfinished.data else block
         fast = parser.at_once(block)
-        rows, unfinished = (fast, Block(b"", 0)) if fast else parser.row_by_row(block, is_last=False)
+        rows, unfinished = (fast, TextBlock(b"", 0)) if fast else parser.row_by_row(block, is_last=False)
         yield rows
     yield parser.row_by_row(unfinished, is_last=True)[0]
 
@@ -62,7 +62,7 @@ class _Parser:
         field = rf'(?:"(?:[^"\r\n]|"")*"|[^"{mark}\r\n]*)'
         self._regular_quoting = rf"\A(?:{field}[{mark}\r\n])*{field}\z"
 
-    def at_once(self, block: Block) -> Rows | None:
+    def at_once(self, block: TextBlock) -> Rows | None:
         """None unless the block is so regular that pyarrow is sure to read it as `row_by_row` would."""
         dialect, data = self.dialect, block.data
         has_quotes = dialect.quoting and b'"' in data
@@ -128,13 +128,13 @@ class _Parser:
             not dialect.header or not pc.any(pc.is_in(columns[self.names[1]], pa.array(dialect.header.fields))).as_py()
         )
 
-    def row_by_row(self, block: Block, *, is_last: bool) -> tuple[Rows, Block]:
+    def row_by_row(self, block: TextBlock, *, is_last: bool) -> tuple[Rows, TextBlock]:
         """The rows, and the rest of the block from a quote that the next block may close."""
         dialect, text = self.dialect, block.data.decode()
-        triples, weights, rest = [], [], Block(b"", 0)
+        triples, weights, rest = [], [], TextBlock(b"", 0)
         for row in split_rows(text, dialect.delimiter, dialect.quoting, block.line):
             if row.is_open and not is_last and len(text) - row.start < MAX_LINE_BYTES:
-                rest = Block(text[row.start :].encode(), row.line)
+                rest = TextBlock(text[row.start :].encode(), row.line)
                 break
             if not row.fields or is_comment(row.fields):
                 self.report.count("comment lines skipped" if row.fields else "blank lines skipped")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.errors import InputError, suggestion
 
 ROLES = ("head", "relation", "tail")

@@ -14,10 +14,10 @@ from kgtrain.kernels import select_kernels
 from kgtrain.kernels.devices import CPU, accelerator, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
-from kgtrain.parallel.crew import allocate_tables, has_children, start_team
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.ranking.contest import Contest, Poll
+from kgtrain.parallel.pool import allocate_tables, has_children, start_workers
 from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.task import Poll, RankingTask
 from kgtrain.runs.arrays import Descriptions, write_arrays
 from kgtrain.runs.snapshots import INPUT_PREFIX, arrays_of, weights_of
 from kgtrain.tables.disk import read_in_order
@@ -26,18 +26,18 @@ from kgtrain.training.loop import Tables
 from kgtrain.training.neighbours import encode_all
 from kgtrain.training.placement import worker_device
 from kgtrain.training.plan import Plan
-from kgtrain.training.worker import Team
+from kgtrain.training.worker import WorkerGroup
 
 
-class Site(Tables, Protocol):
+class Backend(Tables, Protocol):
     # Zeroed at first. Callers only read and write slices of rows, so these need not be in this process.
     tables: dict[str, TableData]
 
-    def team(self, frozen: Mapping[str, Tensor]) -> AbstractContextManager[tuple[Team, dict[str, int]]]:
-        """A team that is ready for its first step, and the id of each other process by name."""
+    def start_workers(self, frozen: Mapping[str, Tensor]) -> AbstractContextManager[tuple[WorkerGroup, dict[str, int]]]:
+        """Workers that are ready for their first step, and the id of each other process by name."""
 
-    def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
-        """`Contest.count_rivals`, with the tables as they are."""
+    def count_ahead(self, task: RankingTask, poll: Poll) -> np.ndarray:
+        """`RankingTask.count_ahead`, with the tables as they are."""
 
 
 class Machine(ExitStack):
@@ -49,18 +49,18 @@ class Machine(ExitStack):
         self.tables = allocate_tables(plan, self._memory, folder)
 
     @contextmanager
-    def team(self, frozen: Mapping[str, Tensor]) -> Iterator[tuple[Team, dict[str, int]]]:
+    def start_workers(self, frozen: Mapping[str, Tensor]) -> Iterator[tuple[WorkerGroup, dict[str, int]]]:
         device = self._device
         if device != CPU and has_children(self._plan) and accelerator().card(device.index).is_exclusive:
             log.info("GPU %d is in exclusive-process mode, so validation runs on the CPU.", device.index)
             self._device = CPU
-        with start_team(self._plan, self.tables, self._memory, frozen) as started:
+        with start_workers(self._plan, self.tables, self._memory, frozen) as started:
             yield started
         self._device = device
 
-    def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
+    def count_ahead(self, task: RankingTask, poll: Poll) -> np.ndarray:
         with self._whole_pass():
-            return contest.count_rivals(Scorer(self._plan.model, self._model(), self._kernels(self._device)), poll)
+            return task.count_ahead(Scorer(self._plan.model, self._model(), self._kernels(self._device)), poll)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:
         with self._whole_pass():

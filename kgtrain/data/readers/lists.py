@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from kgtrain.data.fields import PADDING, split_rows
-from kgtrain.data.text import TextFile, opened
+from kgtrain.data.readers.fields import PADDING, split_rows
+from kgtrain.data.readers.text import TextFile, opened
 from kgtrain.errors import InputError
 
 

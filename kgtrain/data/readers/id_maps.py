@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.data.graph import HEAD, RELATION, TAIL, pieces
-from kgtrain.data.lists import read_lines
 from kgtrain.data.names import find_ids
-from kgtrain.data.rows import names_array
+from kgtrain.data.readers.lists import read_lines
+from kgtrain.data.readers.rows import names_array
 from kgtrain.errors import InputError
 
 

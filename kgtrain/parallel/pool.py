@@ -1,4 +1,4 @@
-"""Setting up a run's tables and its team: one worker in this process, or supervised workers and updaters."""
+"""Setting up a run's tables and its workers: one worker in this process, or supervised workers and updaters."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -22,11 +22,11 @@ from kgtrain.training.examples import example_groups, training_set
 from kgtrain.training.placement import worker_device
 from kgtrain.training.plan import Plan
 from kgtrain.training.sampler import Sampler
-from kgtrain.training.worker import Team, Totals
+from kgtrain.training.worker import Totals, WorkerGroup
 
 
-class Crew:
-    """A `Team` of child processes. The end of each `run` is a barrier with an empty queue."""
+class ProcessPool:
+    """A `WorkerGroup` of child processes. The end of each `run` is a barrier with an empty queue."""
 
     def __init__(self, supervisor: Supervisor, workers: list[Child], dealer: Dealer | None) -> None:
         self.supervisor, self.workers, self.dealer, self.size = supervisor, workers, dealer, len(workers)
@@ -60,10 +60,10 @@ def allocate_tables(plan: Plan, memory: SharedMemory, folder: Path) -> dict[str,
 
 
 @contextmanager
-def start_team(
+def start_workers(
     plan: Plan, tables: dict[str, TableData], memory: SharedMemory, frozen: Mapping[str, Tensor]
-) -> Iterator[tuple[Team, dict[str, int]]]:
-    """A team that is ready for its first step, and the process id of each child by name."""
+) -> Iterator[tuple[WorkerGroup, dict[str, int]]]:
+    """Workers that are ready for their first step, and the process id of each child by name."""
     config = plan.config
     if has_children(plan):
         # The parent swaps its triples for the shared ones, so that there is one copy in all.
@@ -86,8 +86,8 @@ def start_team(
             boss, _worker_jobs(plan, replace(job, shares=dealer.descriptor if is_dealt else None))
         )
         boss.wait_until_ready()
-        crew = Crew(boss, workers, dealer if is_dealt else None)
-        yield crew, {child.name: child.process.pid for child in boss.children}
+        pool = ProcessPool(boss, workers, dealer if is_dealt else None)
+        yield pool, {child.name: child.process.pid for child in boss.children}
 
 
 def _worker_jobs(plan: Plan, job: WorkerJob) -> list[WorkerJob]:

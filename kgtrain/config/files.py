@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from kgtrain.config import DATA_SET_NAMES, KEYS, SECTIONS, Config, unknown_key
+from kgtrain.config.schema import DATA_SET_NAMES, KEYS, SECTIONS, Config, unknown_key
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from kgtrain.config import DataConfig
-from kgtrain.data.columns import choose_layout
-from kgtrain.data.rows import FileReport, Rows, are_weights, parse_weight
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.readers.columns import choose_layout
+from kgtrain.data.readers.rows import FileReport, Rows, are_weights, parse_weight
 from kgtrain.errors import InputError
 
 _BATCH_ROWS = 2**17

@@ -29,7 +29,7 @@ _BOMS = {
 }
 
 
-class Block(NamedTuple):
+class TextBlock(NamedTuple):
     data: bytes
     line: int  # the number of its first line, from 1
 
@@ -97,7 +97,7 @@ class TextFile:
         except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
             raise InputError(f"cannot read {self.path}: it is damaged or cut short ({error}). Copy it again.") from None
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TextBlock]:
         decoder = codecs.getincrementaldecoder(self.encoding)()
         chunk, rest, line = self._start, b"", 1
         size = self.path.stat().st_size if self._raw.seekable() else None
@@ -108,7 +108,7 @@ class TextFile:
                 end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if chunk else len(data)
                 self._check(data, line)
                 if end:
-                    yield Block(data[:end], line)
+                    yield TextBlock(data[:end], line)
                 if not chunk:
                     return
                 rest = data[end:]

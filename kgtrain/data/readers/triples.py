@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from io import BufferedReader
 from itertools import chain
 
-from kgtrain.config import DataConfig
+from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.delimited import from_line, read_delimited
-from kgtrain.data.ntriples import is_ntriples, read_ntriples
-from kgtrain.data.parquet import read_parquet
-from kgtrain.data.rows import FileReport, Rows
-from kgtrain.data.text import PARQUET_MAGIC, TextFile, opened
+from kgtrain.data.readers.delimited import from_line, read_delimited
+from kgtrain.data.readers.ntriples import is_ntriples, read_ntriples
+from kgtrain.data.readers.parquet import read_parquet
+from kgtrain.data.readers.rows import FileReport, Rows
+from kgtrain.data.readers.text import PARQUET_MAGIC, TextFile, opened
 
 # What goes without saying.
 _PLAIN = {

@@ -13,13 +13,13 @@ from kgtrain.parallel.cluster.agreement import sees
 from kgtrain.parallel.cluster.ranks import CREATE, END, LOOK, SEE, Order, Ranks
 from kgtrain.parallel.cluster.shard import Shard
 from kgtrain.parallel.cluster.shares import shares
-from kgtrain.ranking.contest import Contest, Poll
+from kgtrain.ranking.task import Poll, RankingTask
 from kgtrain.runs.arrays import Descriptions, write_arrays
 from kgtrain.runs.snapshots import arrays_of, weights_of
 from kgtrain.tables.store import TableData
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest
-from kgtrain.training.worker import Team, Totals
+from kgtrain.training.worker import Totals, WorkerGroup
 
 
 class _ShardedArray:
@@ -38,7 +38,7 @@ class _ShardedArray:
 
 
 class Cluster(ExitStack):
-    """A `Site`, and its own `Team`."""
+    """A `Backend`, and its own `WorkerGroup`."""
 
     def __init__(self, plan: Plan, ranks: Ranks, stop: StopRequest) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class Cluster(ExitStack):
             return getattr(self._shard, method)(*arguments, **own_arguments)
 
     @contextmanager
-    def team(self, frozen: Mapping[str, Tensor]) -> Iterator[tuple[Team, dict[str, int]]]:
+    def start_workers(self, frozen: Mapping[str, Tensor]) -> Iterator[tuple[WorkerGroup, dict[str, int]]]:
         self.order("start", frozen)
         yield self, {f"rank {rank}": process for rank, (process, _) in enumerate(self._look()) if rank}
 
@@ -82,10 +82,10 @@ class Cluster(ExitStack):
             self._ranks.broadcast(Order(LOOK))
             return self._ranks.gather((os.getpid(), None))
 
-    def count_rivals(self, contest: Contest, poll: Poll) -> np.ndarray:
+    def count_ahead(self, task: RankingTask, poll: Poll) -> np.ndarray:
         """All ranks count to the end, so `poll` is called only before they begin."""
         poll()
-        return self.order("count_rivals", contest)
+        return self.order("count_ahead", task)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:
         written = self.order("write_checkpoint", folder.absolute())
