@@ -73,9 +73,8 @@ def describe_failure(error: BaseException) -> str | None:
             "set parallel.table=host, or choose a free card with parallel.devices."
         )
     if isinstance(error, OSError) and error.strerror:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = (
-            " What was saved before is intact. Make room and run again; training continues with --resume." * is_full
-        )
-        return f"{error.filename or 'the system reports'}: {error.strerror}.{remedy}"
+        message = f"{error.filename or 'the system reports'}: {error.strerror}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += " What was saved before is intact. Make room and run again; training continues with --resume."
+        return message
     return None

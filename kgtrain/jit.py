@@ -27,14 +27,18 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel(function, forceinline=True)
 
 
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any, flags: tuple[str, ...] = ()) -> Any:
+    """Emit a call to one of LLVM's own functions, whose result has that type. `flags` are for fast maths."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, fastmath=flags)
+
+
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
     """Start loading the line at an address into the second-level cache. The address need not be valid."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, pointer = ir.IntType(32), cgutils.voidptr_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(2), word(1)])
+        word, pointer = ir.IntType(32), builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, word(0), word(2), word(1))
 
     return types.void(types.uintp), generate

@@ -68,7 +68,7 @@ class Question:
             ids[candidate] = ids[candidate][np.isin(ids[candidate], typed)] if candidate in ids else typed
         if empty := [slot for slot in ids if not len(ids[slot])]:
             raise InputError(
-                f"no {empty[0]} is left to score. Check the list" + " and the type" * bool(self.type) + "."
+                f"no {empty[0]} is left to score. Check the list" + (" and the type." if self.type else ".")
             )
         roles = {anchor: ANCHOR, "relation": RELATION, candidate: CANDIDATE}
         return Search(

@@ -23,9 +23,10 @@ def describe_plan(plan: Plan) -> str:
             if key.startswith(f"{section}.")
             and (value != KEYS[key].default or key.endswith(".name") or (value and KEYS[key].json_schema_extra))
         ]
-        lines += ["  " + " ".join(words)] * bool(words)
+        if words:
+            lines.append("  " + " ".join(words))
     devices = "the CPU" if parallel.devices == "cpu" else "GPU " + ", ".join(map(str, parallel.devices))
-    updaters = f" and {counted(parallel.updaters, 'updater')}" * bool(parallel.updaters)
+    updaters = f" and {counted(parallel.updaters, 'updater')}" if parallel.updaters else ""
     workers = counted(parallel.ranks, "rank") if parallel.ranks > 1 else counted(parallel.workers, "worker")
     lines.append(
         f"{counted(plan.total_steps, 'step')} by {workers} on {devices}{updaters}, "
@@ -39,9 +40,10 @@ def describe_protocol(result: dict[str, Any]) -> str:
     triples = counted(protocol["triples"], "triple")
     if protocol["sampled"]:
         triples = f"a sample of {protocol['triples']:,} of {protocol['triples_in_split']:,} triples"
+    of_type = " of the answer's type" if protocol["typed"] else ""
     candidates = {
         "all": "all entities of the answer's type" if protocol["typed"] else f"all {protocol['entities']:,} entities",
-        "sampled": f"a sample of {protocol['entities']:,} entities" + " of the answer's type" * protocol["typed"],
+        "sampled": f"a sample of {protocol['entities']:,} entities{of_type}",
         "given": "the given candidates",
     }[protocol["candidates"]]
     sides = "both sides" if protocol["sides"] == "both" else f"{protocol['sides']} side"

@@ -20,7 +20,6 @@ from kgtrain.ranking.scorer import NonFiniteScoreError
 from kgtrain.ranking.task import Poll
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import best_models, fill_rows, restore
-from kgtrain.tables.disk import read_in_order
 from kgtrain.training.loop import Loop, Progress, Validate
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest
@@ -130,9 +129,7 @@ class Run:
         results = {"init": self.inheritance.report(best)} if self.inheritance else {}
         splits = [split for split in ("valid", "test") if config.eval.final and len(self.plan.graph.splits[split])]
         if splits and best.state["step"] != last_step:
-            with read_in_order(backend.tables.values() if config.parallel.table == "disk" else ()):
-                for name, table in backend.tables.items():
-                    best.fill(best.trained_name(name), table.weights)
+            backend.load_model(best)
         for split in splits:
             results[split] = self._ranker(backend, split, config.eval.final_sample)(lambda: None)
             self.folder.log("final", **results[split])

@@ -108,7 +108,7 @@ def _fetch(download: Download) -> Path:
             problem = error
         else:
             return target
-    misplaced = " The file that is there now has another checksum." * target.exists()
+    misplaced = " The file that is there now has another checksum." if target.exists() else ""
     raise InputError(
         f"cannot download {url} in {_ATTEMPTS} attempts: {problem}. Fetch {download.url} elsewhere "
         f"(SHA-256 {download.sha256}) and put it at {target}.{misplaced}"

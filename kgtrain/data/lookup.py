@@ -132,7 +132,8 @@ class Lookup:
         lines = []
         for number, (kind, name) in enumerate(unknown):
             close = close_matches(name, self._names[kind]) if number < _NAMES_WITH_MATCHES and not self._skip else []
-            lines.append(f"{kind} {name!r}" + f". Did you mean {' or '.join(map(repr, close))}?" * bool(close))
+            hint = f". Did you mean {' or '.join(map(repr, close))}?" if close else ""
+            lines.append(f"{kind} {name!r}{hint}")
         listing = f"{counted(len(lines), 'unknown name')}:\n  " + "\n  ".join(lines)
         if lines and self._skip:
             log.warning("Skipped %s", listing)

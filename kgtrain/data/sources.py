@@ -69,10 +69,10 @@ def _in_folder(folder: Path) -> Sources:
     by_split = {split: [e for e in entries if _STEMS.get(e.name.split(".")[0].lower()) == split] for split in SPLITS}
     pairs = ((folder / names[0], folder / names[1]) for names in (BUILT_IN_MAPS, WRITTEN_MAPS, COUNTED_MAPS))
     maps = next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
-    for split, found in by_split.items():
-        if len(found) > 1:
+    for split, matches in by_split.items():
+        if len(matches) > 1:
             raise InputError(
-                f"{folder} holds both {found[0].name} and {found[1].name}. Remove one, or name the files with "
+                f"{folder} holds both {matches[0].name} and {matches[1].name}. Remove one, or name the files with "
                 f"data.{split} and the keys of the other splits."
             )
     is_unsplit = not any(by_split.values())
@@ -89,6 +89,6 @@ def _in_folder(folder: Path) -> Sources:
         )
     used = {*(entry for chosen in by_split.values() for entry in chosen), *(maps or ())}
     if ignored := [entry.name for entry in entries if entry not in used and entry.suffix != ".md"]:
-        log.info("Ignored in %s: %s%s", folder, ", ".join(ignored[:8]), " and others" * (len(ignored) > 8))
+        log.info("Ignored in %s: %s%s", folder, ", ".join(ignored[:8]), (" and others" if len(ignored) > 8 else ""))
     files = {split: _expand_all(tuple(map(str, chosen)), "data.path") for split, chosen in by_split.items()}
     return Sources(files, is_unsplit, maps)

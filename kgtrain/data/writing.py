@@ -40,7 +40,8 @@ def write_lines(stream: IO[bytes], columns: Iterable[pa.Array], delimiter: str =
 def write_tables(stream: IO[bytes], tables: Iterable[pa.Table]) -> None:
     """As TSV under one header. Only a name with a tab or a line end is quoted, so that `cut` sees the others as is."""
     for number, table in enumerate(tables):
-        stream.write(("\t".join(table.column_names) + "\n").encode() * (number == 0))
+        if number == 0:
+            stream.write(("\t".join(table.column_names) + "\n").encode())
         for batch in table.to_batches(_LINES):
             write_lines(stream, (quoted(column.cast(pa.large_string()), BREAKS_A_TSV) for column in batch.columns))
         stream.flush()

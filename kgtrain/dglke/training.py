@@ -15,6 +15,7 @@ from kgtrain.data.loading import read_graph
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
+from kgtrain.models import build_model
 from kgtrain.ranking.evaluation import METRICS
 from kgtrain.runs import dglke_layout
 from kgtrain.runs.claim import numbered_folder
@@ -69,7 +70,7 @@ def train(flags: Flags) -> None:
             _print_metrics(event, "[0]Valid average {}: {}")
         print(f"training takes {result['train_seconds']} seconds")
         graph = run.graph()
-        tables = saved_model(run).load(["entity", "relation", *["projection"] * (flags.model_name == "TransR")])
+        tables = saved_model(run).load(build_model(run.config()).scoring_tables)
         if not flags.no_save_emb:
             described = {key: value for key, value in vars(flags).items() if key != "given"} | {"save_path": str(out)}
             dglke_layout.write_model(out, described, graph, {name: table.numpy() for name, table in tables.items()})

@@ -56,7 +56,7 @@ def data_settings(flags: Flags) -> dict[str, Any]:
         raise InputError(f"--format cannot be {flags.format!r}. It should be built_in, or like raw_udd_hrt or udd_htr.")
     files, maps = [str(folder / name) for name in flags.data_files], 2 * (kind == "udd")
     if len(files) - maps not in (1, 3):
-        expected = "entities relations " * bool(maps) + "train [valid test]"
+        expected = "entities relations train [valid test]" if maps else "train [valid test]"
         raise InputError(f"--format {flags.format} takes --data_files {expected}, and there are {len(files)} files.")
     settings: dict[str, Any] = {f"data.{split}": file for split, file in zip(SPLITS, files[maps:], strict=False)}
     if maps:

@@ -28,7 +28,8 @@ def checked_ids(name: str, ids: Any, count: int | None, device: torch.device | N
     ids = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
     for extreme in torch.stack(ids.aminmax()).tolist() if len(ids) else ():
         if extreme < 0 or (count is not None and extreme >= count):
-            raise IndexError(f"{name} holds {extreme}, which is out of range" + f" for {count} rows" * (extreme >= 0))
+            limit = f" for {count} rows" if extreme >= 0 else ""
+            raise IndexError(f"{name} holds {extreme}, which is out of range{limit}")
     return ids
 
 

@@ -19,7 +19,7 @@ from kgtrain.parallel.pool import allocate_tables, has_children, start_workers
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.task import Poll, RankingTask
 from kgtrain.runs.arrays import Descriptions, write_arrays
-from kgtrain.runs.snapshots import INPUT_PREFIX, arrays_of, weights_of
+from kgtrain.runs.snapshots import INPUT_PREFIX, Snapshot, arrays_of, weights_of
 from kgtrain.tables.disk import read_in_order
 from kgtrain.tables.store import TableData
 from kgtrain.training.loop import Tables
@@ -35,6 +35,9 @@ class Backend(Tables, Protocol):
 
     def start_workers(self, frozen: Mapping[str, Tensor]) -> AbstractContextManager[tuple[WorkerGroup, dict[str, int]]]:
         """Workers that are ready for their first step, and the id of each other process by name."""
+
+    def load_model(self, model: Snapshot) -> None:
+        """Put a saved model's rows in the place of the tables' weights."""
 
     def count_ahead(self, task: RankingTask, poll: Poll) -> np.ndarray:
         """`RankingTask.count_ahead`, with the tables as they are."""
@@ -57,6 +60,10 @@ class Machine(ExitStack):
         with start_workers(self._plan, self.tables, self._memory, frozen) as started:
             yield started
         self._device = device
+
+    def load_model(self, model: Snapshot) -> None:
+        with self._whole_pass():
+            model.fill_weights(self.tables)
 
     def count_ahead(self, task: RankingTask, poll: Poll) -> np.ndarray:
         with self._whole_pass():

@@ -133,7 +133,7 @@ def _receive(child: Child) -> Any:
         status = child.process.wait()
         if status >= 0:
             raise _failure(child, f"exited with status {status}") from None
-        hint = ", which is how the system ends a process when memory runs out" * (status == -signal.SIGKILL)
+        hint = ", which is how the system ends a process when memory runs out" if status == -signal.SIGKILL else ""
         raise _failure(child, f"was killed by {signal.Signals(-status).name}{hint}") from None
     if isinstance(message, Exception):
         raise _failure(child, f"failed: {message}")

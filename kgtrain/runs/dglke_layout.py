@@ -146,9 +146,10 @@ def write_dglke(
             for piece in pieces(triples):
                 write_lines(stream, map(pa.array, piece.T))
     flags = f"--model_name {shape.model_name} --hidden_dim {shape.hidden_dim} --gamma {shape.gamma}"
+    flags += "".join(f" --{name}" for name in ("double_ent", "double_rel") if getattr(shape, name))
     log.info(
         "To rank it there: dglke_eval %s --dataset kgtrain --format udd_hrt --model_path %s --data_path %s "
         "--data_files entities.tsv relations.tsv train.tsv valid.tsv test.tsv",
-        flags + " --double_ent" * shape.double_ent + " --double_rel" * shape.double_rel,
+        flags,
         *[shlex.quote(str(final))] * 2,
     )

@@ -83,11 +83,9 @@ def _as_text(values: np.ndarray, delimiter: str) -> pa.Array:
 
 
 def _write_tsv(stream: IO[bytes], vectors: VectorSet, *, with_values: bool = True) -> None:
-    columns = [
-        "name",
-        *["type"] * (vectors.types is not None),
-        *(f"v{n}" for n in range(vectors.shape[1] * with_values)),
-    ]
+    columns = ["name"] if vectors.types is None else ["name", "type"]
+    if with_values:
+        columns += [f"v{n}" for n in range(vectors.shape[1])]
     stream.write("\t".join(columns).encode() + b"\n")
     for labels, values in vectors.blocks():
         texts = [quoted(column, rf'{BREAKS_A_TSV}|"|^\s|\s$') for column in labels.values()]

@@ -136,7 +136,7 @@ class RunFolder:
         with (self.path / LOG).open("ab+") as stream:
             # A kill may have cut the last line short.
             is_cut = stream.tell() > 0 and os.pread(stream.fileno(), 1, stream.tell() - 1) != b"\n"
-            stream.write(b"\n" * is_cut + line.encode() + b"\n")
+            stream.write((b"\n" if is_cut else b"") + line.encode() + b"\n")
 
     def events(self) -> list[dict[str, Any]]:
         """The log, less any line that a kill cut short."""

@@ -66,6 +66,10 @@ class Snapshot:
     def fill(self, name: str, target: Tensor) -> None:
         fill_rows(target, map(torch.from_numpy, self.blocks(name)))
 
+    def fill_weights(self, tables: Mapping[str, TableData]) -> None:
+        for name, table in tables.items():
+            self.fill(self.trained_name(name), table.weights)
+
     def load(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Verified, read-only tensors that are mapped from the files."""
         return {name: self._mapped(name) for name in names}

@@ -63,6 +63,8 @@ def with_defaults(given: Config, graph: KnowledgeGraph, card: Card | None = None
         _length,
         _validation,
     ]
+    if build_model(given).one_relation_per_chunk:
+        config = config.updated({"negatives.by_relation": True})
     for rule in rules:
         choices = rule(config, build_model(config), facts, graph)
         taken = config.flat(given_only=True)
@@ -79,6 +81,11 @@ def _power_of_two(value: float, least: int, most: int) -> int:
     return min(most, max(least, 2 ** round(math.log2(max(value, 1)))))
 
 
+def _set_negatives(config: Config, model: Model) -> set[str]:
+    """The keys of that section that are given, apart from one that the model leaves no choice in."""
+    return config.negatives.model_fields_set - ({"by_relation"} if model.one_relation_per_chunk else set())
+
+
 def _loss(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """A sum of moduli or a projected distance learns best from self-adversarial weights; the rest, from a softmax."""
     is_adversarial = model.comparator is Comparator.MODULUS or model.overrides("project")
@@ -87,7 +94,7 @@ def _loss(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> 
 
 def _shape_on_a_card(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """Wider rows, and larger batches or all entities. A tiny graph or an encoder keeps the shape that a core has."""
-    card, parallel, given = facts.card, config.parallel, config.negatives.model_fields_set
+    card, parallel, given = facts.card, config.parallel, _set_negatives(config, model)
     if card is None or facts.entities <= _FEW_ENTITIES or model.encoder:
         return {}
     is_dot, has_matrices = model.comparator is Comparator.DOT, model.one_relation_per_chunk
@@ -108,8 +115,8 @@ def _shape_on_a_card(config: Config, model: Model, facts: Facts, graph: Knowledg
 
 def _shape(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """The width, the batch and the negatives."""
-    parallel, given, has_matrices = config.parallel, config.negatives.model_fields_set, model.one_relation_per_chunk
-    by_relation = has_matrices or config.negatives.by_relation
+    parallel, given, has_matrices = config.parallel, _set_negatives(config, model), model.one_relation_per_chunk
+    by_relation = config.negatives.by_relation
     batch = _power_of_two(facts.triples / 32, 32, 1024)
     batch = config.train.batch_size if "batch_size" in config.train.model_fields_set else batch
     is_small, is_softmax = facts.entities <= _FEW_ENTITIES, config.loss.name == "softmax"

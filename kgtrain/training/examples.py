@@ -1,5 +1,6 @@
 """What the sampler draws from, worked out once from the triples. Example 2i + side is triple i on that side."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -99,7 +100,7 @@ def _in_batch_counts(graph: KnowledgeGraph, config: Config, groups: Groups) -> I
     assert groups.examples is not None
     positions, head_side = np.divmod(groups.examples.numpy(), 2)
     group = np.repeat(np.arange(len(groups.sizes)), groups.sizes.numpy())
-    ends = [(HEAD, TAIL)] * config.negatives.in_batch + [(TAIL, HEAD)] * config.negatives.anchors
+    ends = compress([(HEAD, TAIL), (TAIL, HEAD)], [config.negatives.in_batch, config.negatives.anchors])
     keys = np.concatenate([group << 32 | graph.train[positions, np.where(head_side, *columns)] for columns in ends])
     distinct, counts = np.unique(keys, return_counts=True)
     return InBatchCounts(torch.from_numpy(distinct), torch.from_numpy(counts).float())

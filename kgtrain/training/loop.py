@@ -163,7 +163,7 @@ class Loop:
         state.validations_since_best = 0 if is_best else state.validations_since_best + 1
         self.folder.log("validation", **self._position(), train_seconds=state.train_seconds, best=is_best, **result)
         sample = f" (sample of {result['protocol']['triples']:,})" if result["protocol"]["sampled"] else ""
-        self._note(f"valid{sample} {summary(result)}{'  best' * is_best}")
+        self._note(f"valid{sample} {summary(result)}{'  best' if is_best else ''}")
 
     def _save_checkpoint(self) -> None:
         if self._saved != asdict(self.state):

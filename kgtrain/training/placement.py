@@ -209,7 +209,8 @@ def check_fit(config: Config, model: Model, graph: KnowledgeGraph, out: Path) ->
     smaller = SMALLER_STEPS if sizes.step > sizes.tables or parallel.table == "disk" else SMALLER_TABLES
     # The graph and this process are in memory already.
     free = usable_memory() + sizes.graph + costs.PROCESS_BYTES
-    limits = [("memory", need.memory, free, smaller + ", or set parallel.table=disk" * (smaller == SMALLER_TABLES))]
+    less_memory = f"{smaller}, or set parallel.table=disk" if smaller == SMALLER_TABLES else smaller
+    limits = [("memory", need.memory, free, less_memory)]
     for number in gpus_of(config):
         options = f"Set parallel.table=host. {smaller}" if parallel.table == "device" else SMALLER_STEPS
         limits.append((f"memory on GPU {number}", need.gpu_memory, accelerator().card(number).free_bytes, options))

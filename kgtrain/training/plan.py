@@ -48,8 +48,6 @@ def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
     gpus = gpus_of(given)
     config = _whole_chunks(with_defaults(given, graph, accelerator().card(gpus[0]) if gpus else None))
     model = build_model(config)
-    if model.one_relation_per_chunk:
-        config = config.updated({"negatives.by_relation": True})
     groups = example_groups(graph, config, model)
     per_epoch = steps_per_epoch(groups, config)
     total_steps = config.train.steps or max(1, round((config.train.epochs or 1) * per_epoch))

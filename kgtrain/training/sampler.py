@@ -1,6 +1,7 @@
 """Batches as a pure function of the seed and the step, computed on the device that holds the triples."""
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -122,7 +123,7 @@ class Sampler:
         anchors = torch.where(head_side, triples[..., TAIL], triples[..., HEAD])
         answers = torch.where(head_side, triples[..., HEAD], triples[..., TAIL])
         rows = self.model.relation_rows(triples[..., RELATION], head_side)
-        own = [answers] * self.negatives.in_batch + [anchors] * self.negatives.anchors
+        own = list(compress([answers, anchors], [self.negatives.in_batch, self.negatives.anchors]))
         candidates, unmasked, log_draws = self._candidates(steps, group[..., None], own)
         looked_up = rows[..., 0] if self.model.relation_table.is_per_chunk else rows.flatten(1)
         predicted = self._range(self.layout.relation_candidates).expand(len(steps), -1)

@@ -159,7 +159,8 @@ class _Parser:
             )
         elif missing := [role for role, position in zip(ROLES, self.names, strict=True) if not fields[position]]:
             problem = f"the {missing[0]} is empty or missing. Mend or remove the line"
-            problem += f"; data.skip={row.line} skips a title" * (row.line < 10 and len(row.fields) == 1)
+            if row.line < 10 and len(row.fields) == 1:
+                problem += f"; data.skip={row.line} skips a title"
         elif is_short:
             problem = f"{len(row.fields)} fields where {dialect.width} are expected. Mend or remove the line"
         elif self.config.quoting is None and any(map(self._holds_rows, fields)):

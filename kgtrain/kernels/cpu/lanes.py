@@ -9,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from kgtrain.jit import call_llvm
 from kgtrain.kernels.processor import vector_lanes
 
 LANES = vector_lanes()
@@ -58,12 +58,6 @@ def splat(typing_context: Any, value: Any) -> Any:
     return _lanes(types.float32), generate
 
 
-def _call(builder: Any, name: str, *arguments: Any, flags: tuple[str, ...] = ()) -> Any:
-    """An LLVM function whose result has the type of its arguments."""
-    kind = ir.FunctionType(arguments[0].type, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, fastmath=flags)
-
-
 @intrinsic
 def twice_sign(typing_context: Any, values: Any) -> Any:
     """-2, 0 or 2."""
@@ -73,15 +67,15 @@ def twice_sign(typing_context: Any, values: Any) -> Any:
         if LANES == 8 and "+avx2" in context.codegen().magic_tuple()[2]:
             # Negating the bits of 2.0 as an integer gives those of -2.0, so one instruction does it all.
             words = (builder.bitcast(vector, _WORDS) for vector in (twos, arguments[0]))
-            return builder.bitcast(_call(builder, "llvm.x86.avx2.psign.d", *words), _VECTOR)
-        signed = _call(builder, f"llvm.copysign.v{LANES}f32", twos, arguments[0])
+            return builder.bitcast(call_llvm(builder, "llvm.x86.avx2.psign.d", _WORDS, *words), _VECTOR)
+        signed = call_llvm(builder, f"llvm.copysign.v{LANES}f32", _VECTOR, twos, arguments[0])
         return builder.select(builder.fcmp_ordered("==", arguments[0], zeros), zeros, signed)
 
     return _lanes(_lanes), generate
 
 
 def _root(builder: Any, squares: Any, flags: tuple[str, ...] = ()) -> Any:
-    return _call(builder, f"llvm.sqrt.v{LANES}f32", squares, flags=flags)
+    return call_llvm(builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, squares, flags=flags)
 
 
 @intrinsic
@@ -103,8 +97,8 @@ def over_root(typing_context: Any, values: Any, squares: Any) -> Any:
 @intrinsic
 def multiply_add(typing_context: Any, left: Any, right: Any, addend: Any) -> Any:
     """One instruction, even where the same product is needed twice."""
-    return _lanes(left, right, addend), lambda _, builder, __, three: _call(
-        builder, f"llvm.fmuladd.v{LANES}f32", *three
+    return _lanes(left, right, addend), lambda _, builder, __, three: call_llvm(
+        builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, *three
     )
 
 

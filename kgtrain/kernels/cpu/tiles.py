@@ -10,17 +10,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from kgtrain.jit import call_llvm
+
 LANES = 16
 # 6 x 4 sums, 4 vectors of the right factor and one of the left fill 29 of the 32 registers.
 ROWS, VECTORS = 6, 4
 _INDEX, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _FLOATS, _WORDS, _MASK = (ir.VectorType(kind, LANES) for kind in (_FLOAT, _WORD, ir.IntType(1)))
 _ZEROS = _FLOATS(None)
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def _pointer(builder: Any, address: Any, offset: int = 0, kind: Any = _FLOATS) -> Any:
@@ -39,21 +36,21 @@ def _below(builder: Any, count: Any, start: int = 0) -> Any:
 
 
 def _masked_load(builder: Any, pointer: Any, mask: Any) -> Any:
-    return _call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, pointer, _WORD(4), mask, _ZEROS)
+    return call_llvm(builder, "llvm.masked.load.v16f32.p0", _FLOATS, pointer, _WORD(4), mask, _ZEROS)
 
 
 def _row_addresses(builder: Any, start: Any, stride: Any, count: Any, wanted: int) -> list[Any]:
     """Past `count` rows, the last is repeated."""
     last = builder.sub(count, _INDEX(1))
-    rows = (_call(builder, "llvm.smin.i64", _INDEX, _INDEX(row), last) for row in range(wanted))
+    rows = (call_llvm(builder, "llvm.smin.i64", _INDEX, _INDEX(row), last) for row in range(wanted))
     return [builder.add(start, builder.mul(row, stride)) for row in rows]
 
 
 def _multiply_add(builder: Any, left: Any, right: Any, total: Any, is_bf16: bool) -> Any:
     if not is_bf16:
-        return _call(builder, "llvm.fma.v16f32", _FLOATS, left, right, total)
+        return call_llvm(builder, "llvm.fma.v16f32", _FLOATS, left, right, total)
     pairs = (builder.bitcast(factor, _WORDS) for factor in (left, right))
-    return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+    return call_llvm(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
 
 
 def _emit_tile(builder: Any, vectors: int, is_bf16: bool, left: Any, panel: Any, out: Any, sizes: Any) -> None:
@@ -67,7 +64,7 @@ def _emit_tile(builder: Any, vectors: int, is_bf16: bool, left: Any, panel: Any,
     masks = [_below(builder, columns, LANES * vector) for _, vector in cells]
     sums = [cgutils.alloca_once_value(builder, _ZEROS) for _ in cells]
     for pointer in pointers:
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _WORD(1), _WORD(3), _WORD(1))
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _WORD(1), _WORD(3), _WORD(1))
     with cgutils.for_range(builder, depth) as loop:
         line = builder.add(panel, builder.mul(loop.index, _INDEX(4 * LANES * VECTORS)))
         rights = [builder.load(_pointer(builder, line, 4 * LANES * vector), align=4) for vector in range(vectors)]
@@ -79,7 +76,7 @@ def _emit_tile(builder: Any, vectors: int, is_bf16: bool, left: Any, panel: Any,
         for total, pointer, mask in zip(sums, pointers, masks, strict=True):
             builder.store(builder.fadd(builder.load(total), _masked_load(builder, pointer, mask)), total)
     for total, pointer, mask in zip(sums, pointers, masks, strict=True):
-        _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), builder.load(total), pointer, _WORD(4), mask)
+        call_llvm(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), builder.load(total), pointer, _WORD(4), mask)
 
 
 @intrinsic

@@ -15,7 +15,7 @@ from kgtrain.parallel.cluster.shard import Shard
 from kgtrain.parallel.cluster.shares import shares
 from kgtrain.ranking.task import Poll, RankingTask
 from kgtrain.runs.arrays import Descriptions, write_arrays
-from kgtrain.runs.snapshots import arrays_of, weights_of
+from kgtrain.runs.snapshots import Snapshot, arrays_of, weights_of
 from kgtrain.tables.store import TableData
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest
@@ -81,6 +81,9 @@ class Cluster(ExitStack):
         with self._ranks.in_step():
             self._ranks.broadcast(Order(LOOK))
             return self._ranks.gather((os.getpid(), None))
+
+    def load_model(self, model: Snapshot) -> None:
+        model.fill_weights(self.tables)
 
     def count_ahead(self, task: RankingTask, poll: Poll) -> np.ndarray:
         """All ranks count to the end, so `poll` is called only before they begin."""
