@@ -18,7 +18,7 @@ def _simple(h, r, t):
     return (h1 * r1 * t2 + t1 * r2 * h2).sum(-1) / 2
 
 
-def triple_score(model, h, r, t, projection=None):
+def triple_score(model, h, r, t, projection=None, core=None):
     """`model` holds the `model` settings. Rows broadcast, but a relation that is a matrix is a single row."""
     gamma, dim = model["gamma"], model["dim"]
     score = {
@@ -26,6 +26,7 @@ def triple_score(model, h, r, t, projection=None):
         "transe_l2": lambda: gamma - (h + r - t).norm(dim=-1),
         "transr": lambda: gamma - ((h - t) @ projection.view(dim, -1) + r).abs().sum(-1),
         "rescal": lambda: torch.einsum("...i,...ij,...j->...", h, r.view(*r.shape[:-1], dim, dim), t),
+        "tucker": lambda: torch.einsum("...i,k,kij,...j->...", h, r, core.view(-1, dim, dim), t),
         "distmult": lambda: (h * r * t).sum(-1),
         "complex": lambda: (_complex(h) * _complex(r) * _complex(t).conj()).real.sum(-1),
         "rotate": lambda: gamma - (_complex(h) * (1j * r * model["phase_scale"]).exp() - _complex(t)).abs().sum(-1),
@@ -39,7 +40,7 @@ def query_scores(model, tables, anchor, row, head_side, candidates):
     known, others = tables["entity"][anchor], tables["entity"][candidates]
     head, tail = (others, known) if head_side and not model["reciprocal"] else (known, others)
     projection = tables["projection"][row] if "projection" in tables else None
-    return triple_score(model, head, tables["relation"][row], tail, projection)
+    return triple_score(model, head, tables["relation"][row], tail, projection, tables.get("core"))
 
 
 def example_loss(loss, positive, negatives, log_draws):

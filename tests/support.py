@@ -13,7 +13,7 @@ import numpy as np
 import kgtrain
 
 ROOT = Path(__file__).parents[1]
-MODEL_NAMES = ["transe_l1", "transe_l2", "transr", "rescal", "distmult", "complex", "rotate", "simple"]
+MODEL_NAMES = ["transe_l1", "transe_l2", "transr", "rescal", "distmult", "complex", "rotate", "tucker", "simple"]
 QUICK = ["model.dim=16", "train.batch_size=64", "negatives.count=16", "negatives.chunk=16", "train.steps=40"]
 ON_CPU = ["parallel.devices=cpu"]
 SIMULATED = {"KGTRAIN_ACCELERATOR": "simulated_gpu"}

@@ -180,3 +180,10 @@ def test_ranks_that_differ_are_refused(small_data, difference):
 def test_what_cannot_be_sharded_is_refused_by_name(cli, small_data, setting):
     message = cli("train", "--data", small_data, *settings(setting, "parallel.ranks=4"), "--dry-run", status=2).err
     assert setting.partition("=")[0] in message
+
+
+def test_ranks_train_and_rank_a_table_that_every_step_uses_whole(small_data):
+    chosen = settings("model.name=tucker", "model.relation_dim=3", "train.steps=8")
+    first, _ = map(finish, ranks(*[["train", "--data", small_data, *chosen, "--out", "run", "--json"]] * 2))
+    assert first.json["test"]["mr"] == pytest.approx(kgtrain.load("run").evaluate()["mr"], abs=0.05)
+    assert saved("run")["core"].all()  # It starts as diagonals.

@@ -153,7 +153,7 @@ def test_predict_and_emb_sim(cli, script_run):
     assert float(first[2]) == pytest.approx(-np.abs(entities[[7, 3]] - entities[0]).sum(1).min(), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", MODEL_NAMES)
+@pytest.mark.parametrize("name", sorted(set(MODEL_NAMES) - {"tucker"}))
 def test_an_export_comes_back_with_the_same_scores(cli, small_data, name):
     train(small_data, "run", f"model.name={name}", "model.reciprocal=false")
     cli("export", "run", "--format", "dglke", "--out", "theirs")

@@ -34,7 +34,7 @@ def expected_loss(config, tables, batch, weights):
     is_complex, total, seen = model["name"] in ("complex", "rotate"), 0, set()
     for c, i in batch.present.nonzero().tolist():
         anchor, answer, side = anchors[c, i], answers[c, i], batch.head_side[c, i]
-        row = batch.relation_ids[c if model["name"] == "rescal" else c * size + i]
+        row = batch.relation_ids[c if model["name"] in ("rescal", "tucker") else c * size + i]
         candidates, log_draws = (part.expand(chunks, -1)[c] for part in (batch.candidate_ids, batch.log_draws))
         kept = (candidates != answer) & (candidates >= 0)
         positive = oracles.query_scores(model, tables, anchor, row, side, answer)
@@ -68,8 +68,9 @@ def check_step(data, overrides, reference, piece=None):
     for name, table in tables.items():
         squares = before[name].grad ** 2
         squares = squares if worker.config.train.optimizer == "adagrad" else squares.mean(1, keepdim=True)
-        is_matrix = name == "projection" or (name, worker.config.model.name) == ("relation", "rescal")
-        moved = before[name] - (0.05 if is_matrix else 0.1) * before[name].grad / ((squares + 1e-4).sqrt() + 1e-10)
+        is_matrix = name == "projection" or (name == "relation" and worker.config.model.name in ("rescal", "tucker"))
+        lr = 0.0008 if name == "core" else 0.05 if is_matrix else 0.1
+        moved = before[name] - lr * before[name].grad / ((squares + 1e-4).sqrt() + 1e-10)
         np.testing.assert_allclose(table.accumulators, squares + 1e-4, rtol=1e-4)
         np.testing.assert_allclose(table.weights, moved.detach(), atol=1e-5)
 
@@ -95,17 +96,17 @@ def test_step_matches_autograd(small_data, model, variant, reference):
 
 
 @pytest.mark.parametrize("reciprocal", [False, True])
-@pytest.mark.parametrize("model", sorted(set(MODEL_NAMES) - {"rotate", "transr"}))
+@pytest.mark.parametrize("model", sorted(set(MODEL_NAMES) - {"rotate", "transr", "tucker"}))
 def test_relation_prediction_matches_autograd(small_data, model, reciprocal):
     check_step(small_data, [f"model.name={model}", f"model.reciprocal={reciprocal}", "loss.relation_weight=0.5"], False)
 
 
 @pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
 @pytest.mark.parametrize("variant", ["adversarial", "all", "all, untyped"])
-@pytest.mark.parametrize("model", ["complex", "transe_l2", "rescal", "transr"])
+@pytest.mark.parametrize("model", ["complex", "transe_l2", "rescal", "transr", "tucker"])
 def test_a_step_in_pieces_matches_autograd(small_data, model, variant, reference):
     cuts_chunks = variant != "adversarial" and model in ("complex", "transe_l2")
-    predicted = f"loss.relation_weight={0 if model == 'transr' else 0.5}"
+    predicted = f"loss.relation_weight={0 if model in ('transr', 'tucker') else 0.5}"
     check_step(small_data, [f"model.name={model}", *VARIANTS[variant], predicted], reference, 3 if cuts_chunks else 10)
 
 

@@ -25,7 +25,7 @@ def weeks():
     return write_splits("before", before), write_splits("after", after)
 
 
-@pytest.mark.parametrize("model", ["complex", "transr", "rotate"])
+@pytest.mark.parametrize("model", ["complex", "transr", "rotate", "tucker"])
 def test_rows_are_matched_by_name_and_frozen(cli, weeks, model):
     train(weeks[0], "old", f"model.name={model}")
     untouched = contents("old")

@@ -1,10 +1,13 @@
 """Models whose query meets a candidate in a dot product."""
 
+from typing import Any, ClassVar
+
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from kgtrain.kernels.types import QueryForm
 from kgtrain.models.base import Model, complex_product
+from kgtrain.models.tables import Index, TableSpec
 
 
 class DistMult(Model):
@@ -83,3 +86,34 @@ class RESCAL(Model):
 
     def relation_query(self, head: Tensor, tail: Tensor) -> Tensor:
         return (head[..., :, None] * tail[..., None, :]).flatten(-2)
+
+
+class TuckER(Model):
+    """h M t, where M is a mix of the core's matrices, with the relation row as the weights. Balažević et al., 2019."""
+
+    name = "tucker"
+    has_matrix_relations = has_relation_dim = True
+    preferred_settings: ClassVar[dict[str, Any]] = {
+        "model.dim": 200,
+        "model.relation_dim": 16,
+        "train.matrix_lr_share": 1,
+    }
+
+    @property
+    def shared_tables(self) -> list[TableSpec]:
+        """Every example moves the whole core, so it learns slowly."""
+        options = {"fixed_rows": self.relation_width, "lr_share": 0.008, "exported_as": "core"}
+        return [self.table("core", Index.NOTHING, self.dim**2, initialise=self._diagonals, **options)]
+
+    def _diagonals(self, block: Tensor, generator: Generator) -> None:
+        """The model then starts as a DistMult. From full random matrices it ends with a lower MRR."""
+        block.zero_()[:, :: self.dim + 1].normal_(generator=generator)
+
+    def relation_operand(self, rows: Tensor, *shared: Tensor) -> Tensor:
+        return (rows @ shared[0]).view(-1, self.dim, self.dim)
+
+    def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
+        return head @ relation
+
+    def head_query(self, tail: Tensor, relation: Tensor) -> Tensor:
+        return tail @ relation.mT
