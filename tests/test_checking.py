@@ -121,3 +121,18 @@ CpuKernels._distances_backward = lambda self, comparator, queries, candidates, g
     assert "transe_l1: it differs from the reference" in out
     assert re.search(r"^simple +passed", out, re.MULTILINE)
     assert re.search(r"^verdict: 2 of \d checks FAILED", out, re.MULTILINE)
+
+
+def test_a_model_from_a_script_is_checked_by_a_stand_in_and_never_recorded(small_data):
+    script = f"""
+import support
+from kgtrain.models import Model
+class Gated(Model):
+    name = "gated"
+    def tail_query(self, head, relation):
+        return head * relation.tanh()
+support.train({str(small_data)!r}, "run", *{RECIPE}, "parallel.devices=[0]", "model.name=gated", "model.dim=7")
+"""
+    notes = run(module=("-c", script), environment=SIMULATED | {"SIMULATED_FAULT": "kernel"}).err
+    assert re.search("differs from the reference .* without the tuned kernels,", notes)
+    assert kgtrain.load_config("run/config.yaml").train.kernels == "reference"

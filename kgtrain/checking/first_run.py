@@ -63,7 +63,9 @@ def _stand_in(model: Model) -> str:
     if is_built_in(model):
         return model.name
     alike = [kind for kind in MODELS.values() if is_built_in(kind) and kind.comparator is model.comparator]
-    return min(alike, key=lambda kind: kind.fused_query is not model.fused_query).name
+    # Not one with matrices, which at a vector's width might not fit. Any model's candidates take the unfused way.
+    fused = [kind for kind in alike if kind.fused_query]
+    return min(fused, key=lambda kind: kind.fused_query is not model.fused_query).name
 
 
 def _trial(plan: Plan, card: Card) -> dict[str, Any]:
