@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from kgtrain.kernels.gpu.halves import sign
+from kgtrain.kernels.gpu.squares import own_square
 from kgtrain.kernels.types import TINY_SQUARE
 
 _TINY = tl.constexpr(TINY_SQUARE)
@@ -37,11 +38,7 @@ def forward(
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    across, down = tl.cdiv(count, BLOCK), tl.cdiv(size, BLOCK)
-    chunk = program // (across * down)
-    i = program // across % down * BLOCK + tl.arange(0, BLOCK)
-    j = program % across * BLOCK + tl.arange(0, BLOCK)
+    chunk, i, j = own_square(size, count, BLOCK)
     left, right = queries + (chunk * size + i) * WIDTH, candidates + (chunk * count + j) * WIDTH
     span: tl.constexpr = WIDTH // 2 if MODULUS else WIDTH
     total = tl.zeros([BLOCK, BLOCK], tl.float32)

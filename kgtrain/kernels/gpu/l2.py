@@ -6,6 +6,7 @@ Around a library's product, the norms would cost more launches than the product 
 import triton
 import triton.language as tl
 
+from kgtrain.kernels.gpu.squares import own_square
 from kgtrain.kernels.types import TINY_SQUARE
 
 _TINY = tl.constexpr(TINY_SQUARE)
@@ -28,11 +29,7 @@ def forward(
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    across, down = tl.cdiv(count, BLOCK), tl.cdiv(size, BLOCK)
-    chunk = program // (across * down)
-    i = program // across % down * BLOCK + tl.arange(0, BLOCK)
-    j = program % across * BLOCK + tl.arange(0, BLOCK)
+    chunk, i, j = own_square(size, count, BLOCK)
     products = tl.zeros([BLOCK, BLOCK], tl.float32)
     left_squares, right_squares = tl.zeros([BLOCK, COLUMNS], tl.float32), tl.zeros([BLOCK, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
