@@ -22,7 +22,7 @@ from kgtrain.training.compatibility import is_built_in, is_importable
 _SECONDS_PER_WORKER = 10
 # Workers miss each other's latest updates. That is harmless while they hold a small share of an epoch between them.
 _STEPS_PER_WORKER_AND_EPOCH = 16
-# One updater applies about a third of the gradients that a fast card makes. Each pair of the two kinds holds 4 files.
+# A lone updater needs over a millisecond a step, which would hold a card up. A worker and an updater share 4 files.
 _UPDATERS_PER_GPU, _MOST_PAIRS = 4, 128
 SMALLER_TABLES = "Lower model.dim, or use train.optimizer=row_adagrad"
 SMALLER_STEPS = "Lower train.batch_size or negatives.count, or raise negatives.chunk"
