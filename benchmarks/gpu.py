@@ -12,8 +12,8 @@ import kgtrain
 from kgtrain.kernels import select_kernels
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.devices import accelerator
+from kgtrain.kernels.lookup import runs_of
 from kgtrain.kernels.processor import threads
-from kgtrain.kernels.runs import runs_of
 from kgtrain.kernels.types import RowRules, Rows, Uses
 
 ON_CARD = "parallel.devices=[0]", "parallel.table=device"

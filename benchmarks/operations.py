@@ -21,9 +21,8 @@ from kgtrain.data.loading import load_graph
 from kgtrain.kernels.cards import Card
 from kgtrain.kernels.devices import CPU
 from kgtrain.kernels.gpu import TritonKernels
-from kgtrain.tables.store import LocalStore, TableData
+from kgtrain.tables.store import RowStore, TableData
 from kgtrain.training.defaults import with_defaults
-from kgtrain.training.examples import training_set
 from kgtrain.training.plan import make_plan
 from kgtrain.training.sampler import Sampler
 from kgtrain.training.worker import Worker
@@ -86,10 +85,9 @@ def count(name: str, settings: list[str]) -> None:
     config = plan.config.updated({"parallel.devices": [0], "parallel.table": "device"})
     kernels = CountingKernels(bf16=config.train.precision != "fp32")
     stores = {
-        table: LocalStore(TableData.zeros(*shape, plan.model.tables[table].is_per_coordinate, CPU), kernels)
-        for table, shape in plan.table_shapes.items()
+        name: RowStore(TableData(*map(torch.zeros, table.shapes)), kernels) for name, table in plan.placements.items()
     }
-    sampler = Sampler(training_set(graph, config), plan.groups, config, plan.model)
+    sampler = Sampler(next(plan.division.shares(graph)), config, plan.model)
     worker = Worker(config, plan.model, sampler, stores, kernels, plan.total_steps)
     worker.warm_up()
     steps = sampler.steps_per_block

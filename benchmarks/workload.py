@@ -9,7 +9,7 @@ from common import NO_RANKING, data
 import kgtrain
 from kgtrain.data.loading import load_graph
 from kgtrain.parallel.backend import Machine
-from kgtrain.runs.snapshots import fill_rows
+from kgtrain.runs.snapshots import fill_tables
 from kgtrain.training.plan import make_plan
 from kgtrain.training.worker import WorkerGroup
 
@@ -49,7 +49,6 @@ def ready_workers(overrides: list[str]) -> Iterator[WorkerGroup]:
     config = kgtrain.load_config(None, overrides, data("fb15k-237"))
     plan = make_plan(config, load_graph(config.data, 0))
     with Machine(plan, Path()) as backend:
-        for name in plan.table_shapes:
-            fill_rows(backend.tables[name].weights, plan.initial_blocks(name))
+        fill_tables(backend.tables, plan.initial_blocks)
         with backend.start_workers({}) as (worker_group, _):
             yield worker_group

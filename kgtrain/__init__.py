@@ -31,15 +31,7 @@ __all__ = [
     "train",
 ]
 # Lightest first: the search stops at the first module that has the name.
-_MODULES = (
-    "errors",
-    "config.schema",
-    "config.files",
-    "tables.embedding",
-    "api.trained_model",
-    "api.training",
-    "checking.survey",
-)
+_MODULES = "errors", "config.files", "tables.embedding", "api.trained_model", "api.training", "checking.survey"
 
 
 def __getattr__(name: str) -> Any:

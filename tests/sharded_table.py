@@ -37,11 +37,11 @@ for overlap, separate, reference in ((False, False, False), (False, True, True),
                 parts = every_grad[which & (every_id == row)]
                 totals[row] += parts.square().sum(0) if separate else parts.sum(0).square()
                 weights[row] -= 0.1 * parts.sum(0) / (totals[row].sqrt() + 1e-10)
-    store.flush()
+    sent = store.flush()["bytes_sent"]
     torch.testing.assert_close(data.accumulators, totals[rank::3])
     if not overlap:
         torch.testing.assert_close(data.weights, weights[rank::3])
     remote = sum(len({row for row in own.tolist() if row % 3 != n}) for step in ids for n, own in enumerate(step))
     # Each distinct remote row costs its id, the row, and its gradient. Each step also has a count for each rank.
-    assert sum(ranks.gather(store.counters["bytes_sent"])) == remote * (8 + 4 * WIDTH * (2 + separate)) + STEPS * 9 * 8
+    assert sum(ranks.gather(sent)) == remote * (8 + 4 * WIDTH * (2 + separate)) + STEPS * 9 * 8
 ranks.close()

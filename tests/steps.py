@@ -6,8 +6,7 @@ from support import settings
 import kgtrain
 from kgtrain.data.loading import load_graph
 from kgtrain.kernels.trees import moved
-from kgtrain.tables.store import LocalStore, TableData
-from kgtrain.training.examples import training_set
+from kgtrain.tables.store import RowStore, TableData
 from kgtrain.training.plan import make_plan
 from kgtrain.training.sampler import Sampler
 from kgtrain.training.worker import Worker
@@ -23,8 +22,7 @@ def make_sampler(data, *overrides, device="cpu", as_on_gpu=False):
     plan = make_plan(config, load_graph(config.data, 0))
     if as_on_gpu:
         plan.config = plan.config.updated({"parallel.devices": [0], "parallel.table": "device"})
-    sources = (moved(part, device) for part in (training_set(plan.graph, plan.config), plan.groups))
-    return Sampler(*sources, plan.config, plan.model), plan
+    return Sampler(moved(next(plan.division.shares(plan.graph)), device), plan.config, plan.model), plan
 
 
 def make_worker(data, kernels, *overrides):
@@ -32,11 +30,11 @@ def make_worker(data, kernels, *overrides):
     device = kernels.device if kernels.device.type == "cuda" else "cpu"
     sampler, plan = make_sampler(data, *overrides, device=device, as_on_gpu=kernels.name == "triton")
     generator, tables = torch.Generator().manual_seed(0), {}
-    for name, (rows, width) in plan.table_shapes.items():
-        weights = torch.randn(rows, width, generator=generator) * 0.4
-        accumulators = torch.full((rows, width if plan.model.tables[name].is_per_coordinate else 1), 1e-4)
+    for name, table in plan.placements.items():
+        weights = torch.randn(table.shapes[0], generator=generator) * 0.4
+        accumulators = torch.full(table.shapes[1], 1e-4)
         tables[name] = TableData(weights.to(kernels.device), accumulators.to(kernels.device))
-    stores = {name: LocalStore(table, kernels) for name, table in tables.items()}
+    stores = {name: RowStore(table, kernels) for name, table in tables.items()}
     return Worker(plan.config, plan.model, sampler, stores, kernels, plan.total_steps), tables
 
 

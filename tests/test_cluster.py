@@ -14,7 +14,6 @@ from steps import make_sampler
 from support import ROOT, SIMULATED, events, finish, is_alive, saved, settings, start, train, wait_for
 
 import kgtrain
-from kgtrain.parallel.cluster.shares import shares
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 LONG = "train.steps=400", "train.checkpoint_seconds=0.1"
@@ -92,6 +91,17 @@ def test_a_run_moves_between_three_ranks_one_process_and_two_ranks(small_data):
     np.testing.assert_array_equal(kgtrain.load("run").entity_vectors(old.entities), old.entity_vectors())
 
 
+def test_epochs_are_whole_on_ranks_and_keep_their_meaning_when_the_ranks_change(small_data):
+    recipe = "negatives.by_relation=true", "negatives.chunk=64", "train.steps="
+    command = "train", "--data", small_data, *settings(*recipe, "train.epochs=2"), "--out", "run", "--json"
+    on_ranks, _ = (finish(process).json for process in ranks(command, command))
+    assert on_ranks["examples"] == 2 * 2 * 1080
+    assert train(small_data, "run", *recipe, "train.epochs=2", resume=True)["steps"] == on_ranks["steps"]
+    alone = train(small_data, "run", *recipe, "train.epochs=3", resume=True)
+    assert alone["examples"] == 3 * 2 * 1080
+    assert alone["resumed_from_step"] == alone["steps"] * 2 / 3 < on_ranks["steps"]
+
+
 def test_a_rank_without_candidates_keeps_in_step(small_data):
     """The type `alone` has one entity, and TransR fetches a projection for each block of candidates."""
     shutil.copytree(small_data, "data")
@@ -108,7 +118,8 @@ def test_a_rank_without_candidates_keeps_in_step(small_data):
 def test_triples_go_to_their_rarer_end_unless_they_are_the_hard_negatives(tmp_path, by_relation, own_share):
     (tmp_path / "train.tsv").write_text("".join(f"hub\tr\te{number}\n" for number in range(1000)))
     chosen = "parallel.ranks=2", "negatives.in_batch=true", f"negatives.by_relation={by_relation}"
-    tails = [data.triples[:, 2].numpy() for data, _ in shares(make_sampler(tmp_path, *chosen)[1])]
+    _, plan = make_sampler(tmp_path, *chosen)
+    tails = [share.data.triples[:, 2].numpy() for share in plan.division.shares(plan.graph)]
     assert sorted(np.concatenate(tails)) == list(range(1, 1001))
     assert [np.mean(own % 2 == rank) for rank, own in enumerate(tails)] == pytest.approx([own_share] * 2, abs=0.06)
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.readers.rows import names_array
+from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.kernels.cards import Card
-from kgtrain.models import MODELS, build_model
+from kgtrain.models import MODELS
 from kgtrain.training import costs
 from kgtrain.training.defaults import with_defaults
+from kgtrain.training.recipe import build_model
 
 H100 = Card("H100", (9, 0), ["sm_90"], 80 * 10**9, False, "")
 T4 = Card("T4", (7, 5), ["sm_75"], 15 * 10**9, False, "")

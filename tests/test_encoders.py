@@ -9,7 +9,6 @@ from support import MODEL_NAMES, SIMULATED, assert_same_model, run, saved, setti
 import kgtrain
 from kgtrain.data.loading import load_graph
 from kgtrain.training import neighbours
-from kgtrain.training.examples import training_set
 from kgtrain.training.plan import make_plan
 from kgtrain.training.sampler import Sampler
 
@@ -53,15 +52,15 @@ def test_messages_pass_over_training_edges_outside_the_batch(small_data, recipro
         None, settings("encoder.name=rgcn", "encoder.neighbours=100", f"model.reciprocal={reciprocal}"), small_data
     )
     plan = make_plan(config, graph := load_graph(config.data, 0))
-    batch = next(Sampler(training_set(graph, plan.config), plan.groups, plan.config, plan.model).batches(range(1)))
+    batch = next(Sampler(next(plan.division.shares(graph)), plan.config, plan.model).batches(range(1)))
     (block,), ids = batch.neighbourhood.blocks, batch.ids("entity")
 
     def triples(anchors, relations, others, head_side):
         ends = torch.where(head_side, others, anchors), relations, torch.where(head_side, anchors, others)
         return set(map(tuple, torch.stack(ends, 1).tolist()))
 
-    anchors, answers = batch.entity_ids[:128].view(2, 64)
-    asked = triples(anchors, batch.relation_ids[:64] // (1 + reciprocal), answers, batch.head_side.flatten())
+    parts = batch.anchors, batch.relations // (1 + reciprocal), batch.answers, batch.head_side
+    asked = triples(*(part.flatten() for part in parts))
     carried = triples(ids[block.own[block.destinations]], block.types // 2, ids[block.sources], block.types % 2 == 1)
     assert carried == set(map(tuple, graph.train.tolist())) - asked
 
@@ -118,3 +117,10 @@ def test_resuming_and_every_command(cli, small_data, encoder):
 def test_other_modes_learn(small_data, encoder, mode):
     arguments = settings(f"encoder.name={encoder}", "train.steps=80", *mode)
     assert run("train", "--data", small_data, *arguments, "--json", environment=SIMULATED).json["test"]["mrr"] > 0.5
+
+
+def test_the_vectors_are_computed_once_for_validating_and_saving(small_data, monkeypatch):
+    calls = []
+    monkeypatch.setattr("kgtrain.parallel.backend.encode_all", lambda *a: calls.append(1) or neighbours.encode_all(*a))
+    train(small_data, "run", "encoder.name=rgcn", "eval.every_steps=20")
+    assert len(calls) == 3  # Two validations, and the final ranking of both splits.

@@ -8,10 +8,10 @@ from support import MODEL_NAMES, planted_triples, train, write_splits
 
 import kgtrain
 from kgtrain.kernels import select_kernels
-from kgtrain.models import build_model
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import BlockSizes, Scorer
 from kgtrain.runs.folder import RunFolder
+from kgtrain.training.recipe import build_model
 
 
 def ranks_of(run, tables, sizes=None, reference=False, **protocol):

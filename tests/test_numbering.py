@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kgtrain.data import duplicates, name_table
-from kgtrain.data.readers.rows import names_array
+from kgtrain.data.graph import names_array
 
 
 @pytest.mark.parametrize("hash_bits", [32, 3])

@@ -16,13 +16,12 @@ import torch
 from support import assert_same_model, events, finish, is_alive, saved, settings, start, train, wait_for
 
 import kgtrain
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.readers.rows import names_array
+from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.dealing import Dealer, claimed
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.partition import CROSS, partition_relations
 from kgtrain.parallel.queue import GradientQueue, PeerLostError, RowFormat, make_ring, receive
+from kgtrain.training.shares import CROSS, partition_relations
 
 
 def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
@@ -110,7 +109,9 @@ def test_workers_share_the_work_and_their_number_may_change(small_data):
 def test_partitions_with_relation_prediction_train_every_relation(small_data):
     pool = "parallel.workers=2", "parallel.partition_relations=true", "loss.relation_weight=0.2"
     pool += "negatives.in_batch=true", "negatives.by_relation=true"
-    assert train(small_data, "run", "train.steps=340", "model.dim=32", *pool)["test"]["mrr"] > 0.9
+    result = train(small_data, "run", "train.steps=", "train.epochs=10", "model.dim=32", *pool)
+    assert result["examples"] == 10 * 2 * 1080
+    assert result["test"]["mrr"] > 0.9
     assert saved("run", "checkpoints")["relation.accumulators"].all()
 
 
@@ -120,12 +121,10 @@ def test_partitions_are_balanced_and_an_owned_relation_has_one_worker(counts, wo
     triples = np.zeros((sum(counts), 3), np.int32)
     triples[:, 1] = np.repeat(np.arange(len(counts)), counts)
     graph = KnowledgeGraph(names_array(["e"]), names_array([str(r) for r in range(len(counts))]), triples)
-    owners, shares = partition_relations(graph, workers, 0)
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
-    assert set(np.concatenate(shares)) == set(range(len(triples)))
-    assert sum(map(len, shares)) == max(len(triples), workers)
-    for rank, share in enumerate(shares):
-        assert set(owners[triples[share, 1]]) <= {rank, CROSS}
+    of_triples, of_relations = partition_relations(graph, workers, 0)
+    assert np.ptp(np.bincount(of_triples, minlength=workers)) <= 1
+    for rank in range(workers):
+        assert set(of_relations[triples[of_triples == rank, 1]]) <= {rank, CROSS}
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import random
 from pathlib import Path
 
@@ -100,6 +101,16 @@ def test_quoted_line_breaks_survive_in_a_file_of_many_blocks():
 )
 def test_layouts(content, overrides):
     assert read_bytes(content, *overrides) == CLEAN
+
+
+@pytest.mark.parametrize("name", ["graph.tsv", "graph.tsv.gz"])
+@pytest.mark.parametrize("compression", [None, "gzip", "bz2", "xz", "zstd"])
+def test_compression_follows_the_content_and_not_the_name(cli, name, compression):
+    packers = {None: bytes, "gzip": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+    pack = packers.get(compression, lambda raw: pa.compress(raw, "zstd", True))
+    Path(name).write_bytes(pack(b"BZh9\tr\tb\n"))
+    result = cli("inspect", name, "--json").json
+    assert (result["sample"], result["files"][0]["compression"]) == ([["BZh9", "r", "b"]], compression)
 
 
 def test_parquet_parts_globs_and_n_triples():

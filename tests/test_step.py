@@ -9,7 +9,7 @@ from support import MODEL_NAMES, write_tsv
 
 from kgtrain.kernels import select_kernels
 from kgtrain.models import MODELS
-from kgtrain.parallel.jobs import training_kernels
+from kgtrain.training.recipe import training_kernels
 
 CPU = torch.device("cpu")
 VARIANTS = {
@@ -30,11 +30,11 @@ def expected_loss(config, tables, batch, weights):
     given = config.model_dump()
     model, penalty = given["model"], given["penalty"]
     chunks, size = batch.present.shape
-    anchors, answers = batch.entity_ids[: 2 * chunks * size].view(2, chunks, size)
+    anchors, answers = batch.anchors, batch.answers
     is_complex, total, seen = model["name"] in ("complex", "rotate"), 0, set()
     for c, i in batch.present.nonzero().tolist():
         anchor, answer, side = anchors[c, i], answers[c, i], batch.head_side[c, i]
-        row = batch.relation_ids[c if model["name"] in ("rescal", "tucker") else c * size + i]
+        row = batch.relations[c, i]
         candidates, log_draws = (part.expand(chunks, -1)[c] for part in (batch.candidate_ids, batch.log_draws))
         kept = (candidates != answer) & (candidates >= 0)
         positive = oracles.query_scores(model, tables, anchor, row, side, answer)
@@ -136,7 +136,7 @@ def test_a_weight_applies_once_to_its_own_triple(tmp_path, loss):
     before = {name: table.weights.double() for name, table in tables.items()}
     value, batch = step_once(worker)
     names = list(dict.fromkeys(name for pair in weight_of for name in pair))
-    pairs = zip(*batch.entity_ids[: 2 * batch.present.numel()].view(2, -1), batch.head_side.flatten(), strict=True)
+    pairs = zip(batch.anchors.flatten(), batch.answers.flatten(), batch.head_side.flatten(), strict=True)
     weights = torch.tensor([weight_of[(names[a], names[b])[:: -1 if side else 1]] for a, b, side in pairs])
     expected = expected_loss(worker.config, before, batch, weights.view_as(batch.present))
     assert value == pytest.approx(expected.item(), rel=1e-5)

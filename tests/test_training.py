@@ -9,7 +9,10 @@ from support import MODEL_NAMES, assert_same_model, events, planted_triples, run
 from support import write_splits as write_data
 
 import kgtrain
+from kgtrain.api.fitting import fit
+from kgtrain.data.loading import load_graph
 from kgtrain.training.compatibility import CONFLICTS
+from kgtrain.training.plan import make_plan
 
 
 def test_the_sample_trains_with_no_settings(cli):
@@ -60,6 +63,21 @@ def test_early_stopping_keeps_the_best_model(small_data):
     history = [event["mrr"] for event in events("run", "validation")]
     assert result["stopped_early"]
     assert result["valid"]["mrr"] == max(history) == history[-3]
+
+
+def test_fit_trains_a_loaded_graph_without_a_folder_until_its_callback_stops_it(small_data):
+    config = kgtrain.load_config(None, settings("eval.every_steps=10"), small_data)
+    plan, seen = make_plan(config, load_graph(config.data, 0)), []
+
+    def on_validation(validation):
+        seen.append(validation.metrics["mrr"])
+        return validation.step == 20
+
+    outcomes = [fit(plan, on_validation) for _ in range(2)]
+    assert [(outcome.progress.step, outcome.stopped_early) for outcome in outcomes] == [(20, True)] * 2
+    assert not list(Path().iterdir())
+    train(small_data, "run", "eval.every_steps=10")
+    assert seen == [event["mrr"] for event in events("run", "validation")][:2] * 2
 
 
 def test_divergence_is_a_failure_with_advice(cli, small_data):

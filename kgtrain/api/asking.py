@@ -9,7 +9,7 @@ import pyarrow as pa
 from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.known import KnownAnswers, Queries
-from kgtrain.data.lookup import Lookup
+from kgtrain.data.lookup import NameLookup
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.scorer import Scorer
@@ -57,7 +57,7 @@ class Question:
         return next(iter(open_slots or [slot for slot in order if not isinstance(self.slots[slot], str)]), "tail")
 
     def search(self, graph: KnowledgeGraph) -> Search:
-        lookup, ids = Lookup(graph, skip_unknown=self.skip_unknown), {}
+        lookup, ids = NameLookup(graph, skip_unknown=self.skip_unknown), {}
         for slot, names in self.slots.items():
             if names is not None:
                 ids[slot] = lookup.distinct_ids("relation" if slot == "relation" else "entity", names)

@@ -5,6 +5,7 @@ from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.runs.folder import RunFolder
+from kgtrain.training.plan import Plan
 
 _LENGTH = ("train.epochs", "train.steps")
 # These say where and for how long at a time a run goes on, and not what it learns.
@@ -50,9 +51,14 @@ def resumed_graph(given: Config, settings: Config, run: RunFolder) -> KnowledgeG
     return graph
 
 
-def check_length(total_steps: int, run: RunFolder) -> None:
-    if total_steps < (before := run.manifest["total_steps"]):
+def is_extended(plan: Plan, run: RunFolder) -> bool:
+    """A shorter plan is refused. Epochs are compared where both have them, since their steps depend on the ranks."""
+    now, before, unit = plan.config.train.epochs, run.config().train.epochs, "epochs"
+    if not (now and before):
+        now, before, unit = plan.total_steps, run.manifest["total_steps"], "steps"
+    if now < before:
         raise InputError(
-            f"cannot resume {run.path}: train.epochs or train.steps now gives {total_steps:,} steps, "
+            f"cannot resume {run.path}: train.epochs or train.steps now gives {now:,} {unit}, "
             f"fewer than its {before:,}. A run can only be extended. {_REMEDY}"
         )
+    return now > before

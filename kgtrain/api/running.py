@@ -1,47 +1,49 @@
-"""Carrying out a planned run in its folder: fill the tables, train, rank, and record the outcome."""
+"""Carrying out a planned run in its folder: fill the tables, fit, rank, and record the outcome."""
 
-import os
 import shlex
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
+from kgtrain.api.fitting import Validation, fit, prepared, rank
 from kgtrain.console import log
-from kgtrain.errors import DivergedError, RunInterrupted, describe_failure
+from kgtrain.errors import RunInterrupted, describe_failure
 from kgtrain.kernels.processor import threads
 from kgtrain.parallel.backend import Backend, Machine
 from kgtrain.parallel.cluster.backend import Cluster
 from kgtrain.parallel.cluster.ranks import Ranks
-from kgtrain.ranking.evaluation import Evaluation, Protocol
-from kgtrain.ranking.scorer import NonFiniteScoreError
-from kgtrain.ranking.task import Poll
+from kgtrain.runs.arrays import write_arrays
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.snapshots import best_models, fill_rows, restore
-from kgtrain.training.loop import Loop, Progress, Validate
+from kgtrain.runs.snapshots import best_models, checkpoints, fill_rows, restore
+from kgtrain.training.loop import Journal, Progress
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest
 from kgtrain.training.warm_start import Inheritance
 
 
 @dataclass
-class Run:
+class Run(Journal):
     plan: Plan
     folder: RunFolder
     stop: StopRequest
     inheritance: Inheritance | None
     ranks: Ranks | None
+    _started: float = field(default_factory=time.perf_counter)
+    _saved_step: int | None = None  # of the best model that this process saved last
 
     def finish(self) -> dict[str, Any]:
         """Train and rank, and record the outcome whatever it is."""
-        plan, folder, started = self.plan, self.folder, time.perf_counter()
+        plan, folder = self.plan, self.folder
         try:
             backend = Cluster(plan, self.ranks, self.stop) if self.ranks else Machine(plan, folder.path)
+            self._backend: Backend = backend
             with backend, threads(plan.config.parallel.threads):
                 with self.stop:
-                    results = self._train(backend, started)
+                    results = self._train()
                 if results["status"] == "interrupted":
                     raise RunInterrupted(
                         f"stopped by {self.stop.cause} at step {results['steps']:,} of {plan.total_steps:,}. "
@@ -49,7 +51,7 @@ class Run:
                         self.stop.exit_status,
                         results,
                     )
-                results |= self._judge_best(backend, results["steps"])
+                results |= self._judge_best(results["steps"])
             folder.finish(results)
             folder.log("end", status="finished")
             return results
@@ -60,77 +62,73 @@ class Run:
                 folder.log("end", status=status, message=describe_failure(error) or repr(error))
             raise
 
-    def _train(self, backend: Backend, started: float) -> dict[str, Any]:
-        plan, folder = self.plan, self.folder
-        state = self._restore(backend) or self._initialise(backend)
-        first_step = state.step
-        frozen = folder.frozen() if plan.config.init.freeze != "none" else {}
-        validate = self._ranker(backend, "valid", plan.config.eval.sample) if plan.steps_per_validation else None
-        with backend.start_workers({name: torch.from_numpy(mask) for name, mask in frozen.items()}) as (
-            worker_group,
-            processes,
-        ):
-            setup = {"setup_seconds": time.perf_counter() - started, "processes": {"main": os.getpid(), **processes}}
-            folder.log("start", step=state.step, total_steps=plan.total_steps, **setup)
-            loop = Loop(plan, worker_group, backend, folder, validate, self.stop, state)
-            is_complete = loop.run() and not self.stop.is_signalled
-        best = best_models(folder).newest()
+    def log(self, event: str, **fields: Any) -> None:
+        setup = {"setup_seconds": time.perf_counter() - self._started} if event == "start" else {}
+        self.folder.log(event, **fields, **setup)
+
+    def save_checkpoint(self, state: Progress) -> None:
+        checkpoints(self.folder).save(self._backend.write_checkpoint, asdict(state))
+
+    def _train(self) -> dict[str, Any]:
+        start = self._restore() or self._inherit()
+        first_step = start.step if start else 0
+        masks = self.folder.frozen() if self.plan.config.init.freeze != "none" else {}
+        frozen = {name: torch.from_numpy(mask) for name, mask in masks.items()}
+        around: dict[str, Any] = {"backend": self._backend, "journal": self, "stop": self.stop}
+        state, is_complete, stopped_early = fit(self.plan, self._keep_if_best, start=start, frozen=frozen, **around)
+        best = best_models(self.folder).newest()
         return {
-            "run": str(folder.path),
-            "status": "finished" if is_complete else "interrupted",
+            "run": str(self.folder.path),
+            "status": "finished" if is_complete and not self.stop.signal else "interrupted",
             "steps": state.step,
             "examples": state.examples,
             "train_seconds": state.train_seconds,
             "examples_per_second": state.examples / state.train_seconds,
             "resumed_from_step": first_step,
             "best_step": best and best.state["step"],
-            "stopped_early": loop.stopped_early,
+            "stopped_early": stopped_early,
             "valid": None,
             "test": None,
         }
 
-    def _restore(self, backend: Backend) -> Progress | None:
-        if not (saved := restore(self.folder, backend.tables)):
+    def _restore(self) -> Progress | None:
+        if not (saved := restore(self.folder, self._backend.tables)):
             return None
-        log.info("Resuming from step %s.", f"{saved['step']:,}")
-        state = Progress(**saved)
-        if state.total_steps != self.plan.total_steps:
-            state.total_steps, state.validations_since_best = self.plan.total_steps, 0
+        state = Progress(**saved).continued(self.plan)
+        log.info("Resuming from step %s.", f"{state.step:,}")
         return state
 
-    def _initialise(self, backend: Backend) -> Progress:
-        plan, old = self.plan, self.inheritance
-        for name, (weights, accumulators) in backend.tables.items():
-            fresh = plan.initial_blocks(name)
-            fill_rows(weights, old.weights(name, fresh) if old else fresh)
-            fill_rows(accumulators, old.accumulators(name, accumulators.shape) if old else ())
-        if old and (masks := old.frozen()):
+    def _inherit(self) -> Progress | None:
+        if not (old := self.inheritance):
+            return None
+        for name, (weights, accumulators) in self._backend.tables.items():
+            fill_rows(weights, old.weights(name, self.plan.initial_blocks(name)))
+            fill_rows(accumulators, old.accumulators(name))
+        if masks := old.frozen():
             self.folder.save_frozen(masks)
-        return Progress(plan.total_steps)
+        return Progress(self.plan.total_steps, padding=self.plan.padding)
 
-    def _ranker(self, backend: Backend, split: str, sample: int) -> Validate:
-        protocol = Protocol(typed=self.plan.config.eval.typed, sample=sample)
-        evaluation = Evaluation(self.plan.graph, self.plan.graph.splits[split], split, protocol)
+    def _keep_if_best(self, validation: Validation) -> None:
+        # After a kill, the best model on disk can be newer than the checkpoint, so the comparison is with the disk.
+        (step, metrics, model), saved = validation, best_models(self.folder).newest()
+        if saved is None or metrics["mrr"] > saved.state["valid"]["mrr"]:
+            valid = {name: value for name, value in metrics.items() if name != "seconds"}
+            best_models(self.folder).save(partial(write_arrays, model), {"step": step, "valid": valid})
+            self._saved_step = step
 
-        def rank(poll: Poll) -> dict[str, Any]:
-            started = time.perf_counter()
-            try:
-                ranks = evaluation.ranks_from(backend.count_ahead(evaluation.task, poll))
-            except NonFiniteScoreError:
-                raise DivergedError("a score is not finite") from None
-            return evaluation.report(ranks) | {"seconds": time.perf_counter() - started}
-
-        return rank
-
-    def _judge_best(self, backend: Backend, last_step: int) -> dict[str, Any]:
+    def _judge_best(self, last_step: int) -> dict[str, Any]:
         """The last checkpoint is saved, so the best model can take its place in the tables."""
-        best, config = best_models(self.folder).newest(), self.plan.config
+        plan, series, results = self.plan, best_models(self.folder), {}
+        splits = [split for split in ("valid", "test") if plan.config.eval.final and len(plan.graph.splits[split])]
+        best = series.newest() if plan.steps_per_validation else None
+        if splits or not best:
+            with self._backend.whole_model(None if self._saved_step == last_step else best) as model:
+                if not best:
+                    series.save(partial(write_arrays, model), {"step": last_step})
+                for split in splits:
+                    results[split] = rank(self._backend, model, prepared(plan, split, plan.config.eval.final_sample))
+                    self.folder.log("final", **results[split])
+        best = series.newest()
         assert best is not None
-        results = {"init": self.inheritance.report(best)} if self.inheritance else {}
-        splits = [split for split in ("valid", "test") if config.eval.final and len(self.plan.graph.splits[split])]
-        if splits and best.state["step"] != last_step:
-            backend.load_model(best)
-        for split in splits:
-            results[split] = self._ranker(backend, split, config.eval.final_sample)(lambda: None)
-            self.folder.log("final", **results[split])
-        return results
+        warm_start = {"init": self.inheritance.report(best)} if self.inheritance else {}
+        return {"best_step": best.state["step"], **warm_start, **results}

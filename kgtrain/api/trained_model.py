@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +14,31 @@ from kgtrain.api import asking
 from kgtrain.api.asking import Names
 from kgtrain.config.schema import Config, DataConfig
 from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.lookup import Lookup, Triples
+from kgtrain.data.lookup import NameLookup, Triples
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.data.writing import write_tables
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import PathLike, new_output
-from kgtrain.kernels import Kernels, select_kernels
+from kgtrain.kernels import Kernels
 from kgtrain.kernels.devices import device_named, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
-from kgtrain.models import build_model
 from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
 from kgtrain.ranking.given import GivenCandidates
 from kgtrain.ranking.probes import SimilarityScorer, degree_scorer
 from kgtrain.ranking.scorer import Scorer
+from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.export import export, vector_sets
 from kgtrain.runs.folder import CHECKPOINTS, RunFolder
 from kgtrain.runs.snapshots import saved_model
 from kgtrain.training.neighbours import encode_all
+from kgtrain.training.recipe import build_model, fp32_kernels
 
 
 @contextmanager
 def scoring_kernels(device: str | int, config: Config) -> Iterator[Kernels]:
     with using(chosen := device_named(device)), threads(usable_cores()):
-        yield select_kernels(chosen, reference=config.train.kernels == "reference")
+        yield fp32_kernels(config, chosen)
 
 
 class TrainedModel:
@@ -67,11 +68,11 @@ class TrainedModel:
         return self._vectors("inverse_relations" if inverse else "relations", "relation", names)
 
     def _vectors(self, table: str, kind: str, names: Names) -> np.ndarray:
-        sets = vector_sets(self.config, self._graph, self._tables)
+        sets = vector_sets(self._model, self._graph, self._tables)
         check_choice("the table", table, sets)
         if names is None:
             return sets[table].values
-        lookup = Lookup(self._graph)
+        lookup = NameLookup(self._graph)
         ids = lookup.ids(kind, [names] if isinstance(names, str) else names)
         lookup.check()
         return np.array(sets[table].values[ids[0] if isinstance(names, str) else ids])
@@ -104,7 +105,7 @@ class TrainedModel:
         `triples` is a file, read by the `data` settings of `reading`, or a list of (head, relation, tail) names.
         """
         check_choice("the split", split, self._graph.splits)
-        graph, lookup = self._graph, Lookup(self._graph, skip_unknown=skip_unknown)
+        graph, lookup = self._graph, NameLookup(self._graph, skip_unknown=skip_unknown)
         ids = graph.splits[split] if triples is None else lookup.triples(triples, _data(reading))
         label = split if triples is None else "given"
         files = {side: Path(file) for side, file in (("tail", tail_candidates), ("head", head_candidates)) if file}
@@ -116,7 +117,7 @@ class TrainedModel:
         else:
             is_typed = self.config.eval.typed if typed is None else typed
             evaluation = Evaluation(graph, ids, label, Protocol(not raw, ties, is_typed, sample, sample_candidates))
-        with self._scoring() as scorer, _optional_output(ranks) as ranks_file:
+        with self._scoring() as scorer, new_output(Path(ranks)) if ranks else nullcontext() as ranks_file:
             started = time.perf_counter()
             each = evaluation.ranks(scorer)
             result = evaluation.report(each, [by] if isinstance(by, str) else by)
@@ -156,7 +157,7 @@ class TrainedModel:
         self, triples: Triples, *, side: str = "tail", skip_unknown: bool = False, reading: Config | None = None
     ) -> pa.Table:
         """The columns head, relation, tail and score, in the order of `triples`, which is as in `evaluate`."""
-        ids = Lookup(self._graph, skip_unknown=skip_unknown).triples(triples, _data(reading))
+        ids = NameLookup(self._graph, skip_unknown=skip_unknown).triples(triples, _data(reading))
         with self._scoring() as scorer:
             return asking.scored_triples(self._graph, ids, asking.score_triples(scorer, ids, side))
 
@@ -172,7 +173,7 @@ class TrainedModel:
         skip_unknown: bool = False,
     ) -> pa.Table:
         """The nearest entities, or `relations`, as the columns name, neighbour, score and rank."""
-        graph, lookup = self._graph, Lookup(self._graph, skip_unknown=skip_unknown)
+        graph, lookup = self._graph, NameLookup(self._graph, skip_unknown=skip_unknown)
         if type and relations:
             raise InputError("--type selects entities, so it cannot go with --relations.")
         kind = "relation" if relations else "entity"
@@ -182,28 +183,19 @@ class TrainedModel:
             candidates = (
                 lookup.of_type(type) if candidates is None else np.intersect1d(candidates, lookup.of_type(type))
             )
-        chosen = vector_sets(self.config, graph, self._tables)["relations" if relations else "entities"]
+        chosen = vector_sets(self._model, graph, self._tables)["relations" if relations else "entities"]
         with scoring_kernels(self._device, self.config) as kernels:
-            scorer = SimilarityScorer(chosen.tensor, metric, kernels)
+            scorer = SimilarityScorer(as_tensor(chosen.values), metric, kernels)
             return pa.concat_tables(asking.neighbours(scorer, chosen.names, ids, candidates, top))
 
     def export(self, out: PathLike, format: str, *, table: str | None = None, type: str | None = None) -> None:
         """Write the vectors to a new file or folder, as `kgtrain export` does."""
-        entities = Lookup(self._graph).of_type(type) if type else None
-        export(self.config, self._graph, self._tables, Path(out), format, table, entities)
+        entities = NameLookup(self._graph).of_type(type) if type else None
+        export(self._model, self._graph, self._tables, Path(out), format, table, entities)
 
 
 def _data(reading: Config | None) -> DataConfig:
     return (reading or Config()).data
-
-
-@contextmanager
-def _optional_output(path: PathLike | None) -> Iterator[Path | None]:
-    if path is None:
-        yield None
-    else:
-        with new_output(Path(path)) as partial:
-            yield partial
 
 
 def _write_ranks(path: Path, evaluation: Evaluation, ranks: np.ndarray) -> None:

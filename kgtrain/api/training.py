@@ -15,6 +15,7 @@ from kgtrain.data.inspection import column_warnings
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, describe_failure
 from kgtrain.files import PathLike
+from kgtrain.kernels.devices import check_gpus
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import launch
 from kgtrain.models import model_class
@@ -24,7 +25,7 @@ from kgtrain.parallel.cluster.ranks import END, Order, Ranks
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import checkpoints
-from kgtrain.training.placement import check_devices, check_fit, needs
+from kgtrain.training.placement import check_fit, needs
 from kgtrain.training.plan import Plan, make_plan, note_ignored_settings
 from kgtrain.training.stopping import StopRequest
 from kgtrain.training.warm_start import Inheritance, WarmStart
@@ -51,7 +52,8 @@ def train(
 
 
 def _check_machine(config: Config, *, may_imagine_ranks: bool = False) -> None:
-    check_devices(config)
+    if isinstance(config.parallel.devices, tuple):
+        check_gpus(config.parallel.devices, "parallel.devices")
     model_class(config.model.name)
     if config.parallel.ranks not in (1, launch().ranks) and not may_imagine_ranks:
         raise InputError(
@@ -112,7 +114,7 @@ def _train(
     with Claim(out, **claiming) as claim:
         previous = claim.previous
         plan, inheritance = _plan(config, previous, out, ranks.size if ranks else config.parallel.ranks)
-        is_extended = previous is not None and plan.total_steps > previous.manifest["total_steps"]
+        is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and previous.manifest["status"] == "finished" and not (is_extended or dry_run):
             log.info("%s is finished already.", previous.path)
             results = previous.results()
@@ -138,9 +140,8 @@ def _train(
         else:
             folder.start(plan.config, plan.graph, **fields)
         log.info("Run folder: %s", folder.path)
-        return Run(
-            plan, folder, StopRequest(plan.config.train.time_limit_seconds, started), inheritance, ranks
-        ).finish()
+        stop = StopRequest(plan.config.train.time_limit_seconds, started)
+        return Run(plan, folder, stop, inheritance, ranks).finish()
 
 
 def _plan(config: Config, previous: RunFolder | None, out: Path | None, ranks: int) -> tuple[Plan, Inheritance | None]:
@@ -154,8 +155,6 @@ def _plan(config: Config, previous: RunFolder | None, out: Path | None, ranks: i
     else:
         graph = resuming.resumed_graph(config, settings, previous)
     plan = make_plan(settings.updated({"parallel.ranks": ranks}), graph)
-    if previous:
-        resuming.check_length(plan.total_steps, previous)
     return plan, warm_start.match(plan) if warm_start else None
 
 

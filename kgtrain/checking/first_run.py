@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kgtrain.checking.isolation import outcomes
-from kgtrain.checking.versions import versions
+from kgtrain.checking.isolation import outcomes, versions
 from kgtrain.console import log
 from kgtrain.data.downloads import cache_folder
 from kgtrain.kernels.cards import Card

@@ -2,14 +2,19 @@
 
 import json
 import os
+import platform
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from typing import Any, NamedTuple
 
+import torch
+
 from kgtrain.parallel.supervisor import child_environment
+from kgtrain.version import __version__
 
 # On the relative difference from the reference. A wrong kernel is far above these, and rounding well below.
 _TOLERANCES = {"fp32": 5e-3, "bf16": 5e-2}
@@ -19,6 +24,13 @@ class Outcome(NamedTuple):
     problem: str | None
     difference: float | None = None
     examples_per_second: float | None = None
+
+
+def versions() -> dict[str, str | None]:
+    """Those on which an outcome can depend. None for what is not installed."""
+    own = {"kgtrain": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in ("triton", "numba", "numpy")}
+    return own | {"cuda": torch.version.cuda} | {name: each.version if each else None for name, each in found.items()}
 
 
 def outcomes(trials: Sequence[dict[str, Any]], *, timed: bool) -> Iterator[Outcome]:

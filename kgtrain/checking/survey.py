@@ -3,8 +3,7 @@
 import time
 from typing import Any
 
-from kgtrain.checking.isolation import outcomes
-from kgtrain.checking.versions import versions
+from kgtrain.checking.isolation import outcomes, versions
 from kgtrain.console import progress, table
 from kgtrain.kernels.devices import CPU, accelerator, device_named
 from kgtrain.kernels.processor import has_bf16, processor_name

@@ -19,17 +19,16 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.readers.rows import names_array
+from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.kernels.devices import CPU, accelerator, bus_for, using
 from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import Comparator
-from kgtrain.models import build_model
 from kgtrain.parallel.backend import Machine
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.runs.snapshots import fill_rows
+from kgtrain.runs.snapshots import fill_tables
 from kgtrain.training.placement import worker_device
-from kgtrain.training.plan import make_plan
+from kgtrain.training.plan import Plan, make_plan
+from kgtrain.training.recipe import build_model
 from kgtrain.training.worker import WorkerGroup
 
 _ENTITIES, _RELATIONS, _TRIPLES = 3000, 12, 20_000
@@ -62,13 +61,12 @@ def _scaled(config: Config) -> Config:
 
 
 @contextmanager
-def _ready(config: Config) -> Iterator[tuple[WorkerGroup, list[Tensor]]]:
+def _ready(plan: Plan) -> Iterator[tuple[WorkerGroup, list[Tensor]]]:
     """Workers before their first step, and the arrays that they train."""
-    plan = make_plan(config, _scratch_graph())
     with tempfile.TemporaryDirectory() as folder, Machine(plan, Path(folder)) as backend, threads(1):
-        for name, (weights, accumulators) in backend.tables.items():
-            fill_rows(weights, plan.initial_blocks(name))
-            accumulators.fill_(_FIRST_ACCUMULATOR)
+        fill_tables(backend.tables, plan.initial_blocks)
+        for table in backend.tables.values():
+            table.accumulators.fill_(_FIRST_ACCUMULATOR)
         with backend.start_workers({}) as (worker_group, _):
             yield worker_group, [array for table in backend.tables.values() for array in table]
 
@@ -105,13 +103,13 @@ def _insist(config: Config, device: torch.device) -> None:
 
 def run_trial(settings: dict[str, Any], is_timed: bool) -> dict[str, Any]:
     """Gives the largest relative `difference` of any effect, and `examples_per_second`."""
-    config = _scaled(Config().updated(settings))
-    with _ready(config) as (worker_group, arrays):
+    config, graph = _scaled(Config().updated(settings)), _scratch_graph()
+    with _ready(plan := make_plan(config, graph)) as (worker_group, arrays):
         found, rate = _effects(worker_group, arrays), _examples_per_second(worker_group) if is_timed else None
     if (device := worker_device(config, 0)) != CPU:
-        _insist(make_plan(config, _scratch_graph()).config, device)
+        _insist(plan.config, device)
     alone = {"parallel.updaters": 0, "parallel.table": "host" if device == CPU else "device"}
-    with _ready(config.updated(_AS_REFERENCE | alone)) as (worker_group, arrays):
+    with _ready(make_plan(config.updated(_AS_REFERENCE | alone), graph)) as (worker_group, arrays):
         expected = _effects(worker_group, arrays)
     errors = [
         (ours - theirs).norm() / theirs.norm().clamp(min=1e-30) for ours, theirs in zip(found, expected, strict=True)

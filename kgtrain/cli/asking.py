@@ -18,10 +18,12 @@ SLOTS = click.Choice(["head", "relation", "tail"])
 
 
 def _print(tables: Iterable[Any], labels_file: str | None) -> None:
-    from kgtrain.data.labels import Labels
-    from kgtrain.data.writing import write_tables
+    from kgtrain.data.readers.lists import read_pairs
+    from kgtrain.data.writing import with_labels, write_tables
 
-    write_tables(sys.stdout.buffer, map(Labels(Path(labels_file)).added_to, tables) if labels_file else tables)
+    if labels_file:
+        tables = with_labels(tables, read_pairs(Path(labels_file), "label"))
+    write_tables(sys.stdout.buffer, tables)
 
 
 def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[str] | None:

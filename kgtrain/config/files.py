@@ -3,7 +3,6 @@
 Every scalar is read as text and converted by the schema. YAML's own rules would make `1e-3` a string and `010` eight.
 """
 
-import codecs
 import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -83,7 +82,7 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's values by dotted key, and the place where each stands."""
-    root = _compose(path, _read_text(path))
+    root = _compose(path, _read_bytes(path))
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for key, node, where in _entries(path, root, "") if root and not _is_null(root) else ():
@@ -97,7 +96,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return values, origins
 
 
-def _read_text(path: Path) -> str:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)
@@ -105,14 +104,10 @@ def _read_text(path: Path) -> str:
         raise InputError(f"cannot read the config file {path}: {error.strerror}. Check the path.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES // 1024} KiB, the limit for a config file. Data follows --data.")
-    try:
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return raw
 
 
-def _compose(path: Path, text: str) -> yaml.Node | None:
+def _compose(path: Path, text: bytes) -> yaml.Node | None:
     try:
         depth = 0
         for event in yaml.parse(text, Loader=yaml.SafeLoader):
@@ -126,8 +121,9 @@ def _compose(path: Path, text: str) -> yaml.Node | None:
             f"{path}, line {line}: not valid YAML: {error.problem}. "
             "Indent with spaces, and put quotes around a value that starts with punctuation."
         ) from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count(b"\n", 0, error.position) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
 
 
 def _entries(path: Path, mapping: yaml.Node, prefix: str) -> Iterator[tuple[str, yaml.Node, str]]:

@@ -1,23 +1,17 @@
 """Named data sets: the sample that ships with kgtrain, and public benchmarks, fetched once into the user's cache."""
 
-import hashlib
-import http.client
 import os
 import shutil
-import tarfile
-import time
-import urllib.request
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
-from kgtrain.console import log, progress
+from kgtrain.console import log
 from kgtrain.data.graph import SPLITS
 from kgtrain.errors import InputError
 from kgtrain.files import atomic
 
 _ATTEMPTS = 3
-_TIMEOUT_SECONDS = 30
-_MAX_BYTES = 2**28  # Far above any file listed here, so that a wrong server cannot fill the disk.
 
 
 class Download(NamedTuple):
@@ -69,76 +63,41 @@ def data_set_folder(name: str) -> Path:
     folder = cache_folder() / name
     if not folder.is_dir():
         try:
-            files = [_fetch(download) for download in DOWNLOADS[name]]
+            folder.parent.mkdir(parents=True, exist_ok=True)
             with atomic(folder) as partial:
                 partial.mkdir()
-                for file in files:
-                    _unpack(file, partial)
+                for download in DOWNLOADS[name]:
+                    _fetch(download, partial.absolute())
         except OSError as error:
             if not folder.is_dir():  # Otherwise another process got there first.
                 raise InputError(f"cannot write {error.filename}: {error.strerror}. Set KGTRAIN_CACHE.") from None
     return folder
 
 
-def _is_sound(path: Path, download: Download) -> bool:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest() == download.sha256
+def _fetch(download: Download, into: Path) -> None:
+    """Keep the file in the cache, and put it or its contents into a folder."""
+    import pooch
+
+    mirror, folder = os.environ.get("KGTRAIN_MIRROR"), cache_folder() / "downloads"
+    url, target = f"{mirror.rstrip('/')}/{download.file}" if mirror else download.url, folder / download.file
+    if not target.exists():
+        log.info("Downloading %s", url)
+    pooch.get_logger().setLevel("WARNING")
+    cache = pooch.Pooch(folder, "", {download.file: download.sha256}, {download.file: url}, _ATTEMPTS - 1)
+    unpack = pooch.Untar(extract_dir=str(into)) if target.suffix == ".gz" else None
+    try:
+        file = cache.fetch(download.file, unpack, _copy if url.startswith("file:") else None)
+    except (OSError, ValueError) as error:
+        problem = "its checksum is wrong" if "SHA256 hash" in str(error) else error
+        misplaced = " The file that is there now has another checksum." if target.exists() else ""
+        raise InputError(
+            f"cannot download {url}: {problem}. Fetch {download.url} elsewhere "
+            f"(SHA-256 {download.sha256}) and put it at {target}.{misplaced}"
+        ) from None
+    if not unpack:
+        shutil.copyfile(file, into / target.name)
 
 
-class _FetchError(Exception):
-    pass
-
-
-def _fetch(download: Download) -> Path:
-    target = cache_folder() / "downloads" / download.file
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if target.exists() and _is_sound(target, download):
-        return target
-    mirror = os.environ.get("KGTRAIN_MIRROR")
-    url = f"{mirror.rstrip('/')}/{download.file}" if mirror else download.url
-    log.info("Downloading %s", url)
-    for attempt in range(_ATTEMPTS):
-        time.sleep(attempt / 2)
-        try:
-            with atomic(target) as partial:
-                _copy(url, partial)
-                if not _is_sound(partial, download):
-                    raise _FetchError("its checksum is wrong")
-        except _FetchError as error:
-            problem = error
-        else:
-            return target
-    misplaced = " The file that is there now has another checksum." if target.exists() else ""
-    raise InputError(
-        f"cannot download {url} in {_ATTEMPTS} attempts: {problem}. Fetch {download.url} elsewhere "
-        f"(SHA-256 {download.sha256}) and put it at {target}.{misplaced}"
-    )
-
-
-def _copy(url: str, target: Path) -> None:
-    with target.open("wb") as stream:
-        try:
-            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                size = int(response.headers.get("Content-Length", 0)) or None
-                with progress("downloading", size, "B") as bar:
-                    while (chunk := response.read(2**16)) and stream.tell() < _MAX_BYTES:
-                        bar.update(stream.write(chunk))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise _FetchError(getattr(error, "reason", error)) from None
-
-
-def _unpack(file: Path, folder: Path) -> None:
-    """Only the three splits, under names of our own, so that no path in an archive is ever followed."""
-    if not file.name.endswith(".tar.gz"):
-        shutil.copyfile(file, folder / file.name)
-        return
-    with tarfile.open(file) as archive:
-        for member in archive:
-            name = PurePosixPath(member.name).name
-            if (
-                member.isfile()
-                and name in {f"{split}.txt" for split in SPLITS}
-                and (source := archive.extractfile(member))
-            ):
-                with (folder / name).open("wb") as stream:
-                    shutil.copyfileobj(source, stream)
+def _copy(url: str, target: str, _cache: Any) -> None:
+    """A mirror may be a folder, for which pooch has no downloader."""
+    shutil.copyfile(unquote(urlsplit(url).path), target)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 SPLITS = ("train", "valid", "test")
 HEAD, RELATION, TAIL = range(3)
@@ -24,19 +25,17 @@ def no_triples() -> np.ndarray:
     return np.empty((0, 3), np.int32)
 
 
-def entity_degrees(triples: np.ndarray, entities: int) -> np.ndarray:
-    """(entities,) how often each is a head or a tail."""
-    degrees = np.zeros(entities, np.int64)
-    for piece in pieces(triples):
-        np.add.at(degrees, piece[:, HEAD], 1)
-        np.add.at(degrees, piece[:, TAIL], 1)
-    return degrees
+def names_array(names: Sequence[str]) -> pa.LargeStringArray:
+    return pa.array(names, pa.large_string())
 
 
-def relation_counts(triples: np.ndarray, relations: int) -> np.ndarray:
-    """(relations,) how many triples each has."""
-    counts = (np.bincount(piece[:, RELATION], minlength=relations) for piece in pieces(triples))
-    return sum(counts, np.zeros(relations, np.int64))
+def find_ids(wanted: pa.LargeStringArray, names: pa.LargeStringArray) -> np.ndarray:
+    """(n,) the position of each wanted name in the distinct `names`, or -1."""
+    if 8 * len(wanted) > len(names):
+        return pc.index_in(wanted, names).fill_null(-1).to_numpy().astype(np.int64)
+    # The hash table is built over the few, and the many only pass by it.
+    present = pc.indices_nonzero(pc.is_in(names, wanted)).cast(pa.int64())
+    return present.take(pc.index_in(wanted, names.take(present))).fill_null(-1).to_numpy().copy()
 
 
 class EntityTypes(NamedTuple):
@@ -82,13 +81,18 @@ class KnowledgeGraph:
 
     @cached_property
     def degrees(self) -> np.ndarray:
-        """(entities,) in the training triples."""
-        return entity_degrees(self.train, len(self.entities))
+        """(entities,) how often each is the head or the tail of a training triple."""
+        degrees = np.zeros(len(self.entities), np.int64)
+        for piece in pieces(self.train):
+            np.add.at(degrees, piece[:, HEAD], 1)
+            np.add.at(degrees, piece[:, TAIL], 1)
+        return degrees
 
     @cached_property
     def relation_counts(self) -> np.ndarray:
-        """(relations,) in the training triples."""
-        return relation_counts(self.train, len(self.relations))
+        """(relations,) how many training triples each has."""
+        counts = (np.bincount(piece[:, RELATION], minlength=len(self.relations)) for piece in pieces(self.train))
+        return sum(counts, np.zeros(len(self.relations), np.int64))
 
     @cached_property
     def digests(self) -> dict[str, str]:

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
+from kgtrain.data.dglke_names import COUNTED_MAPS
 from kgtrain.data.duplicates import find_repeats, merge_repeats
-from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, no_triples
+from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array, no_triples
 from kgtrain.data.name_table import NameTable
-from kgtrain.data.names import find_ids
 from kgtrain.data.readers import id_maps
 from kgtrain.data.readers.lists import read_lines, read_pairs
-from kgtrain.data.readers.rows import FileReport, names_array
+from kgtrain.data.readers.rows import FileReport
 from kgtrain.data.readers.triples import note_reading, read_rows
 from kgtrain.data.sources import Sources, find_sources
 from kgtrain.data.splitting import split_graph
@@ -52,11 +52,8 @@ def load_graph(config: DataConfig, seed: int) -> KnowledgeGraph:
 
 def read_graph(config: DataConfig) -> Reading:
     sources = find_sources(config)
-    if (
-        sources.ids_are_head_tail_relation
-        and not config.columns
-        and _starts_with_ids(sources.files["train"][0], config)
-    ):
+    has_counted_maps = sources.found_maps and sources.found_maps[0].name == COUNTED_MAPS[0]
+    if has_counted_maps and not config.columns and _starts_with_ids(sources.files["train"][0], config):
         config = config.model_copy(update={"columns": ("htr",)})
     reports = {split: list(map(FileReport, files)) for split, files in sources.files.items()}
     splits, weights, found_names = _read_splits(reports, config)

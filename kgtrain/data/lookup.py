@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.names import find_ids
+from kgtrain.data.graph import KnowledgeGraph, find_ids, names_array
 from kgtrain.data.readers.id_maps import are_all_ids
 from kgtrain.data.readers.lists import read_lines
-from kgtrain.data.readers.rows import FileReport, Rows, names_array
+from kgtrain.data.readers.rows import FileReport, NamedRows
 from kgtrain.data.readers.triples import note_reading, read_rows
 from kgtrain.errors import InputError, suggestion
 from kgtrain.files import PathLike
@@ -44,7 +43,7 @@ def _is_triple(names: Sequence[str]) -> bool:
     return not isinstance(names, str) and len(names) == 3 and all(isinstance(name, str) for name in names)
 
 
-class Lookup:
+class NameLookup:
     """Collects the unknown names of several lookups, so that one message lists them all."""
 
     def __init__(self, graph: KnowledgeGraph, *, skip_unknown: bool = False) -> None:
@@ -86,7 +85,7 @@ class Lookup:
             listed = list(triples)
             if not all(map(_is_triple, listed)):
                 raise InputError("each triple must be three names: a head, a relation and a tail.")
-            batches = [Rows.of(listed)]
+            batches = [NamedRows.of(listed)]
         columns = (pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3))
         ids = np.stack(list(map(self.ids, ("entity", "relation", "entity"), columns)), axis=1)
         self.check()

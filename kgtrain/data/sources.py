@@ -20,10 +20,6 @@ class Sources(NamedTuple):
     is_unsplit: bool = False  # one body of triples, which nobody has called the training set
     found_maps: tuple[Path, Path] | None = None
 
-    @property
-    def ids_are_head_tail_relation(self) -> bool:
-        return self.found_maps is not None and self.found_maps[0].name == COUNTED_MAPS[0]
-
 
 def find_sources(config: DataConfig) -> Sources:
     if config.path is None:

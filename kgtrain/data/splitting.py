@@ -11,9 +11,7 @@ import numpy as np
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import log
 from kgtrain.data.duplicates import first_equal
-from kgtrain.data.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph
-from kgtrain.data.names import find_ids
-from kgtrain.data.readers.rows import names_array
+from kgtrain.data.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph, find_ids, names_array
 from kgtrain.errors import InputError, suggestion
 
 _TRAIN, _VALID, _TEST = range(3)

@@ -1,6 +1,6 @@
 """Writing names as text that reads back as the same names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.graph import KnowledgeGraph, offsets_and_text
+from kgtrain.data.graph import KnowledgeGraph, names_array, offsets_and_text
 from kgtrain.data.readers.columns import ROLES, is_column_word
 from kgtrain.data.readers.fields import PADDING
 
@@ -45,6 +45,16 @@ def write_tables(stream: IO[bytes], tables: Iterable[pa.Table]) -> None:
         for batch in table.to_batches(_LINES):
             write_lines(stream, (quoted(column.cast(pa.large_string()), BREAKS_A_TSV) for column in batch.columns))
         stream.flush()
+
+
+def with_labels(tables: Iterable[pa.Table], labels: Mapping[str, str]) -> Iterator[pa.Table]:
+    """With a last column of display labels for each column of names. A name without a label stands for itself."""
+    names, texts = names_array(list(labels)), names_array(list(labels.values()))
+    for table in tables:
+        for column in [field.name for field in table.schema if field.type == pa.large_string()]:
+            found = texts.take(pc.index_in(table[column], names))
+            table = table.append_column(f"{column}_label", pc.coalesce(found, table[column]))
+        yield table
 
 
 def write_splits(graph: KnowledgeGraph, folder: Path) -> None:

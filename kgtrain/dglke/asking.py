@@ -11,7 +11,7 @@ from kgtrain.api.asking import score_triples
 from kgtrain.api.trained_model import TrainedModel, scoring_kernels
 from kgtrain.config.schema import Config
 from kgtrain.data.graph import KnowledgeGraph, no_triples
-from kgtrain.data.lookup import Lookup
+from kgtrain.data.lookup import NameLookup
 from kgtrain.data.readers.lists import read_names
 from kgtrain.data.writing import write_tables
 from kgtrain.dglke import saved
@@ -47,7 +47,7 @@ def _names(flags: Flags, map_flag: str, table: Tensor) -> pa.LargeStringArray:
 
 
 def _ids(graph: KnowledgeGraph, kinds: Sequence[str], lists: Sequence[list[str] | None]) -> list[np.ndarray]:
-    lookup, sizes = Lookup(graph), {"entity": len(graph.entities), "relation": len(graph.relations)}
+    lookup, sizes = NameLookup(graph), {"entity": len(graph.entities), "relation": len(graph.relations)}
     ids = [
         np.arange(sizes[kind]) if own is None else lookup.ids(kind, own) for kind, own in zip(kinds, lists, strict=True)
     ]

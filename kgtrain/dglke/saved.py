@@ -16,15 +16,15 @@ from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.graph import KnowledgeGraph, no_triples
 from kgtrain.data.loading import read_graph
-from kgtrain.data.lookup import Lookup
+from kgtrain.data.lookup import NameLookup
 from kgtrain.data.readers.id_maps import are_all_ids, read_map
 from kgtrain.errors import DivergedError, InputError
 from kgtrain.files import new_output
-from kgtrain.models import build_model
 from kgtrain.runs.arrays import as_tensor, write_arrays
 from kgtrain.runs.dglke_layout import Shape, read_config
 from kgtrain.runs.folder import RunFolder, map_array
 from kgtrain.runs.snapshots import best_models
+from kgtrain.training.recipe import build_model
 
 
 def read_table(path: Path) -> Tensor:
@@ -95,7 +95,7 @@ def graph_of(
     if data is None:
         return graph
     holds_ids = are_all_ids(data.entities) and are_all_ids(data.relations) and not are_all_ids(graph.entities)
-    lookup = Lookup(KnowledgeGraph(numbered(sizes[0]), numbered(sizes[1]), no_triples()) if holds_ids else graph)
+    lookup = NameLookup(KnowledgeGraph(numbered(sizes[0]), numbered(sizes[1]), no_triples()) if holds_ids else graph)
     entities, relations = lookup.ids("entity", data.entities), lookup.ids("relation", data.relations)
     lookup.check(f"They are in the data, but not in {maps[0].parent}'s maps. Pass the model's own data.")
     splits = {

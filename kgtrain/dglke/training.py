@@ -15,13 +15,13 @@ from kgtrain.data.loading import read_graph
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
-from kgtrain.models import build_model
 from kgtrain.ranking.evaluation import METRICS
 from kgtrain.runs import dglke_layout
 from kgtrain.runs.claim import numbered_folder
 from kgtrain.runs.dglke_layout import Shape
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import saved_model
+from kgtrain.training.recipe import build_model
 
 
 def _check_ranking_flags(flags: Flags) -> None:

@@ -8,10 +8,25 @@ from torch import Tensor
 from kgtrain.kernels import formulas
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.hashing import dropout_scales
-from kgtrain.kernels.types import MergedGradients, RowRules, Rows, Uses, ValueAndGrad
+from kgtrain.kernels.types import MergedGradients, RowRules, Rows, Runs, Uses, ValueAndGrad
 
 if TYPE_CHECKING:
     from kgtrain.kernels.reference import Kernels
+
+
+def runs_of(ids: Tensor, rows: int) -> Runs:
+    """Group equal ones among (..., n) ids, of which at most `rows` are distinct. Leading axes are separate steps.
+
+    No shape depends on how many ids are distinct.
+    """
+    room = min(rows, ids.shape[-1])
+    ordered, order = ids.sort(stable=True)
+    numbers = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], dim=-1)).cumsum(-1)
+    wanted = torch.arange(room + 1, device=ids.device).expand(*ids.shape[:-1], -1).contiguous()
+    distinct = ids.new_full((*ids.shape[:-1], room), -1).scatter_(-1, numbers, ordered)
+    return Runs(
+        distinct, order, torch.searchsorted(numbers, wanted), torch.empty_like(ids).scatter_(-1, order, numbers)
+    )
 
 
 class Lookup:

@@ -13,8 +13,7 @@ from kgtrain.kernels import formulas
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.devices import bus_for
 from kgtrain.kernels.formulas import differentiate
-from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.runs import runs_of
+from kgtrain.kernels.lookup import Lookup, runs_of
 from kgtrain.kernels.types import (
     ADAGRAD_EPSILON,
     TINY_SQUARE,

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Generator, Tensor
 
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import ModelConfig
 from kgtrain.errors import InputError, suggestion
 from kgtrain.kernels.types import Comparator, QueryForm
-from kgtrain.models.encoders import ENCODERS
+from kgtrain.models.encoders import Encoder
 from kgtrain.models.tables import ENTITY, Index, TableSpec
 
 MODELS: dict[str, type["Model"]] = {}
@@ -27,7 +27,7 @@ class Model:
     """
 
     name: ClassVar[str]
-    comparator: ClassVar[Comparator] = Comparator.DOT
+    comparator: Comparator = Comparator.DOT
     # A kernel that computes the same as the query methods.
     fused_query: ClassVar[QueryForm | None] = None
     # Rows are two halves, so their width is even. If complex, those are [real, imaginary] and N3 takes moduli.
@@ -49,15 +49,10 @@ class Model:
         if "name" in own:
             MODELS[cls.name.lower()] = cls
 
-    def __init__(self, config: Config) -> None:
-        self.config = config.model
-        self.dim = config.model.dim
-        self.matrix_lr_share, self._is_per_coordinate = (
-            config.train.matrix_lr_share,
-            config.train.optimizer == "adagrad",
-        )
-        kind = ENCODERS.get(config.encoder.name)
-        self.encoder = kind(config, self.relation_width) if kind else None
+    def __init__(self, config: ModelConfig, matrix_lr_share: float = 1.0, is_per_coordinate: bool = False) -> None:
+        self.config, self.dim = config, config.dim
+        self.matrix_lr_share, self._is_per_coordinate = matrix_lr_share, is_per_coordinate
+        self.encoder: Encoder | None = None
 
     @property
     def relation_width(self) -> int:
@@ -189,10 +184,6 @@ def model_class(name: str) -> type[Model]:
     if name not in MODELS:
         raise InputError(f"model.name cannot be {name!r}.{suggestion(name, MODELS)} The models: {', '.join(MODELS)}.")
     return MODELS[name]
-
-
-def build_model(config: Config) -> Model:
-    return model_class(config.model.name)(config)
 
 
 def complex_product(left: Tensor, right: Tensor, *, conjugate_right: bool = False) -> Tensor:

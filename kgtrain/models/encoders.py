@@ -5,17 +5,18 @@ receiving entity would ask. An encoder holds no values. Its weights are small ta
 """
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import EncoderConfig, ModelConfig
 from kgtrain.graph import Graph, edge_softmax, gsddmm, gspmm
 from kgtrain.models.tables import Index, TableSpec, normal
 
 _PREFIX = "encoder."
 Weights = Mapping[str, Tensor]
+KernelChoice = Literal["auto", "reference"]
 
 
 class Block(NamedTuple):
@@ -27,24 +28,19 @@ class Block(NamedTuple):
     own: Tensor  # (outputs,) each output entity's position among the inputs
 
 
-class Parameter(NamedTuple):
-    rows: int | None  # None for one row an edge type
-    width: int
-    deviation: float = 0.0  # of its normal initial values
-    mean: float = 0.0
-
-
 class Encoder:
     name: ClassVar[str]
     # It adds a transform of its own edge type rows to the model's relation rows.
     gives_relations: ClassVar[bool] = False
 
-    def __init__(self, config: Config, relation_width: int) -> None:
-        self.config, self.dim, self.kernels = config.encoder, config.model.dim, config.train.kernels
-        self._lr_share = config.encoder.lr / config.train.lr
-        self.reciprocal, self.relation_width = config.model.reciprocal, relation_width
+    def __init__(
+        self, config: EncoderConfig, model: ModelConfig, relation_width: int, lr_share: float, kernels: KernelChoice
+    ) -> None:
+        self.config, self.dim, self.reciprocal = config, model.dim, model.reciprocal
+        self.relation_width, self._lr_share, self.kernels = relation_width, lr_share, kernels
 
-    def layer_parameters(self) -> dict[str, Parameter]:
+    def layer_tables(self) -> list[TableSpec]:
+        """The weights of one layer."""
         raise NotImplementedError
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
@@ -55,31 +51,19 @@ class Encoder:
         """The vectors of (n,) relation rows."""
         return rows
 
-    def parameters(self) -> dict[str, Parameter]:
-        """By table name."""
-        each = self.layer_parameters().items()
-        return {
-            f"{_PREFIX}{layer}.{name}": parameter for layer in range(self.config.layers) for name, parameter in each
-        }
+    def table(self, name: str, rows: int | None, width: int, deviation: float = 0.0, mean: float = 0.0) -> TableSpec:
+        """With `rows=None`, it has a row for each edge type. It is small, so each value has its own accumulator."""
+        index = Index.NOTHING if rows else Index.DIRECTED_RELATION
+        return TableSpec(name, index, width, normal(deviation, mean), rows or 0, self._lr_share, is_per_coordinate=True)
 
     def tables(self) -> dict[str, TableSpec]:
-        """They are small and all their values matter, so each has an accumulator of its own."""
-        return {
-            name: TableSpec(
-                name,
-                Index.NOTHING if rows else Index.DIRECTED_RELATION,
-                width,
-                normal(deviation, mean),
-                fixed_rows=rows or 0,
-                lr_share=self._lr_share,
-                is_per_coordinate=True,
-            )
-            for name, (rows, width, deviation, mean) in self.parameters().items()
-        }
+        layers = range(self.config.layers)
+        named = {f"{_PREFIX}{layer}.{table.name}": table for layer in layers for table in self.layer_tables()}
+        return {name: table._replace(name=name) for name, table in named.items()}
 
     def layer(self, number: int, weights: Weights, block: Block, inputs: Tensor, kept: Tensor | None = None) -> Tensor:
         """(outputs, dim). In training, (outputs, 1) `kept` is 0 for the entities that must do without their own row."""
-        own_weights = {name: weights[f"{_PREFIX}{number}.{name}"] for name in self.layer_parameters()}
+        own_weights = {table.name: weights[f"{_PREFIX}{number}.{table.name}"] for table in self.layer_tables()}
         received, own = self.messages(own_weights, block, inputs), inputs.index_select(0, block.own)
         is_last = number == self.config.layers - 1
         return (own if kept is None else own * kept) + (received if is_last else received.tanh())
@@ -98,12 +82,9 @@ class RGCN(Encoder):
 
     name = "rgcn"
 
-    def layer_parameters(self) -> dict[str, Parameter]:
-        bases = self.config.bases
-        return {
-            "bases": Parameter(bases * self.dim, self.dim, 0.5 / self.dim**0.5),
-            "mixes": Parameter(None, bases, 0.5),
-        }
+    def layer_tables(self) -> list[TableSpec]:
+        count, dim = self.config.bases, self.dim
+        return [self.table("bases", count * dim, dim, 0.5 / dim**0.5), self.table("mixes", None, count, 0.5)]
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
         # Averaging once for each basis and multiplying afterwards takes one product an output, not one an edge.
@@ -118,14 +99,14 @@ class CompGCN(Encoder):
     name = "compgcn"
     gives_relations = True
 
-    def layer_parameters(self) -> dict[str, Parameter]:
-        types = (
-            Parameter(None, self.dim, 0.5, 1.0) if self.config.composition == "mul" else Parameter(None, self.dim, 0.02)
-        )
-        return {"types": types, "directions": Parameter(2 * self.dim, self.dim, 0.5 / self.dim**0.5)}
+    def layer_tables(self) -> list[TableSpec]:
+        deviation, mean = (0.5, 1.0) if self.config.composition == "mul" else (0.02, 0.0)
+        directions = self.table("directions", 2 * self.dim, self.dim, 0.5 / self.dim**0.5)
+        return [self.table("types", None, self.dim, deviation, mean), directions]
 
-    def parameters(self) -> dict[str, Parameter]:
-        return super().parameters() | {f"{_PREFIX}relations": Parameter(self.dim, self.relation_width)}
+    def tables(self) -> dict[str, TableSpec]:
+        shifts = self.table(f"{_PREFIX}relations", self.dim, self.relation_width)
+        return super().tables() | {shifts.name: shifts}
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
         outputs = len(block.own)
@@ -155,12 +136,12 @@ class GAT(Encoder):
 
     name = "gat"
 
-    def layer_parameters(self) -> dict[str, Parameter]:
-        return {
-            "projection": Parameter(self.dim, self.dim, 0.5 / self.dim**0.5),
-            "attention": Parameter(2, self.dim, 0.1),  # for the source, and for the destination
-            "types": Parameter(None, self.dim + self.config.heads),
-        }
+    def layer_tables(self) -> list[TableSpec]:
+        return [
+            self.table("projection", self.dim, self.dim, 0.5 / self.dim**0.5),
+            self.table("attention", 2, self.dim, 0.1),  # for the source, and for the destination
+            self.table("types", None, self.dim + self.config.heads),
+        ]
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
         heads, outputs = self.config.heads, len(block.own)

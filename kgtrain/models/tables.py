@@ -1,12 +1,16 @@
 """What a model says about each of its tables. Training, saving and exporting loop over these, and know none by name."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Generator, Tensor
 
 ENTITY = "entity"
+_BLOCK_FLOATS = 2**18
 # Fills an (n, width) block of rows with their first values.
 Initialiser = Callable[[Tensor, Generator], object]
 
@@ -40,6 +44,17 @@ class TableSpec(NamedTuple):
     def shape(self, entities: int, relations: int) -> tuple[int, int]:
         rows = {Index.ENTITY: entities, Index.RELATION: relations, Index.DIRECTED_RELATION: 2 * relations}
         return rows.get(self.indexed_by, self.fixed_rows), self.width
+
+    def initial_blocks(self, rows: int, seed: int) -> Iterator[Tensor]:
+        """Consecutive (n, width) blocks of first values. A row's depend only on the seed and its id."""
+        size = max(1, _BLOCK_FLOATS // self.width)
+        # torch's generator keeps 32 bits of a seed, so the seed and the name are hashed down to that.
+        stream = int(np.random.SeedSequence([seed, zlib.crc32(self.name.encode())]).generate_state(1)[0])
+        generator = Generator().manual_seed(stream)
+        for start in range(0, rows, size):
+            # Always a whole block, since torch draws the last values of a tensor in another way.
+            self.initialise(block := torch.empty(size, self.width), generator)
+            yield block[: rows - start]
 
 
 def normal(deviation: float, mean: float = 0.0) -> Initialiser:

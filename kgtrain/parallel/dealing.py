@@ -8,8 +8,7 @@ import os
 import select
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Self
+from contextlib import ExitStack, suppress
 
 _SHARE = struct.Struct("qq")
 # What any pipe takes in one write, without blocking.
@@ -26,24 +25,15 @@ def shares(steps: range, workers: int) -> Iterator[range]:
         steps = steps[size:]
 
 
-def steps_worth_drawing(workers: int) -> int:
-    """With few workers, each one's next share of a round's last steps is likely among this many."""
-    return 32 // workers
-
-
-class Dealer:
+class Dealer(ExitStack):
     """The parent's side."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.descriptor, self._writing = os.pipe()
+        self.callback(os.close, self.descriptor)
+        self.callback(os.close, self._writing)
         os.set_blocking(self.descriptor, False)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self.descriptor)
-        os.close(self._writing)
 
     def deal(self, steps: range, workers: int) -> None:
         os.write(self._writing, b"".join(_SHARE.pack(share.start, share.stop) for share in shares(steps, workers)))

@@ -1,6 +1,6 @@
-"""What a worker and an updater do. A lone worker runs the same job in the main process."""
+"""What a worker and an updater do. Every worker is assembled here: in the main process, in a child, or in a rank."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -10,83 +10,77 @@ from torch import Tensor
 
 from kgtrain.config.schema import Config
 from kgtrain.console import log
-from kgtrain.kernels import Kernels, select_kernels
+from kgtrain.kernels import Kernels
 from kgtrain.kernels.bus import PinningError
-from kgtrain.kernels.devices import CPU, accelerator, using
-from kgtrain.kernels.processor import bf16_pays
+from kgtrain.kernels.devices import CPU, using
 from kgtrain.kernels.trees import map_tensors, moved
-from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
-from kgtrain.parallel.dealing import claimed, steps_worth_drawing
+from kgtrain.models.tables import ENTITY
+from kgtrain.parallel.cluster.store import ShardedStore, Sharding
+from kgtrain.parallel.dealing import claimed
 from kgtrain.parallel.partition import PartitionedStore
 from kgtrain.parallel.queue import DeviceQueue, GradientQueue, QueuedStore, Ring, receive
 from kgtrain.tables.disk import DiskStore
-from kgtrain.tables.pinned import PinnedStore
-from kgtrain.tables.store import LocalStore, RowStore, TableData
-from kgtrain.tables.transfer import TransferStore
-from kgtrain.training.examples import Groups, TrainingSet
-from kgtrain.training.placement import worker_device
+from kgtrain.tables.store import RowStore, TableData
+from kgtrain.tables.transfer import PinnedStore, TransferStore
+from kgtrain.training.examples import Share
+from kgtrain.training.placement import TablePlacement, worker_device
+from kgtrain.training.plan import Plan
+from kgtrain.training.recipe import fp32_kernels, training_kernels
 from kgtrain.training.sampler import Sampler
 from kgtrain.training.worker import Worker, nothing
-
-
-def training_kernels(config: Config, model: Model, device: torch.device) -> Kernels:
-    bf16 = config.train.precision == "bf16"
-    # Dot products keep their accuracy in bf16. An L2 distance does not: it is a small difference of large products.
-    if config.train.precision == "auto" and model.comparator is Comparator.DOT:
-        bf16 = bf16_pays() if device == CPU else accelerator().card(device.index).has_bf16
-    return select_kernels(device, reference=config.train.kernels == "reference", bf16=bf16)
-
-
-def _host_kernels(config: Config) -> Kernels:
-    return select_kernels(CPU, reference=config.train.kernels == "reference")
-
-
-def home_kernels(config: Config, worker_kernels: Kernels, home: torch.device) -> Kernels:
-    """For the device that the tables are on."""
-    return worker_kernels if home == worker_kernels.device else _host_kernels(config)
 
 
 @dataclass
 class WorkerJob:
     config: Config
     model: Model
-    data: TrainingSet
-    groups: Groups
-    tables: dict[str, TableData]
+    placements: dict[str, TablePlacement]
     total_steps: int
-    frozen: dict[str, Tensor] = field(default_factory=dict)
-    rank: int = 0
-    row_owners: Tensor | None = None  # (relation rows,) with relation partitions
+    rank: int
+    share: Share
+    # The rest comes from whoever starts the job.
+    tables: dict[str, TableData] = field(default_factory=dict)
+    frozen: Mapping[str, Tensor] = field(default_factory=dict)
+    sharding: Sharding | None = None
     ring: Ring | None = None
-    shares: int | None = None  # the descriptor from which to claim steps, where they are not dealt in advance
+    dealer: int | None = None  # the descriptor from which to claim steps, where they are not dealt in advance
     heartbeat: Callable[[], None] = nothing
 
+    @classmethod
+    def each_of(cls, plan: Plan) -> Iterator["WorkerJob"]:
+        for rank, share in enumerate(plan.division.shares(plan.graph)):
+            yield cls(plan.config, plan.model, plan.placements, plan.total_steps, rank, share)
+
+    def rows_per_step(self) -> dict[str, int]:
+        """By table, the most distinct rows of the first step. Only an encoder's steps vary in size."""
+        batch = next(Sampler(self.share, self.config, self.model).batches(range(1)))
+        return {name: min(len(batch.ids(name)), table.rows) for name, table in self.placements.items()}
+
     @contextmanager
-    def started(self, device: torch.device) -> Iterator[tuple[Worker, GradientQueue | None]]:
+    def started(self, device: torch.device) -> Iterator[Worker]:
         """A worker on `device` that is ready for its first step."""
         with using(device), ExitStack() as pins:
             kernels = training_kernels(self.config, self.model, device)
-            tables = self._pinned_tables(kernels, pins) if self.config.parallel.pin_table else self.tables
-            config, home, queue = self.config, tables["entity"].weights.device, self._queue(kernels)
-            partitioned = self.row_owners is not None
-            data, groups = moved(self.data, home), moved(self.groups, home)
+            tables = self._pinned_tables(kernels, pins) if self.placements[ENTITY].is_pinned else self.tables
+            home, queue = tables[ENTITY].weights.device, self._queue(kernels)
+            at_home = kernels if home == device else fp32_kernels(self.config, CPU)
             worker = Worker(
-                config,
+                self.config,
                 self.model,
-                Sampler(data, groups, config, self.model, self.rank * partitioned),
-                self._stores(tables, kernels, queue),
+                Sampler(moved(self.share, home), self.config, self.model),
+                {name: self._store(name, data, kernels, at_home, queue) for name, data in tables.items()},
                 kernels,
                 self.total_steps,
-                frozen=self.frozen,
+                frozen={} if self.sharding else self.frozen,  # A row's owner decides whether it moves.
                 rank=self.rank,
-                size=config.parallel.workers,
-                own_examples=partitioned,
                 on_progress=self.heartbeat,
                 sender=queue.sender if isinstance(queue, DeviceQueue) else None,
+                # With few workers, the next share that one claims is likely among the steps just after its last.
+                draws_ahead=0 if self.dealer is None else 32 // self.config.parallel.workers,
             )
             worker.warm_up()
-            yield worker, queue
+            yield worker
 
     def _pinned_tables(self, kernels: Kernels, pins: ExitStack) -> dict[str, TableData]:
         """The GPU's view of the tables. If the driver refuses, this job goes on without."""
@@ -98,6 +92,7 @@ class WorkerJob:
             log.warning("the tables cannot be pinned (%s), so the host copies their rows, which is slower.", error)
             pins.close()
             self.config = self.config.updated({"parallel.pin_table": False, "parallel.cuda_graph": False})
+            self.placements = {name: table._replace(is_pinned=False) for name, table in self.placements.items()}
             return self.tables
 
     def _queue(self, kernels: Kernels) -> GradientQueue | None:
@@ -106,35 +101,34 @@ class WorkerJob:
             return DeviceQueue(self.ring, parallel.queue_depth, self.heartbeat, kernels.bus)
         return self.ring and GradientQueue(self.ring, parallel.queue_depth, self.heartbeat)
 
-    def _stores(
-        self, tables: dict[str, TableData], kernels: Kernels, queue: GradientQueue | None
-    ) -> dict[str, RowStore]:
-        parallel, home = self.config.parallel, tables["entity"].weights.device
-        at_home, scoring = home_kernels(self.config, kernels, home), self.model.scoring_tables
-        stores: dict[str, RowStore] = {}
-        for number, (name, data) in enumerate(tables.items()):
-            stores[name] = QueuedStore(data, at_home, queue, number) if queue else LocalStore(data, at_home)
-            if parallel.table == "disk":
-                stores[name] = DiskStore(stores[name])
-            if parallel.pin_table:
-                stores[name] = PinnedStore(stores[name], kernels)
-            if home != kernels.device:
-                stores[name] = TransferStore(stores[name], kernels, at_home, overlap=parallel.queue_depth > 0)
-            if self.row_owners is not None and name in scoring and scoring[name].is_of_relations:
-                stores[name] = PartitionedStore(stores[name], self.row_owners, self.rank, kernels)
-        return stores
+    def _store(
+        self, name: str, data: TableData, kernels: Kernels, at_home: Kernels, queue: GradientQueue | None
+    ) -> RowStore:
+        """From the table outwards. `at_home` has the kernels of the device that `data` is on."""
+        placement, overlap, store = self.placements[name], self.config.parallel.queue_depth > 0, RowStore(data, at_home)
+        if self.sharding:
+            memory, frozen = self.sharding.memory[name], self.frozen.get(name)
+            separate = self.config.train.repeats == "separate"
+            store = ShardedStore(data, memory, self.sharding.group, at_home, overlap, separate, frozen)
+        elif queue:
+            store = QueuedStore(data, at_home, queue, list(self.placements).index(name))
+        if placement.is_on_disk:
+            store = DiskStore(store, at_home)
+        if placement.is_pinned:
+            store = PinnedStore(store, kernels)
+        if at_home is not kernels:
+            store = TransferStore(store, kernels, at_home, overlap=overlap and not self.sharding)
+        if placement.is_partitioned:
+            assert self.share.row_owners is not None
+            store = PartitionedStore(store, self.share.row_owners, self.rank, kernels)
+        return store
 
     def serve(self, control: Connection) -> None:
-        with self.started(worker_device(self.config, self.rank)) as (worker, queue):
-            counters = queue.take_counters if queue else dict
-            if self.shares is not None:
-                worker.draws_ahead = steps_worth_drawing(self.config.parallel.workers)
-            control.send(counters())
+        with self.started(worker_device(self.config, self.rank)) as worker:
+            control.send(None)
             while True:
                 steps = control.recv()
-                totals = worker.train([worker.share(steps)] if self.shares is None else claimed(self.shares))
-                totals.counters = counters()
-                control.send(totals)
+                control.send(worker.train([worker.share(steps)] if self.dealer is None else claimed(self.dealer)))
 
 
 @dataclass
@@ -146,8 +140,8 @@ class UpdaterJob:
     heartbeat: Callable[[], None]
 
     def serve(self, control: Connection) -> None:
-        kernels = _host_kernels(self.config)
-        stores = [LocalStore(data, kernels) for data in self.tables.values()]
+        kernels = fp32_kernels(self.config, CPU)
+        stores = [RowStore(data, kernels) for data in self.tables.values()]
         control.send(None)
         for table, gradients, lr in receive(self.rings, self.number, self.config.parallel.updaters, self.heartbeat):
             stores[table].apply(gradients, lr)

@@ -20,7 +20,7 @@ from kgtrain.kernels import Kernels
 from kgtrain.kernels.bus import Arrival, Bus
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.tables.store import LocalStore, TableData
+from kgtrain.tables.store import RowStore, TableData
 
 POLL_MILLISECONDS = 200
 _ALIGNMENT = 64
@@ -139,10 +139,9 @@ class GradientQueue:
         if table == len(self._open_slot) - 1:
             self._send()
 
-    def drain(self) -> None:
+    def drain(self) -> dict[str, float]:
+        """Wait for every update. Gives the counters since the last time."""
         self._wait(0)
-
-    def take_counters(self) -> dict[str, float]:
         counters, self._counters = self._counters, Counter()
         return {name: counters[name] for name in ("blocked_seconds", "staleness")}
 
@@ -192,9 +191,9 @@ class DeviceQueue(GradientQueue):
         step, self._step = self._step, []
         return partial(self._copy, step)
 
-    def drain(self) -> None:
+    def drain(self) -> dict[str, float]:
         self._send_copied()
-        super().drain()
+        return super().drain()
 
     def _copy(self, step: list[Tensor]) -> None:
         self._send_copied()
@@ -211,7 +210,7 @@ class DeviceQueue(GradientQueue):
             self._send()
 
 
-class QueuedStore(LocalStore):
+class QueuedStore(RowStore):
     """Rows are read straight from the shared table, and written only by their updaters."""
 
     in_place = False
@@ -223,8 +222,8 @@ class QueuedStore(LocalStore):
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         self.queue.put(self.table, gradients, lr)
 
-    def flush(self) -> None:
-        self.queue.drain()
+    def flush(self) -> dict[str, float]:
+        return self.queue.drain()
 
 
 def receive(

@@ -6,10 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,19 +49,18 @@ class Child:
     silence: float = 0.0
 
 
-class Supervisor:
+class Supervisor(ExitStack):
     """Children are fresh interpreters: a fork would break CUDA, and multiprocessing's spawn would rerun the script."""
 
     def __init__(self, memory: SharedMemory, children: int, stall_seconds: float) -> None:
+        super().__init__()
+        self.callback(self._kill_all)
         self.memory, self.stall_seconds = memory, stall_seconds
         self.children: list[Child] = []
         self._beats = memory.zeros((children,), torch.int64)
         self._unsent: list[tuple[Child, bytes]] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def _kill_all(self) -> None:
         """Children hold nothing that needs saving, so they are simply killed."""
         for child in self.children:
             child.process.kill()

@@ -4,27 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import ModelConfig
 from kgtrain.errors import check_choice
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
 from kgtrain.ranking.scorer import Scorer
 
+METRICS = {"cosine": "DOT", "dot": "DOT", "l1": "L1", "l2": "L2", "ext_jaccard": "DOT"}
+
 
 class _Itself(Model):
-    """The query is the anchor."""
-
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
         return head
-
-
-class _ItselfL1(_Itself):
-    comparator = Comparator.L1
-
-
-class _ItselfL2(_Itself):
-    comparator = Comparator.L2
 
 
 class _Constant(Model):
@@ -32,15 +24,13 @@ class _Constant(Model):
         return torch.ones_like(head)
 
 
-METRICS = {"cosine": _Itself, "dot": _Itself, "l1": _ItselfL1, "l2": _ItselfL2, "ext_jaccard": _Itself}
-
-
 class SimilarityScorer(Scorer):
     """Queries have relation 0. Distances are negated, and a zero vector is similar to nothing."""
 
     def __init__(self, vectors: Tensor, metric: str, kernels: Kernels) -> None:
         check_choice("the metric", metric, METRICS)
-        model = METRICS[metric](Config().updated({"model.dim": vectors.shape[1]}))
+        model = _Itself(ModelConfig(dim=vectors.shape[1]))
+        model.comparator = Comparator[METRICS[metric]]
         super().__init__(model, {"entity": vectors, model.relation_table.name: torch.zeros(2, 1)}, kernels)
         self._metric = metric
 
@@ -57,5 +47,5 @@ class SimilarityScorer(Scorer):
 
 def degree_scorer(degrees: np.ndarray, relations: int, kernels: Kernels) -> Scorer:
     """Whatever the query, an entity's score is its number of training triples."""
-    model, counts = _Constant(Config().updated({"model.dim": 1})), torch.tensor(degrees, dtype=torch.float32)[:, None]
+    model, counts = _Constant(ModelConfig(dim=1)), torch.tensor(degrees, dtype=torch.float32)[:, None]
     return Scorer(model, {"entity": counts, model.relation_table.name: torch.zeros(2 * relations, 1)}, kernels)

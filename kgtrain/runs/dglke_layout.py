@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import ModelConfig
 from kgtrain.console import log
 from kgtrain.data.dglke_names import MODEL_NAMES, WRITTEN_MAPS
 from kgtrain.data.graph import KnowledgeGraph, pieces
@@ -110,8 +110,7 @@ def write_maps(folder: Path, graph: KnowledgeGraph, delimiter: str = "\t") -> No
             write_lines(stream, [pa.array(np.arange(len(names))), names], delimiter)
 
 
-def _shape_of(config: Config, entity_width: int, relation_width: int) -> Shape:
-    model = config.model
+def _shape_of(model: ModelConfig, entity_width: int, relation_width: int) -> Shape:
     name = next((name for name in MODEL_NAMES if name.lower() == model.name), None)
     relation_width = entity_width if name == "RESCAL" else relation_width
     narrow = min(entity_width, relation_width)
@@ -121,7 +120,7 @@ def _shape_of(config: Config, entity_width: int, relation_width: int) -> Shape:
 
 
 def write_dglke(
-    folder: Path, final: Path, config: Config, graph: KnowledgeGraph, vectors: Mapping[str, np.ndarray]
+    folder: Path, final: Path, model: ModelConfig, graph: KnowledgeGraph, vectors: Mapping[str, np.ndarray]
 ) -> None:
     """An export, with the triples as ids. `vectors` are as in `export.vector_sets`; `final` is for the user's eyes."""
     for names in (graph.entities, graph.relations):
@@ -129,13 +128,13 @@ def write_dglke(
             raise InputError(f"DGL-KE's maps cannot hold the name {unfit[0].as_py()!r}. Choose another --format.")
     tables = {"entity": vectors["entities"], "relation": vectors["relations"]}
     tables |= {"projection": vectors["projections"]} if "projections" in vectors else {}
-    shape = _shape_of(config, tables["entity"].shape[1], tables["relation"].shape[1])
+    shape = _shape_of(model, tables["entity"].shape[1], tables["relation"].shape[1])
     settings = shape.settings()
     if "model.phase_scale" in settings:
         tables["relation"] = tables["relation"] / np.float32(settings["model.phase_scale"])
-    if settings.get("model.score_clamp") != config.model.score_clamp:
+    if settings.get("model.score_clamp") != model.score_clamp:
         log.warning("DGL-KE bounds the scores of SimplE alone, at 20, so the largest scores will differ.")
-    if config.model.reciprocal:
+    if model.reciprocal:
         log.warning(
             "DGL-KE has no reciprocal relations, so their rows are left out. Tail queries score as they do here, "
             "and head queries worse. Train with model.reciprocal=false for the same metrics there."

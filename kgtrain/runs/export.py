@@ -12,16 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.readers.rows import names_array
+from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.data.writing import BREAKS_A_TSV, quoted, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_output
-from kgtrain.models import build_model
+from kgtrain.models import Model
 from kgtrain.models.tables import Index
-from kgtrain.runs.arrays import as_tensor, write_array
+from kgtrain.runs.arrays import write_array
 from kgtrain.runs.dglke_layout import write_dglke
 from kgtrain.tables.store import row_blocks
 
@@ -37,10 +35,6 @@ class VectorSet(NamedTuple):
     names_file: str | None = None  # beside an array; None where the names are only row numbers
 
     @property
-    def tensor(self) -> Tensor:
-        return as_tensor(self.values)
-
-    @property
     def shape(self) -> tuple[int, int]:
         return len(self.names if self.chosen is None else self.chosen), self.values.shape[1]
 
@@ -52,11 +46,11 @@ class VectorSet(NamedTuple):
             yield {key: column.take(ids) for key, column in labels.items()}, self.values[ids]
 
 
-def vector_sets(config: Config, graph: KnowledgeGraph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
+def vector_sets(model: Model, graph: KnowledgeGraph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
     """Each table with one row a name. Reciprocal rows form a set of their own, and phases are in radians."""
     types = None if graph.types is None else names_array(graph.types.names).take(graph.types.ids)
     sets = {}
-    for name, table in build_model(config).scoring_tables.items():
+    for name, table in model.scoring_tables.items():
         if not table.exported_as:
             continue
         values = tables[name].numpy().view()
@@ -137,7 +131,7 @@ FORMATS = ("npy", *_FILE_WRITERS, "dglke")
 
 
 def export(
-    config: Config,
+    model: Model,
     graph: KnowledgeGraph,
     tables: Mapping[str, Tensor],
     out: Path,
@@ -146,7 +140,7 @@ def export(
     entities: np.ndarray | None,
 ) -> None:
     """A folder gets every table and a file the entities, unless `table` names one. `entities` are the ids to write."""
-    sets = vector_sets(config, graph, tables)
+    sets = vector_sets(model, graph, tables)
     sets["entities"] = sets["entities"]._replace(chosen=entities)
     check_choice("the format", format, FORMATS)
     if table and table not in sets:
@@ -158,7 +152,7 @@ def export(
     with new_output(out) as partial:
         if format == "dglke":
             partial.mkdir()
-            write_dglke(partial, out, config, graph, {name: vectors.values for name, vectors in sets.items()})
+            write_dglke(partial, out, model.config, graph, {name: vectors.values for name, vectors in sets.items()})
         elif format == "npy":
             _write_npy(partial, {table: sets[table]} if table else sets)
         else:

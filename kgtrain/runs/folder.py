@@ -5,7 +5,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -142,10 +142,8 @@ class RunFolder:
         """The log, less any line that a kill cut short."""
         events = []
         for line in (self.path / LOG).read_bytes().splitlines() if (self.path / LOG).exists() else ():
-            try:
+            with suppress(ValueError):
                 events.append(json.loads(line))
-            except ValueError:
-                continue
         return events
 
     def results(self) -> dict[str, Any]:

@@ -63,12 +63,8 @@ class Snapshot:
                 block[shard::count] = next(reader)
             yield block
 
-    def fill(self, name: str, target: Tensor) -> None:
-        fill_rows(target, map(torch.from_numpy, self.blocks(name)))
-
     def fill_weights(self, tables: Mapping[str, TableData]) -> None:
-        for name, table in tables.items():
-            self.fill(self.trained_name(name), table.weights)
+        fill_tables(tables, lambda name: map(torch.from_numpy, self.blocks(self.trained_name(name))))
 
     def load(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Verified, read-only tensors that are mapped from the files."""
@@ -90,6 +86,11 @@ def fill_rows(target: Tensor, blocks: Iterable[Tensor]) -> None:
     for block in blocks:
         target[start : start + len(block)] = block.to(target.device)
         start += len(block)
+
+
+def fill_tables(tables: Mapping[str, TableData], blocks_of: Callable[[str], Iterable[Tensor]]) -> None:
+    for name, table in tables.items():
+        fill_rows(table.weights, blocks_of(name))
 
 
 def _state_checksum(state: Mapping[str, Any]) -> int:
@@ -156,7 +157,7 @@ def restore(folder: RunFolder, tables: Mapping[str, TableData]) -> dict[str, Any
         try:
             snapshot = Snapshot(path)
             for name, target in targets.items():
-                snapshot.fill(name, target)
+                fill_rows(target, map(torch.from_numpy, snapshot.blocks(name)))
         except DamagedRunError as error:
             problems.append(str(error))
             continue

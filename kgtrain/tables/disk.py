@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
-from kgtrain.kernels.types import MergedGradients, Rows, Runs
-from kgtrain.tables.store import RowStore, TableData
+from kgtrain.kernels.types import Rows, Runs
+from kgtrain.tables.store import StoreInFront, TableData
 
 # Only ever a hint, so its result is ignored.
 _madvise = ctypes.CDLL(None).madvise
@@ -38,15 +38,10 @@ def _request_rows(array: Tensor, ids: np.ndarray) -> None:
         _madvise(page, length, mmap.MADV_WILLNEED)
 
 
-class DiskStore:
-    """In front of a store whose rows are on a disk. It asks for all of a step's at once, so that the reads overlap."""
+class DiskStore(StoreInFront):
+    """For rows that are on a disk. It asks for all of a step's at once, so that the reads overlap."""
 
-    def __init__(self, store: RowStore) -> None:
-        self._store, self.data, self.in_place = store, store.data, store.in_place
-        self._blocks_read = 0
-
-    def prefetch(self, ids: Tensor) -> None:
-        self._store.prefetch(ids)
+    _blocks_read = 0
 
     def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         # Asking costs a system call for each row, which is wasted while every page is cached.
@@ -55,10 +50,4 @@ class DiskStore:
             distinct = np.unique(ids.numpy())
             for array in self.data:
                 _request_rows(array, distinct)
-        return self._store.lookup(ids)
-
-    def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
-        self._store.apply(gradients, lr)
-
-    def flush(self) -> None:
-        self._store.flush()
+        return self.inner.lookup(ids)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.kernels import select_kernels
+from kgtrain.kernels.buffers import zeros
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.tables.row_gradients import RowGradients
 from kgtrain.tables.store import TableData
@@ -68,7 +69,8 @@ class EmbeddingTable:
             raise ValueError(f"a table needs at least one row and column, not {num_embeddings} x {embedding_dim}")
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise IndexError(f"padding_idx {padding_idx} is outside a table of {num_embeddings} rows")
-        data = TableData.zeros(num_embeddings, embedding_dim, optimizer == "adagrad", torch.device(device))
+        widths = embedding_dim, embedding_dim if optimizer == "adagrad" else 1
+        data = TableData(*(zeros((num_embeddings, width), torch.device(device)) for width in widths))
         generator = None if seed is None else torch.Generator(data.weights.device).manual_seed(seed)
         data.weights.normal_(0, init, generator=generator)
         frozen = None

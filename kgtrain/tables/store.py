@@ -1,13 +1,11 @@
-"""Where a table's rows live. Every mode of training offers the same `RowStore` protocol to the same step."""
+"""Where a table's rows live. Every mode of training offers the same `RowStore` methods to the same step."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.buffers import zeros
 from kgtrain.kernels.types import MergedGradients, Rows, Runs
 
 BLOCK_FLOATS = 2**22
@@ -25,47 +23,46 @@ class TableData(NamedTuple):
     weights: Tensor  # (rows, width)
     accumulators: Tensor  # (rows, 1) for row-wise Adagrad, or (rows, width)
 
-    @classmethod
-    def zeros(cls, rows: int, width: int, per_coordinate: bool, device: torch.device) -> "TableData":
-        return cls(zeros((rows, width), device), zeros((rows, width if per_coordinate else 1), device))
 
+class RowStore:
+    """Rows that the worker's device can address, updated in place. Other processes may share them, without locks.
 
-class RowStore(Protocol):
-    """A step makes one lookup and one update. Ids are (n,) int64, on the device that `data` is on."""
+    A step makes one lookup and one update. Ids are (n,) int64, on the device that `data` is on.
+    """
 
-    data: TableData
-    in_place: bool  # The worker's kernels may update `data` themselves, instead of calling `apply`.
+    in_place = True  # The worker's kernels may update `data` themselves, instead of calling `apply`.
+
+    def __init__(self, data: TableData, kernels: Kernels) -> None:
+        self.data, self.kernels = data, kernels
+
+    def announce(self, steps: Iterable[Tensor]) -> None:
+        """Under torchrun: the ids of the next lookups."""
 
     def prefetch(self, ids: Tensor) -> None:
-        """A hint that the next lookup is of these ids. May do nothing."""
+        """A hint that the next lookup is of these ids."""
 
     def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         """The rows on the worker's device, valid until the update. A worker on a GPU also has the ids' `runs`."""
-
-    def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
-        """Take an Adagrad step. May return before it is done, but not before `gradients` is free for reuse."""
-
-    def flush(self) -> None:
-        """Return once everything applied is visible to every process in `data`."""
-
-
-class LocalStore:
-    """Rows that the worker's device can address, updated in place. Other processes may share them, without locks."""
-
-    in_place = True
-
-    def __init__(self, data: TableData, kernels: Kernels) -> None:
-        self.data = data
-        self.kernels = kernels
-
-    def prefetch(self, ids: Tensor) -> None:
-        pass
-
-    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         return Rows(self.data.weights, ids)
 
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
+        """Take an Adagrad step. May return before it is done, but not before `gradients` is free for reuse."""
         self.kernels.adagrad(*self.data, gradients, lr)
 
-    def flush(self) -> None:
-        pass
+    def flush(self) -> dict[str, float]:
+        """Wait until every process sees what was applied. Gives what a queue or a network has measured meanwhile."""
+        return {}
+
+
+class StoreInFront(RowStore):
+    """A store that changes how the rows of another one travel."""
+
+    def __init__(self, inner: RowStore, kernels: Kernels) -> None:
+        super().__init__(inner.data, kernels)
+        self.inner, self.in_place = inner, self.in_place and inner.in_place
+
+    def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
+        self.inner.apply(gradients, lr)
+
+    def flush(self) -> dict[str, float]:
+        return self.inner.flush()

@@ -1,5 +1,6 @@
-"""A host table that is not pinned, for a worker on a GPU. The host copies a step's distinct rows over the bus."""
+"""The two ways in which the rows of a host table reach a worker on a GPU. Each distinct row crosses once a step."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,17 @@ from torch import Tensor
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.bus import Arrival
 from kgtrain.kernels.types import MergedGradients, Rows, Runs
-from kgtrain.tables.store import RowStore
+from kgtrain.tables.store import RowStore, StoreInFront
+
+
+class PinnedStore(StoreInFront):
+    """`data` is the GPU's view of pinned host memory, so it reads the rows by itself."""
+
+    def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
+        assert runs is not None
+        fetched = self.kernels.buffers.get(f"pinned rows {id(self)}", len(runs.ids), self.data.weights.shape[1])
+        self.kernels.gather(self.data.weights, runs.ids, fetched)
+        return Rows(fetched, runs.of_use)
 
 
 class _Fetch(NamedTuple):
@@ -17,21 +28,25 @@ class _Fetch(NamedTuple):
     arrival: Arrival  # the distinct rows, and each id's position among them
 
 
-class TransferStore:
-    """With `overlap`, the host sends step n - 1's gradients on and gathers step n + 1's rows during step n.
+class TransferStore(StoreInFront):
+    """The host copies the rows, since they are not pinned.
 
-    A row is then one step staler than the inner store makes it.
+    With `overlap`, it sends step n - 1's gradients on and gathers step n + 1's rows during step n. A row is then one
+    step staler than the inner store makes it.
     """
 
     in_place = False
 
     def __init__(self, inner: RowStore, kernels: Kernels, host_kernels: Kernels, *, overlap: bool) -> None:
-        self.inner, self.kernels, self.host_kernels, self.overlap = inner, kernels, host_kernels, overlap
-        self.data = inner.data
+        super().__init__(inner, kernels)
+        self.host_kernels, self.overlap = host_kernels, overlap
         self._hint: Tensor | None = None
         self._ahead: _Fetch | None = None
         self._distinct = 0
         self._returning: tuple[Arrival, float | Tensor] | None = None
+
+    def announce(self, steps: Iterable[Tensor]) -> None:
+        self.inner.announce(ids.unique() for ids in steps)
 
     def prefetch(self, ids: Tensor) -> None:
         self._hint = ids if self.overlap else None
@@ -51,10 +66,10 @@ class TransferStore:
         if self._hint is not None:
             self._ahead, self._hint = self._fetch(self._hint), None
 
-    def flush(self) -> None:
+    def flush(self) -> dict[str, float]:
         self._deliver()
         self._ahead = self._hint = None
-        self.inner.flush()
+        return self.inner.flush()
 
     def _fetch(self, ids: Tensor) -> _Fetch:
         distinct, positions = ids.unique(return_inverse=True)

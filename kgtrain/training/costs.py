@@ -35,11 +35,6 @@ class Speeds(NamedTuple):
 CORE = Speeds(45e9, 45e9, 45e9)
 
 
-def candidates_per_chunk(config: Config, graph: KnowledgeGraph) -> int:
-    negatives = config.negatives
-    return len(graph.entities) if negatives.count == "all" else negatives.count + negatives.from_chunk
-
-
 def _encoded_rows(config: Config, graph: KnowledgeGraph, entities: int) -> int:
     """About how many rows an encoder's layers read, to give vectors to this many entities."""
     fan_out = 1 + min(config.encoder.neighbours, 2 * len(graph.train) // len(graph.entities))
@@ -52,8 +47,9 @@ def _shared_floats(model: Model) -> int:
 
 def example_seconds(config: Config, model: Model, graph: KnowledgeGraph, speeds: Speeds = CORE) -> float:
     """The time of one example."""
-    candidates, chunk, batch = candidates_per_chunk(config, graph), config.negatives.chunk, config.train.batch_size
-    is_shared = config.negatives.count == "all" and not model.projection_width
+    count, chunk, batch = config.negatives.count, config.negatives.chunk, config.train.batch_size
+    candidates = len(graph.entities) if count == "all" else count + config.negatives.from_chunk
+    is_shared = count == "all" and not model.projection_width
     rows = candidates / (batch if is_shared else chunk)
     products = candidates * 3 * model.dim * COMPARISON_COST[model.comparator]
     rest = candidates * _SCORE_COST + (3 + rows) * model.dim * _ROW_COST / 2

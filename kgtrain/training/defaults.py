@@ -10,8 +10,9 @@ from kgtrain.config.schema import Config
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.kernels.cards import Card
 from kgtrain.kernels.types import Comparator
-from kgtrain.models import Model, build_model
+from kgtrain.models import Model
 from kgtrain.training import costs
+from kgtrain.training.recipe import build_model
 
 # Seconds on the nominal devices of `costs`.
 _TRAINING_SECONDS = 45

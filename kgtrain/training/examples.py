@@ -53,6 +53,7 @@ class Groups(NamedTuple):
     sizes: Tensor  # (groups,)
     pools: Tensor  # (groups,) where each group's negatives come from
     in_batch_counts: InBatchCounts | None = None  # None where the degrees say the same
+    is_spare: bool = False  # Its worker got no triple, and has another's only as padding.
 
     def chunks(self, chunk_size: int) -> Tensor:
         """(groups,) how many chunks each group fills in an epoch. The last of them may be padded."""
@@ -66,6 +67,16 @@ class TrainingSet(NamedTuple):
     relations: int  # up to the last one seen in training
     adjacency: Adjacency | None = None  # for an encoder
     local_pools: Pools | None = None  # of the entities whose rows this rank owns
+
+
+class Share(NamedTuple):
+    """What one worker draws its batches from."""
+
+    data: TrainingSet
+    groups: Groups
+    steps_per_epoch: int
+    owner: int | None = None  # None where all workers draw from the same examples, and count their steps together
+    row_owners: Tensor | None = None  # (relation rows,) with relation partitions
 
 
 def training_set(whole: KnowledgeGraph, config: Config, share: KnowledgeGraph | None = None) -> TrainingSet:

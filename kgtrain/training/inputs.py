@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
-from kgtrain.kernels.runs import runs_of
+from kgtrain.kernels.lookup import runs_of
 from kgtrain.kernels.types import Contrast, Uses
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 def block_inputs(block: Batch, lr: Tensor, layout: Layout, config: Config, model: Model) -> Inputs:
     """For a block of batches and their (K,) rates. With an encoder the tables' ids are left empty, for `with_ids`."""
     key, weights, tables = block.dropout_key, block.weights.flatten(1), model.tables
-    ids = {name: block.entity_ids[:, :0] if model.encoder else block.ids(name) for name in tables}
+    ids = {name: block.ids(ENTITY)[:, :0] if model.encoder else block.ids(name) for name in tables}
     uses = {name: Uses(ids[name], (lr * table.lr_share).float(), key) for name, table in tables.items()}
     of_entities, of_relations = _penalties(block, layout, config, model)
     relation = model.relation_table.name
@@ -41,12 +41,10 @@ def block_inputs(block: Batch, lr: Tensor, layout: Layout, config: Config, model
         ENTITY: uses[ENTITY]._replace(penalties=of_entities),
         relation: uses[relation]._replace(penalties=of_relations, dropout_key=~key),
     }
-    answers = block.entity_ids[:, layout.batch : 2 * layout.batch]
-    entities, relations = Contrast(answers, block.candidate_ids, block.log_draws, weights), None
+    entities, relations = Contrast(block.answers.flatten(1), block.candidate_ids, block.log_draws, weights), None
     if layout.relation_candidates:
-        own = block.relation_ids[:, : layout.relation_uses].view(len(lr), layout.chunks, -1).expand_as(block.present)
-        rows = block.relation_candidate_ids
-        relations = Contrast(own.flatten(1), rows, weights.new_zeros(rows.shape), weights * config.loss.relation_weight)
+        own, rows = block.relations.flatten(1), block.relation_candidate_ids
+        relations = Contrast(own, rows, weights.new_zeros(rows.shape), weights * config.loss.relation_weight)
     if model.encoder is None:
         return Inputs(block.head_side.flatten(1), entities, relations, uses | scored, None)
     in_order = {name: torch.ones_like(block.ids(name)).cumsum(1) - 1 for name in scored}
@@ -65,7 +63,8 @@ def _penalties(block: Batch, layout: Layout, config: Config, model: Model) -> tu
     weights = block.present * (penalty.weight / layout.batch)
     entities = weights.flatten(1).repeat(1, 2)
     if penalty.distinct:
-        entities = entities * _is_first_use(torch.where(entities > 0, block.entity_ids[:, : 2 * layout.batch], -1))
+        ends = torch.cat([block.anchors.flatten(1), block.answers.flatten(1)], dim=1)
+        entities = entities * _is_first_use(torch.where(entities > 0, ends, -1))
     if penalty.negatives:
         groups = block.candidate_ids.shape[:2]
         candidates = weights[..., 0].view(*groups, -1).sum(-1, keepdim=True) * (block.candidate_ids >= 0)

@@ -4,15 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from kgtrain.console import log, progress
 from kgtrain.errors import DivergedError
 from kgtrain.ranking.evaluation import summary
-from kgtrain.runs.arrays import Descriptions
-from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.snapshots import best_models, checkpoints
+from kgtrain.ranking.task import Poll
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest, StopRequested
 from kgtrain.training.worker import Totals, WorkerGroup
@@ -24,15 +21,8 @@ REPORTS_PER_NOTE = 5
 # No sound run has a mean loss near this, and one that does can stay finite for long.
 EXPLODED_LOSS = 1e10
 
-Validate = Callable[[Callable[[], None]], dict[str, Any]]
-
-
-class Tables(Protocol):
-    """A run's tables, wherever they are, as the loop sees them."""
-
-    def write_checkpoint(self, folder: Path) -> Descriptions: ...
-
-    def write_model(self, folder: Path) -> Descriptions: ...
+# Ranks the tables as they are. Gives the metrics, and whether to stop.
+Validate = Callable[[Poll], tuple[dict[str, Any], bool]]
 
 
 @dataclass
@@ -46,32 +36,44 @@ class Progress:
     validated_step: int = 0
     best_mrr: float = -1.0
     validations_since_best: int = 0
+    padding: float = 1.0  # that of the plan which counted the steps
+
+    def continued(self, plan: Plan) -> "Progress":
+        """The same point of the run in this plan's steps, of which an epoch has more on more ranks."""
+        scale = plan.padding / self.padding if plan.config.train.epochs else 1
+        step, validated = (min(plan.total_steps, round(scale * n)) for n in (self.step, self.validated_step))
+        since_best = self.validations_since_best if self.total_steps == plan.total_steps else 0
+        counts = self.examples, self.train_seconds, validated, self.best_mrr, since_best
+        return Progress(plan.total_steps, step, *counts, plan.padding)
 
 
+class Journal:
+    """What is kept of a training. This one keeps nothing."""
+
+    def log(self, event: str, **fields: Any) -> None: ...
+
+    def save_checkpoint(self, state: Progress) -> None: ...
+
+
+@dataclass
 class Loop:
-    def __init__(
-        self,
-        plan: Plan,
-        worker_group: WorkerGroup,
-        tables: Tables,
-        folder: RunFolder,
-        validate: Validate | None,
-        stop: StopRequest,
-        state: Progress,
-    ) -> None:
-        """`validate` ranks the tables as they are. It takes a function to call often, which may raise."""
-        self.plan, self.worker_group, self.tables, self.folder = plan, worker_group, tables, folder
-        self.validate, self.stop, self.state = validate, stop, state
-        self.config, self.total = plan.config, plan.total_steps
+    plan: Plan
+    worker_group: WorkerGroup
+    validate: Validate | None
+    journal: Journal
+    stop: StopRequest
+    state: Progress
+
+    def __post_init__(self) -> None:
+        self.config, self.total, self._is_dismissed = self.plan.config, self.plan.total_steps, False
         self._report_every = math.ceil(self.total / REPORTS)
-        self._validate_every = plan.steps_per_validation if validate else self.total
-        self._round = worker_group.size
-        self._unreported = [Totals()] * worker_group.size
-        self._unreported_seconds = 0.0
-        self._saved, self._saved_at = asdict(state) if state.step else None, time.monotonic()
+        self._validate_every = self.plan.steps_per_validation or self.total
+        self._round = self.worker_group.size
+        self._unreported, self._unreported_seconds = [Totals()] * self.worker_group.size, 0.0
+        self._saved, self._saved_at = asdict(self.state) if self.state.step else None, time.monotonic()
 
     def run(self) -> bool:
-        """Train to the end, or until asked to stop. True if training is complete and the best model is saved."""
+        """Train to the end, or until asked to stop. True if training is complete."""
         state = self.state
         try:
             with progress("training", self.total, " steps", initial=state.step) as bar:
@@ -84,20 +86,18 @@ class Loop:
                     if time.monotonic() - self._saved_at >= self.config.train.checkpoint_seconds:
                         self._save_checkpoint()
         except StopRequested:
-            self.stop.announce()
+            log.info("Stopping on %s, once a checkpoint is saved.", self.stop.cause)
             self._save_checkpoint()
             return False
-        if self.stopped_early:
+        if self.stopped_early and not self._is_dismissed:
             log.info("Stopping early: no better MRR in the last %d validations.", state.validations_since_best)
         self._save_checkpoint()
-        if not self.validate:
-            best_models(self.folder).save(self.tables.write_model, {"step": state.step})
         return True
 
     @property
     def stopped_early(self) -> bool:
         patience = self.config.train.patience or math.inf
-        return self.state.validations_since_best >= patience and self.state.step < self.total
+        return (self._is_dismissed or self.state.validations_since_best >= patience) and self.state.step < self.total
 
     def _train_round(self) -> int:
         state, size = self.state, self.worker_group.size
@@ -131,7 +131,7 @@ class Loop:
         loss, rate = totals.loss / max(1, totals.examples), totals.examples / self._unreported_seconds
         workers = [worker.describe() for worker in self._unreported]
         fields = {"loss": loss, "examples_per_second": rate, "train_seconds": self.state.train_seconds}
-        self.folder.log("progress", **self._position(), **fields, workers=workers)
+        self.journal.log("progress", **self._position(), **fields, workers=workers)
         if self.state.step % (self._report_every * REPORTS_PER_NOTE) == 0 or self.state.step == self.total:
             queue = ""
             if "staleness" in (overall := totals.describe()):
@@ -144,7 +144,7 @@ class Loop:
     def _poll(self) -> None:
         self.worker_group.check()
         # Not the time limit: a validation that takes longer than that would never be passed.
-        if self.stop.is_signalled:
+        if self.stop.signal:
             raise StopRequested
 
     def _validate_if_due(self) -> None:
@@ -152,22 +152,17 @@ class Loop:
         is_due = state.step % self._validate_every == 0 or state.step == self.total
         if not (self.validate and is_due and state.step > state.validated_step):
             return
-        result = self.validate(self._poll)
-        # After a kill, the best model on disk can be newer than the checkpoint, so each has its own comparison.
-        saved = best_models(self.folder).newest()
-        if saved is None or result["mrr"] > saved.state["valid"]["mrr"]:
-            metrics = {name: value for name, value in result.items() if name != "seconds"}
-            best_models(self.folder).save(self.tables.write_model, {"step": state.step, "valid": metrics})
+        result, self._is_dismissed = self.validate(self._poll)
         is_best = result["mrr"] > state.best_mrr
         state.validated_step, state.best_mrr = state.step, max(state.best_mrr, result["mrr"])
         state.validations_since_best = 0 if is_best else state.validations_since_best + 1
-        self.folder.log("validation", **self._position(), train_seconds=state.train_seconds, best=is_best, **result)
+        self.journal.log("validation", **self._position(), train_seconds=state.train_seconds, best=is_best, **result)
         sample = f" (sample of {result['protocol']['triples']:,})" if result["protocol"]["sampled"] else ""
         self._note(f"valid{sample} {summary(result)}{'  best' if is_best else ''}")
 
     def _save_checkpoint(self) -> None:
         if self._saved != asdict(self.state):
             started = time.perf_counter()
-            checkpoints(self.folder).save(self.tables.write_checkpoint, asdict(self.state))
-            self.folder.log("checkpoint", **self._position(), seconds=time.perf_counter() - started)
+            self.journal.save_checkpoint(self.state)
+            self.journal.log("checkpoint", **self._position(), seconds=time.perf_counter() - started)
         self._saved, self._saved_at = asdict(self.state), time.monotonic()

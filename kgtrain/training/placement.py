@@ -12,9 +12,10 @@ from kgtrain.config.schema import Config
 from kgtrain.console import byte_size, counted, log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
-from kgtrain.kernels.devices import CPU, accelerator, check_gpus, usable_gpus
+from kgtrain.kernels.devices import CPU, accelerator, usable_gpus
 from kgtrain.machine import launch, usable_cores, usable_memory
 from kgtrain.models import Model
+from kgtrain.models.tables import TableSpec
 from kgtrain.training import costs
 from kgtrain.training.compatibility import is_built_in, is_importable
 
@@ -36,9 +37,29 @@ class Needs(NamedTuple):
     disk: int
 
 
-def check_devices(config: Config) -> None:
-    if isinstance(config.parallel.devices, tuple):
-        check_gpus(config.parallel.devices, "parallel.devices")
+class TablePlacement(NamedTuple):
+    """Where one table lives, and so which stores stand between it and a worker."""
+
+    rows: int
+    width: int
+    accumulator_width: int
+    is_on_device: bool
+    is_on_disk: bool
+    is_pinned: bool
+    is_partitioned: bool  # Each worker keeps its own relations' rows.
+
+    @classmethod
+    def of(cls, table: TableSpec, config: Config, model: Model, graph: KnowledgeGraph) -> "TablePlacement":
+        (rows, width), parallel = table.shape(len(graph.entities), len(graph.relations)), config.parallel
+        on_device, on_disk = parallel.table == "device", parallel.table == "disk"
+        can_partition = table.is_of_relations and table.name in model.scoring_tables and not on_device
+        partitioned, sums = parallel.partition_relations and can_partition, width if table.is_per_coordinate else 1
+        return cls(rows, width, sums, on_device, on_disk, parallel.pin_table, partitioned)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Of its weights and of its accumulators."""
+        return [(self.rows, self.width), (self.rows, self.accumulator_width)]
 
 
 def gpus_of(config: Config) -> list[int]:
@@ -98,17 +119,17 @@ def _with_accelerations(config: Config, model: Model, sizes: costs.Sizes) -> Con
     if "pin_table" in given:
         pins = pins and parallel.pin_table
     elif pins:
-        # A worker then draws its own batches, so its card needs the triples.
-        need = _workers_per_card(config) * (sizes.graph + sizes.step) + costs.GPU_RANKING_BYTES
-        pins = is_tuned and need <= accelerator().card(devices[0]).free_bytes
+        pins = is_tuned and _workers_on_gpu(config, sizes, is_pinned=True) <= accelerator().card(devices[0]).free_bytes
     # A replay skips Python, and a user's own model may count on running.
     wants_graphs = parallel.cuda_graph if "cuda_graph" in given else is_tuned and is_built_in(model)
     records = wants_graphs and runs_alone and (pins or parallel.table == "device")
     return config.updated({"parallel.pin_table": pins, "parallel.cuda_graph": records})
 
 
-def _workers_per_card(config: Config) -> int:
-    return -(-config.parallel.workers // len(gpus_of(config)))
+def _workers_on_gpu(config: Config, sizes: costs.Sizes, *, is_pinned: bool) -> int:
+    """Bytes on each card, beside a host table. With a pinned one, a worker draws its batches and needs the triples."""
+    each = sizes.step + (sizes.graph if is_pinned else 0)
+    return -(-config.parallel.workers // len(gpus_of(config))) * each + costs.GPU_RANKING_BYTES
 
 
 def _on_ranks(config: Config, sizes: costs.Sizes, on_gpu: bool) -> tuple[dict[str, Any], str]:
@@ -194,9 +215,7 @@ def needs(config: Config, model: Model, graph: KnowledgeGraph) -> Needs:
     elif parallel.table == "device":
         gpu_memory = _whole_run_on_gpu(sizes)
     else:
-        gpu_memory = (
-            _workers_per_card(config) * (sizes.step + sizes.graph * parallel.pin_table) + costs.GPU_RANKING_BYTES
-        )
+        gpu_memory = _workers_on_gpu(config, sizes, is_pinned=parallel.pin_table)
     # Two checkpoints, the best model, and its successor while that is written.
     is_validated = bool(config.eval.every or config.eval.every_steps)
     tables = (2 + (parallel.table == "disk")) * sizes.tables + (sizes.weights + sizes.encoded) * (1 + is_validated)

@@ -10,12 +10,13 @@ from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
-from kgtrain.models import Model, build_model
-from kgtrain.models.initial import initial_blocks
+from kgtrain.models import Model
 from kgtrain.training.compatibility import Case, refuse_conflicts
 from kgtrain.training.defaults import with_defaults
-from kgtrain.training.examples import Groups, example_groups, steps_per_epoch
-from kgtrain.training.placement import gpus_of, place
+from kgtrain.training.examples import example_groups, steps_per_epoch
+from kgtrain.training.placement import TablePlacement, gpus_of, place
+from kgtrain.training.recipe import build_model
+from kgtrain.training.shares import Division
 
 
 @dataclass
@@ -23,15 +24,19 @@ class Plan:
     config: Config  # with nothing left to choose
     graph: KnowledgeGraph
     model: Model
-    groups: Groups  # of all examples
-    steps_per_epoch: int
+    division: Division
     total_steps: int
+    padding: float  # the steps of an epoch, as a multiple of those that undivided triples would take
     placement_reason: str
 
     @property
-    def table_shapes(self) -> dict[str, tuple[int, int]]:
-        sizes = len(self.graph.entities), len(self.graph.relations)
-        return {name: table.shape(*sizes) for name, table in self.model.tables.items()}
+    def steps_per_epoch(self) -> int:
+        return self.division.steps_per_epoch
+
+    @property
+    def placements(self) -> dict[str, TablePlacement]:
+        tables = self.model.tables.values()
+        return {table.name: TablePlacement.of(table, self.config, self.model, self.graph) for table in tables}
 
     @property
     def steps_per_validation(self) -> int:
@@ -41,7 +46,7 @@ class Plan:
         return int(steps) if len(self.graph.valid) else 0
 
     def initial_blocks(self, table: str) -> Iterator[Tensor]:
-        return initial_blocks(self.model.tables[table], self.table_shapes[table][0], self.config.train.seed)
+        return self.model.tables[table].initial_blocks(self.placements[table].rows, self.config.train.seed)
 
 
 def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
@@ -49,11 +54,16 @@ def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
     config = _whole_chunks(with_defaults(given, graph, accelerator().card(gpus[0]) if gpus else None))
     model = build_model(config)
     groups = example_groups(graph, config, model)
-    per_epoch = steps_per_epoch(groups, config)
-    total_steps = config.train.steps or max(1, round((config.train.epochs or 1) * per_epoch))
-    config, reason = place(config, model, graph, total_steps)
+    undivided = steps_per_epoch(groups, config)
+    config, reason = place(config, model, graph, _total_steps(config, undivided))
     refuse_conflicts(Case(config, model, graph))
-    return Plan(config, graph, model, groups, per_epoch, total_steps, reason)
+    division = Division(graph, config, model, groups)
+    per_epoch = division.steps_per_epoch
+    return Plan(config, graph, model, division, _total_steps(config, per_epoch), per_epoch / undivided, reason)
+
+
+def _total_steps(config: Config, per_epoch: int) -> int:
+    return config.train.steps or max(1, round((config.train.epochs or 1) * per_epoch))
 
 
 def _whole_chunks(config: Config) -> Config:

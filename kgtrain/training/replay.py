@@ -1,7 +1,8 @@
-"""Training from CUDA graphs. A launch from Python takes longer than most of a step's kernels run."""
+"""Three ways to run a block of steps. Two replay CUDA graphs, since a launch from Python outlasts most kernels."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +12,7 @@ from kgtrain.kernels.cuda_runtime import Recorder
 
 
 class Steps(Protocol):
-    """The work to record. No part of it may wait for the device."""
+    """The work. No part that is recorded may wait for the device."""
 
     device: torch.device
 
@@ -21,8 +22,30 @@ class Steps(Protocol):
     def count(self, examples: Tensor) -> None:
         """Add those of the steps that are taken to the total."""
 
+    def prefetch(self, drawn: Any) -> None: ...
+
     def take(self, drawn: Any) -> Callable[[], None]:
         """Train on one of those. Gives what the host must then do."""
+
+
+class Launches:
+    """Every kernel is launched from Python."""
+
+    def __init__(self, work: Steps, device: torch.device, ahead: int) -> None:
+        """Drawing twenty steps costs no more than drawing one, so at least `ahead` are drawn, in case they follow."""
+        self._work, self._device, self._ahead, self._drawn = work, device, ahead, range(0)
+
+    def __call__(self, steps: range) -> None:
+        if not (self._ahead and steps.start in self._drawn and steps[-1] in self._drawn):
+            self._drawn = range(steps.start, max(steps.stop, steps.start + self._ahead))
+            numbers = torch.arange(self._drawn.start, self._drawn.stop, device=self._device)
+            self._block, self._examples = self._work.draw(numbers)
+        part = slice(steps.start - self._drawn.start, steps.stop - self._drawn.start)
+        self._work.count(self._examples[part])
+        for drawn, following in pairwise([*self._block[part], None]):
+            if following:
+                self._work.prefetch(following)
+            self._work.take(drawn)()
 
 
 class BlockReplay:

@@ -14,7 +14,7 @@ from kgtrain.kernels.trees import unstacked
 from kgtrain.models import Model
 from kgtrain.models.encoders import Block
 from kgtrain.models.tables import ENTITY
-from kgtrain.training.examples import Groups, TrainingSet, steps_per_epoch
+from kgtrain.training.examples import Share
 from kgtrain.training.layout import Layout
 from kgtrain.training.neighbours import Neighbourhood, triple_keys
 
@@ -27,12 +27,12 @@ _STEPS_PER_BLOCK, _STEPS_PER_ENCODER_BLOCK = 256, 16
 class Batch(NamedTuple):
     """C chunks of S examples, each chunk with N candidates. Padding repeats real examples, with no weight.
 
-    For a block of steps, each tensor has a leading axis of K. `Layout` says what stands where in the ids.
+    For a block of steps, each tensor has a leading axis of K. `Layout` says what stands where in `table_ids`.
     """
 
-    entity_ids: Tensor  # (uses,)
-    relation_ids: Tensor  # (uses,) table rows
-    chunk_relations: Tensor  # (C,) each chunk's first relation row
+    anchors: Tensor  # (C, S) the entity that each query starts from
+    answers: Tensor  # (C, S)
+    relations: Tensor  # (C, S) table rows
     table_ids: dict[str, Tensor]  # the rows to look up in each table that scoring reads
     head_side: Tensor  # (C, S) the anchor is the triple's tail
     candidate_ids: Tensor  # (C, N) with -1 for a masked one; (1, N) where all chunks have the same
@@ -56,21 +56,21 @@ class Batch(NamedTuple):
 
 
 class Sampler:
-    """Each epoch visits every example of `groups` exactly once, in an order of its own."""
+    """Each epoch visits every example of its share exactly once, in an order of its own."""
 
-    def __init__(self, data: TrainingSet, groups: Groups, config: Config, model: Model, stream: int = 0) -> None:
-        """Samplers with different examples take different `stream` numbers, which are their workers' ranks."""
-        self.data, self.groups, self.model, self.negatives = data, groups, model, config.negatives
-        self.device, self._stream, self._ranks = data.triples.device, stream, config.parallel.ranks
+    def __init__(self, share: Share, config: Config, model: Model) -> None:
+        data, groups = self.data, self.groups = share.data, share.groups
+        self.steps_per_epoch, self.owner = share.steps_per_epoch, share.owner
+        self.model, self.negatives = model, config.negatives
+        self.device, self._ranks = data.triples.device, config.parallel.ranks
         self.batch_size, self.chunk_size = config.train.batch_size, config.negatives.chunk
         self.chunks = self.batch_size // self.chunk_size
-        self.steps_per_epoch = steps_per_epoch(groups, config)
         chunks_of_group = groups.chunks(self.chunk_size)
         self._chunk_ends = chunks_of_group.cumsum(0)
         self._chunk_starts = self._chunk_ends - chunks_of_group
         self._group_starts = groups.sizes.cumsum(0) - groups.sizes
         self._pool_total = int(data.pools.starts[-1])
-        keys = random_bits(random_bits(config.train.seed, torch.tensor(stream)), torch.arange(4)).tolist()
+        keys = random_bits(random_bits(config.train.seed, torch.tensor(self.owner or 0)), torch.arange(4)).tolist()
         self._chunk_key, self._example_key, self._negative_key, self._dropout_key = keys
         self._relation_rows = data.relations * (2 if config.model.reciprocal else 1)
         self.layout = layout = Layout.of(config, model, self._pool_total, self._relation_rows)
@@ -94,16 +94,10 @@ class Sampler:
         """The batch's own triples carry no message, in either direction: they would give the answers away."""
         assert self.model.encoder is not None
         assert self.data.adjacency is not None
-        config, shape = self.model.encoder.config, batch.present.shape
-        anchors, answers = batch.entity_ids[: 2 * self.batch_size].view(2, *shape)
-        rows = (
-            batch.chunk_relations[:, None]
-            if self.model.one_relation_per_chunk
-            else batch.relation_ids[: self.batch_size].view(shape)
-        )
-        relations = rows >> 1 if self.model.config.reciprocal else rows
-        hidden = triple_keys(anchors, relations, answers, batch.head_side).flatten().sort().values
-        entities, positions = batch.entity_ids.unique(return_inverse=True)
+        config = self.model.encoder.config
+        relations = batch.relations >> 1 if self.model.config.reciprocal else batch.relations
+        hidden = triple_keys(batch.anchors, relations, batch.answers, batch.head_side).flatten().sort().values
+        entities, positions = batch.table_ids[ENTITY].unique(return_inverse=True)
         blocks: list[Block] = []
         for layer in range(config.layers):
             entities, block = self.data.adjacency.sample(entities, config.neighbours, batch.dropout_key + layer, hidden)
@@ -136,9 +130,9 @@ class Sampler:
         for table in self.model.shared_tables:
             table_ids[table.name] = self._range(table.fixed_rows).repeat(len(steps), 1)
         return Batch(
-            entity_ids=entity_ids,
-            relation_ids=relation_ids,
-            chunk_relations=rows[..., 0],
+            anchors=anchors,
+            answers=answers,
+            relations=rows,
             table_ids=table_ids,
             head_side=head_side,
             candidate_ids=unmasked,
@@ -158,7 +152,7 @@ class Sampler:
         group = torch.searchsorted(self._chunk_ends, chunk, right=True)
         position = ((chunk - self._chunk_starts[group]) * self.chunk_size)[..., None] + self._range(self.chunk_size)
         size = self.groups.sizes[group][..., None]
-        present = (position < size) & (slot < total)[..., None]
+        present = (position < size) & (slot < (0 if self.groups.is_spare else total))[..., None]
         key = random_bits(random_bits(self._example_key, epoch), group)[..., None]
         examples = self._group_starts[group][..., None] + permuted(position % size, size, key)
         if self.groups.examples is not None:
@@ -189,7 +183,7 @@ class Sampler:
         if local_pools := self.data.local_pools:
             first, size = local_pools.starts[pool], local_pools.starts.diff()[pool]
             candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)
-            draws = draws + local / size * (candidates % self._ranks == self._stream)
+            draws = draws + local / size * (candidates % self._ranks == self.owner)
         # A chunk's own entities are ends of random triples, so they count as drawn by degree, unless they are counted.
         degree_draws = candidates.shape[-1] - uniform
         if in_batch_counts := self.groups.in_batch_counts:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
@@ -97,11 +98,8 @@ class Step:
         stages.backward()
 
     def _candidates(self, stages: Stages, entities: Lookup, part: range, chunks: int) -> ValueAndGrad:
-        penalised = self.config.penalty.negatives
-        if self._projections:
-            return stages.take("candidates", entities, part, chunks, penalised=penalised)
-        dtype = self.kernels.operand_type(self.model.comparator)
-        return stages.take("candidates", entities, part, chunks, penalised=penalised, dtype=dtype)
+        dtype = torch.float32 if self._projections else self.kernels.operand_type(self.model.comparator)
+        return stages.take("candidates", entities, part, chunks, penalised=self.config.penalty.negatives, dtype=dtype)
 
     def _queries(
         self,

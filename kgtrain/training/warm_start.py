@@ -13,8 +13,7 @@ from torch import Tensor
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.names import find_ids
+from kgtrain.data.graph import KnowledgeGraph, find_ids
 from kgtrain.data.readers.vectors import read_vectors
 from kgtrain.errors import InputError
 from kgtrain.models.tables import Index
@@ -169,33 +168,28 @@ class Inheritance:
                 block[positions] = source.weights.index_select(0, old)
             yield block
 
-    def accumulators(self, table: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
+    def accumulators(self, table: str) -> Iterator[Tensor]:
         """Without a history, Adagrad's first step would move each value by the whole rate, and so erase it."""
-        source = self._sources.get(table)
-        for rows in row_blocks(*self._plan.table_shapes[table]) if source else ():
-            assert source is not None
-            block, (positions, old) = torch.zeros(rows.stop - rows.start, shape[1]), source.taken(rows)
+        if (source := self._sources.get(table)) is None:
+            return
+        count, width, sums, *_ = self._plan.placements[table]
+        for rows in row_blocks(count, width):
+            block, (positions, old) = torch.zeros(rows.stop - rows.start, sums), source.taken(rows)
             if source.accumulators is None:
                 block[positions] = self._plan.config.train.batch_size**-2
             else:
                 history = source.accumulators.index_select(0, old)
-                block[positions] = history.mean(1, keepdim=True) if shape[1] == 1 else history
+                block[positions] = history.mean(1, keepdim=True) if block.shape[1] == 1 else history
             yield block
 
-    def drift(self, model: Snapshot) -> dict[str, float]:
-        """How far the entities' rows have moved: the cosine of each with its old self, and the relative distance."""
+    def report(self, model: Snapshot) -> dict[str, Any]:
+        """The counts, and how far the entities' rows have moved from their old selves."""
         source, start, cosines, moved, size = self._sources["entity"], 0, [], 0.0, 0.0
         for block in map(torch.from_numpy, model.blocks(model.trained_name("entity"))):
             positions, old = source.taken(slice(start, start := start + len(block)))
             now, before = block[positions], source.weights.index_select(0, old)
             cosines.append(torch.cosine_similarity(now, before))
             moved, size = moved + float((now - before).square().sum()), size + float(before.square().sum())
-        every = torch.cat(cosines)
-        return {
-            "mean_cosine": float(every.mean()),
-            "least_cosine": float(every.min()),
-            "relative_distance": (moved / size) ** 0.5 if size else 0.0,
-        }
-
-    def report(self, model: Snapshot) -> dict[str, Any]:
-        return {**self.counts, "drift": self.drift(model)}
+        every, distance = torch.cat(cosines), (moved / size) ** 0.5 if size else 0.0
+        drift = {"mean_cosine": float(every.mean()), "least_cosine": float(every.min()), "relative_distance": distance}
+        return {**self.counts, "drift": drift}

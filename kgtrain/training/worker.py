@@ -1,9 +1,10 @@
 """A worker runs its share of a range of steps. A `WorkerGroup` is all the workers of a run, as the loop sees them."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from kgtrain.config.schema import Config
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.cuda_runtime import Recorder
 from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.trees import Tree, map_tensors, unstacked
 from kgtrain.kernels.types import Uses
@@ -19,7 +19,7 @@ from kgtrain.models import Model
 from kgtrain.tables.store import RowStore
 from kgtrain.training.inputs import Inputs, block_inputs, with_ids
 from kgtrain.training.neighbours import Neighbourhood
-from kgtrain.training.replay import BlockReplay, StepReplay
+from kgtrain.training.replay import BlockReplay, Launches, StepReplay
 from kgtrain.training.sampler import Batch, Sampler
 from kgtrain.training.step import Step
 
@@ -84,7 +84,7 @@ def nothing() -> None:
 
 
 class Worker:
-    """Worker `rank` of `size`. Alone, it is its own `WorkerGroup`."""
+    """One of a run's workers. Alone, it is its own `WorkerGroup`."""
 
     def __init__(
         self,
@@ -97,26 +97,21 @@ class Worker:
         *,
         frozen: Mapping[str, Tensor] | None = None,
         rank: int = 0,
-        size: int = 1,
-        own_examples: bool = False,
         on_progress: Callable[[], Any] = nothing,
         sender: Callable[[], Callable[[], None]] | None = None,
+        draws_ahead: int = 0,
     ) -> None:
-        """With `own_examples`, the sampler holds only this worker's examples, and so counts only its steps.
-
-        Where gradients wait on the device after a step, `sender` gives the function that sends those on.
-        """
+        """Where gradients wait on the device after a step, `sender` gives the function that sends those on."""
         self.config, self.model, self.sampler, self.stores = config, model, sampler, stores
         self.kernels, self.device = kernels, kernels.device
-        self.total_steps, self.rank, self.size = total_steps, rank, size
-        self.own_examples, self.on_progress, self.sender = own_examples, on_progress, sender
+        self.total_steps, self.rank, self.size = total_steps, rank, config.parallel.workers * config.parallel.ranks
+        self.on_progress, self.sender = on_progress, sender
         self.step = Step(config, model, sampler.layout, stores, kernels, frozen or {})
         self._examples = torch.zeros((), dtype=torch.float64, device=sampler.device)
-        self._train_block: Callable[[range], None] = self._launch_block
         self._block_steps = sampler.steps_per_block
-        # Drawing one step costs about as much as drawing twenty. So a worker that claims short shares draws this many.
-        self.draws_ahead = 0
-        self._ready_steps = range(0)
+        self._train_block: Callable[[range], None] = Launches(self, sampler.device, min(draws_ahead, self._block_steps))
+        self._is_sharded = config.parallel.ranks > 1
+        self._idle_from = 0  # A rank's steps from this one on are padding, with which it only serves the others.
 
     def lr(self, steps: Tensor) -> Tensor:
         done = (steps.double() / self.total_steps).clamp(max=1)
@@ -131,24 +126,23 @@ class Worker:
             self.take(drawn)()
             self._flush()
         if recorder:
-            self._record(recorder)
-
-    def _record(self, recorder: Recorder) -> None:
-        self._block_steps = min(self._block_steps, 2 ** (self.total_steps.bit_length() - 1))
-        if self.sender:
-            self._block_steps = min(self._block_steps, _MOST_STEP_GRAPHS)
-            self._train_block = StepReplay(self, recorder, self._block_steps)
-        else:
-            self._train_block = BlockReplay(self, recorder, self._block_steps)
+            longest = _MOST_STEP_GRAPHS if self.sender else self._block_steps
+            self._block_steps = min(self._block_steps, longest, 2 ** (self.total_steps.bit_length() - 1))
+            self._train_block = (StepReplay if self.sender else BlockReplay)(self, recorder, self._block_steps)
 
     def share(self, steps: range) -> range:
         """This worker's part of all the workers' steps, as its sampler numbers them."""
-        if self.own_examples:  # Its step n is the run's step n * size + rank.
+        if self.sampler.owner is not None:  # Its step n is the run's step n * size + rank.
             return range(*(-((self.rank - end) // self.size) for end in (steps.start, steps.stop)))
         return steps[len(steps) * self.rank // self.size : len(steps) * (self.rank + 1) // self.size]
 
     def run(self, steps: range) -> list[Totals]:
-        return [self.train([self.share(steps)])]
+        own = self.share(steps)
+        if not self._is_sharded:
+            return [self.train([own])]
+        # Every rank takes part in each exchange, so all take as many steps as the one that has the most.
+        self._idle_from, most = own.stop, math.ceil(len(steps) / self.size)
+        return [replace(self.train([range(own.start, own.start + most)]), steps=len(own))]
 
     def train(self, shares: Iterable[range]) -> Totals:
         started, count = time.perf_counter(), 0
@@ -159,10 +153,10 @@ class Worker:
             for start in range(0, len(steps), self._block_steps):
                 self._train_block(steps[start : start + self._block_steps])
                 self.on_progress()
-        self._flush()
+        measured = self._flush()
         # The only wait for a table on the device. A value that was not finite in any step has made the total so too.
         loss = self.kernels.tally.sum().item() * self.config.train.batch_size
-        return Totals(count, round(self._examples.item()), loss, time.perf_counter() - started)
+        return Totals(count, round(self._examples.item()), loss, time.perf_counter() - started, measured)
 
     def check(self) -> None:
         pass
@@ -170,15 +164,17 @@ class Worker:
     def draw(self, steps: Tensor, *, idle: bool = False) -> tuple[list[Drawn], Tensor]:
         """The (K,) steps of one block, and their (K,) numbers of examples. An idle step changes no row."""
         block = self.sampler.block(steps)
-        if idle:
-            block = block.padded(torch.zeros_like(steps))
+        if idle or self._is_sharded:
+            block = block.padded(steps < self._idle_from)
+        for name, store in self.stores.items() if self._is_sharded else ():
+            store.announce(block.ids(name))
         return self._prepared(block, steps), block.present.sum((1, 2), dtype=torch.float64)
 
     def count(self, examples: Tensor) -> None:
         self._examples += examples.sum()
 
     def _prepared(self, block: Batch, steps: Tensor) -> list[Drawn]:
-        lr = self.lr(steps * self.size + self.rank if self.own_examples else steps)
+        lr = self.lr(steps if self.sampler.owner is None else steps * self.size + self.rank)
         inputs = stored = block_inputs(block, lr, self.sampler.layout, self.config, self.model)
         if self.model.encoder:
             pairs = zip(unstacked(inputs), self.sampler.each_of(block), strict=True)
@@ -200,26 +196,16 @@ class Worker:
         self.step(*drawn)
         return self.sender() if self.sender else nothing
 
-    def _launch_block(self, steps: range) -> None:
-        if not (self.draws_ahead and steps.start in self._ready_steps and steps[-1] in self._ready_steps):
-            self._ready_steps = range(
-                steps.start, max(steps.stop, steps.start + min(self.draws_ahead, self._block_steps))
-            )
-            self._ready = self.draw(torch.arange(steps.start, self._ready_steps.stop, device=self.sampler.device))
-        part = slice(steps.start - self._ready_steps.start, steps.stop - self._ready_steps.start)
-        block = self._ready[0][part]
-        self.count(self._ready[1][part])
-        for drawn, following in zip(block, [*block[1:], None], strict=True):
-            for name, uses in following.stored.items() if following else ():
-                self.stores[name].prefetch(uses.ids)
-            self.take(drawn)()
-            self.on_progress()
+    def prefetch(self, drawn: Drawn) -> None:
+        """A hint that this step comes after the next."""
+        self.on_progress()
+        for name, uses in drawn.stored.items():
+            self.stores[name].prefetch(uses.ids)
 
     def _on_device(self, tree: Tree) -> Tree:
         if self.sampler.device == self.device:
             return tree
         return map_tensors(lambda tensor: self.kernels.bus.upload(tensor)()[0], tree)
 
-    def _flush(self) -> None:
-        for store in self.stores.values():
-            store.flush()
+    def _flush(self) -> dict[str, float]:
+        return sum((Totals(counters=store.flush()) for store in self.stores.values()), Totals()).counters

@@ -31,7 +31,7 @@ _WEIGHTS = ("weight", "edgeweight", "importance", "edgeimportance")
 _INDEXES = ("", "index", "unnamed0", "indexlevel0")
 
 
-class Layout(NamedTuple):
+class Columns(NamedTuple):
     """Positions from 0."""
 
     head: int
@@ -111,7 +111,7 @@ def _weight_column(
 
 def choose_layout(
     config: DataConfig, header: Sequence[str] | None, used: Sequence[int], where: str, *, needs_weight: bool
-) -> Layout:
+) -> Columns:
     """`used` lists the columns that hold anything. Only training files need the weights that the settings ask for."""
     width = max([len(header or ()), *(column + 1 for column in used)])
     weight = _weight_column(config, header, width, where, needs_weight)
@@ -121,7 +121,7 @@ def choose_layout(
         ]
         if len(set(chosen)) != 3 or len(chosen) != 3 or max(chosen) >= width:
             raise InputError(f"{where}: data.columns must name three different columns: head, relation and tail.")
-        return Layout(chosen[0], chosen[1], chosen[2], None if weight in chosen else weight)
+        return Columns(chosen[0], chosen[1], chosen[2], None if weight in chosen else weight)
 
     matches = [_best_matches(header or (), role) for role in ROLES]
     taken = [column for columns in matches for column in columns]
@@ -140,4 +140,4 @@ def choose_layout(
             "Set data.columns, such as data.columns=1,2,3, and data.weight if one holds weights."
         )
     head, relation, tail = (columns[0] if columns else free.pop(0) for columns in matches)
-    return Layout(head, relation, tail, weight)
+    return Columns(head, relation, tail, weight)

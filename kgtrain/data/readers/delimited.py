@@ -12,7 +12,7 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.data.readers.dialect import Dialect, delimiter_name, detect_dialect, is_comment
 from kgtrain.data.readers.fields import PADDING, Row, split_rows
-from kgtrain.data.readers.rows import FileReport, Rows, are_weights, parse_weight
+from kgtrain.data.readers.rows import Batches, FileReport, NamedRows, are_weights, parse_weight
 from kgtrain.data.readers.text import MAX_LINE_BYTES, TextBlock, count_lines
 from kgtrain.errors import InputError
 
@@ -27,9 +27,7 @@ def from_line(block: TextBlock, line: int) -> TextBlock:
     return TextBlock(block.data[start:], number)
 
 
-def read_delimited(
-    blocks: Iterator[TextBlock], config: DataConfig, report: FileReport, needs_weight: bool
-) -> Iterator[Rows]:
+def read_delimited(blocks: Iterator[TextBlock], config: DataConfig, report: FileReport, needs_weight: bool) -> Batches:
     for first in blocks:
         if dialect := detect_dialect(report.path, first.data.decode(), first.line, config, needs_weight=needs_weight):
             break
@@ -62,7 +60,7 @@ class _Parser:
         field = rf'(?:"(?:[^"\r\n]|"")*"|[^"{mark}\r\n]*)'
         self._regular_quoting = rf"\A(?:{field}[{mark}\r\n])*{field}\z"
 
-    def at_once(self, block: TextBlock) -> Rows | None:
+    def at_once(self, block: TextBlock) -> NamedRows | None:
         """None unless the block is so regular that pyarrow is sure to read it as `row_by_row` would."""
         dialect, data = self.dialect, block.data
         has_quotes = dialect.quoting and b'"' in data
@@ -90,7 +88,7 @@ class _Parser:
         self.report.count("blank lines skipped", count_lines(data) + (data[-1] not in b"\r\n") - len(table))
         self.report.count("empty last columns dropped", len(columns) > dialect.width and not self.report.triples)
         heads, relations, tails = (columns[position] for position in self.names)
-        return Rows(heads, relations, tails, weights)
+        return NamedRows(heads, relations, tails, weights)
 
     def _parse(self, data: bytes) -> pa.Table | None:
         dialect, first = self.dialect, _FIRST_LINE.match(data)
@@ -128,7 +126,7 @@ class _Parser:
             not dialect.header or not pc.any(pc.is_in(columns[self.names[1]], pa.array(dialect.header.fields))).as_py()
         )
 
-    def row_by_row(self, block: TextBlock, *, is_last: bool) -> tuple[Rows, TextBlock]:
+    def row_by_row(self, block: TextBlock, *, is_last: bool) -> tuple[NamedRows, TextBlock]:
         """The rows, and the rest of the block from a quote that the next block may close."""
         dialect, text = self.dialect, block.data.decode()
         triples, weights, rest = [], [], TextBlock(b"", 0)
@@ -146,7 +144,7 @@ class _Parser:
                 triples.append([fields[position] for position in self.names])
                 if dialect.layout.weight is not None:
                     weights.append(parse_weight(fields[dialect.layout.weight], f"{self.report.path}, line {row.line}"))
-        return Rows.of(triples, None if dialect.layout.weight is None else weights), rest
+        return NamedRows.of(triples, None if dialect.layout.weight is None else weights), rest
 
     def _checked(self, row: Row) -> list[str]:
         dialect = self.dialect

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.config.values import DELIMITER_WORDS
-from kgtrain.data.readers.columns import Layout, choose_layout, known_roles, named_columns
+from kgtrain.data.readers.columns import Columns, choose_layout, known_roles, named_columns
 from kgtrain.data.readers.fields import Row, split_rows
 from kgtrain.errors import InputError
 
@@ -23,7 +23,7 @@ class Dialect(NamedTuple):
     header: Row | None
     first_line: int  # of the data
     width: int  # fields in a row, without those that are always empty at its end
-    layout: Layout
+    layout: Columns
     unused: tuple[int, ...]  # unnamed columns that were empty in the sample, and so must be everywhere
 
 

@@ -6,10 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.graph import HEAD, RELATION, TAIL, pieces
-from kgtrain.data.names import find_ids
+from kgtrain.data.graph import HEAD, RELATION, TAIL, find_ids, names_array, pieces
 from kgtrain.data.readers.lists import read_lines
-from kgtrain.data.readers.rows import names_array
 from kgtrain.errors import InputError
 
 

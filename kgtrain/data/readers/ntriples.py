@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from kgtrain.data.readers.rows import FileReport, Rows
+from kgtrain.data.readers.rows import Batches, FileReport, NamedRows
 from kgtrain.data.readers.text import TextBlock
 from kgtrain.errors import InputError
 
@@ -28,7 +28,7 @@ def _unescaped(iri: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1] or match[2], 16)), iri) if "\\" in iri else iri
 
 
-def read_ntriples(blocks: Iterator[TextBlock], report: FileReport) -> Iterator[Rows]:
+def read_ntriples(blocks: Iterator[TextBlock], report: FileReport) -> Batches:
     report.detected["format"] = "n-triples"
     for block in blocks:
         triples = []
@@ -44,4 +44,4 @@ def read_ntriples(blocks: Iterator[TextBlock], report: FileReport) -> Iterator[R
                 triples.append([_unescaped(name) for name in (match[1] or match[2], match[3], tail)])
             else:
                 report.count("literals skipped")
-        yield Rows.of(triples)
+        yield NamedRows.of(triples)

@@ -1,6 +1,5 @@
 """Reading triples from Parquet, a batch at a time."""
 
-from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -10,13 +9,13 @@ import pyarrow.parquet as pq
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.readers.columns import choose_layout
-from kgtrain.data.readers.rows import FileReport, Rows, are_weights, parse_weight
+from kgtrain.data.readers.rows import Batches, FileReport, NamedRows, are_weights, parse_weight
 from kgtrain.errors import InputError
 
 _BATCH_ROWS = 2**17
 
 
-def read_parquet(stream: IO[bytes], config: DataConfig, report: FileReport, needs_weight: bool) -> Iterator[Rows]:
+def read_parquet(stream: IO[bytes], config: DataConfig, report: FileReport, needs_weight: bool) -> Batches:
     try:
         file = pq.ParquetFile(stream)
         header = file.schema_arrow.names
@@ -26,7 +25,7 @@ def read_parquet(stream: IO[bytes], config: DataConfig, report: FileReport, need
         report.count("other columns ignored", len(header) - len(columns))
         for batch in file.iter_batches(_BATCH_ROWS, columns=list(columns.values())):
             heads, relations, tails = (_names(batch, header[position], report) for position in layout[:3])
-            yield Rows(
+            yield NamedRows(
                 heads, relations, tails, _weights(batch, columns["weight"], report) if "weight" in columns else None
             )
     except (pa.ArrowException, OSError) as error:

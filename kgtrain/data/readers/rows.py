@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from kgtrain.data.graph import names_array
 from kgtrain.errors import InputError
 
 
-def names_array(names: Sequence[str]) -> pa.LargeStringArray:
-    return pa.array(names, pa.large_string())
-
-
-class Rows(NamedTuple):
+class NamedRows(NamedTuple):
     heads: pa.LargeStringArray
     relations: pa.LargeStringArray
     tails: pa.LargeStringArray
     weights: np.ndarray | None = None  # (n,) float32
 
     @classmethod
-    def of(cls, triples: Sequence[Sequence[str]], weights: Sequence[float] | None = None) -> "Rows":
+    def of(cls, triples: Sequence[Sequence[str]], weights: Sequence[float] | None = None) -> "NamedRows":
         heads, relations, tails = (names_array([triple[column] for triple in triples]) for column in range(3))
         return cls(heads, relations, tails, None if weights is None else np.array(weights, np.float32))
+
+
+Batches = Iterator[NamedRows]
 
 
 @dataclass

@@ -1,18 +1,15 @@
 """A text file as blocks of whole lines in UTF-8, whatever its compression, encoding and line endings."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import zlib
+import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
+from xopen import xopen
 
 from kgtrain.console import progress
 from kgtrain.errors import InputError
@@ -20,13 +17,8 @@ from kgtrain.errors import InputError
 MAX_LINE_BYTES = 2**20
 BLOCK_BYTES = 2**20
 PARQUET_MAGIC = b"PAR1"
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# For the report, by the class of stream that xopen gives.
+_COMPRESSIONS = {"IGzipFile": "gzip", "GzipFile": "gzip", "BZ2File": "bz2", "LZMAFile": "xz", "ZstdFile": "zstd"}
 
 
 class TextBlock(NamedTuple):
@@ -40,38 +32,26 @@ def count_lines(data: bytes) -> int:
     return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
 
 
-def _decompressed(raw: io.BufferedReader) -> tuple[IO[bytes] | Any, str | None]:
-    """By the content, since a file's name can mislead."""
-    start = raw.peek(10)
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=raw), "gzip"
-    if start.startswith(b"BZh") and start[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return bz2.BZ2File(raw), "bz2"
-    if start.startswith(b"\xfd7zXZ\0"):
-        return lzma.LZMAFile(raw), "xz"
-    if start.startswith(b"\x28\xb5\x2f\xfd"):
-        return pa.CompressedInputStream(pa.PythonFile(raw, "r"), "zstd"), "zstd"
-    return raw, None
-
-
-def _detect_encoding(start: bytes) -> str:
-    if marked := next((name for bom, name in _BOMS.items() if start.startswith(bom)), None):
+def _encoding(start: bytes, given: str | None) -> str:
+    """A byte order mark is better evidence than a setting that serves several files."""
+    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
         return marked
     # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
     even, odd = start[:4096:2].count(0), start[1:4096:2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(start[:4096]) // 16):
+    if not given and max(even, odd) > max(4 * min(even, odd), len(start[:4096]) // 16):
         return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    return codecs.lookup(given or "utf-8").name
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
-    """The file, with any failure to read it reported as bad input."""
-    with ExitStack() as stack:
-        try:
-            stream = stack.enter_context(path.open("rb"))
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    """The file, with any failure to open it reported as bad input."""
+    try:
+        stream = path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    with stream:
+        stream.raw.name = stream.fileno()  # type: ignore[attr-defined] # xopen would trust a name over the content.
         yield stream
 
 
@@ -80,21 +60,19 @@ class TextFile:
 
     def __init__(self, path: Path, raw: io.BufferedReader, encoding: str | None) -> None:
         self.path, self._raw = path, raw
-        self._stream, self.compression = _decompressed(raw)
-        self._start = self._read(max(BLOCK_BYTES, 512))
-        if self._start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or self._start[257:263] in (
-            b"ustar\0",
-            b"ustar ",
-        ):
+        # xopen takes three letters for bz2, and a name may begin with them.
+        is_name = raw.peek(10).startswith(b"BZh") and raw.peek(10)[4:10] not in (b"1AY&SY", b"\x17rE8P\x90")
+        self._stream = raw if is_name else xopen(raw, "rb", threads=0)
+        self.compression = _COMPRESSIONS.get(type(getattr(self._stream, "raw", self._stream)).__name__)
+        self._start = start = self._read()
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or start[257:263] in (b"ustar\0", b"ustar "):
             raise InputError(f"{path} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
-        detected = _detect_encoding(self._start)
-        # A byte order mark is better evidence than a setting that serves several files.
-        self.encoding = detected if encoding is None or detected in _BOMS.values() else codecs.lookup(encoding).name
+        self.encoding = _encoding(start, encoding)
 
-    def _read(self, size: int) -> bytes:
+    def _read(self) -> bytes:
         try:
-            return self._stream.read(size)
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+            return self._stream.read(BLOCK_BYTES)
+        except Exception as error:  # Each decompressor has a class of its own.
             raise InputError(f"cannot read {self.path}: it is damaged or cut short ({error}). Copy it again.") from None
 
     def blocks(self) -> Iterator[TextBlock]:
@@ -103,7 +81,10 @@ class TextFile:
         size = self.path.stat().st_size if self._raw.seekable() else None
         with progress(f"reading {self.path.name}", size, "B", delay=1) as bar:
             while True:
-                data = rest + self._as_utf8(chunk, decoder, rest, line)
+                try:
+                    data = rest + decoder.decode(chunk, final=not chunk).encode()
+                except UnicodeError as error:
+                    raise self._not_text(error, rest, line) from None
                 # A carriage return at the very end may be the first half of CRLF.
                 end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if chunk else len(data)
                 self._check(data, line)
@@ -114,20 +95,15 @@ class TextFile:
                 rest = data[end:]
                 line += count_lines(data) - rest.endswith(b"\r")
                 bar.update(self._raw.tell() - bar.n if size else len(chunk))
-                chunk = self._read(BLOCK_BYTES)
+                chunk = self._read()
 
-    def _as_utf8(self, chunk: bytes, decoder: codecs.IncrementalDecoder, before: bytes, line: int) -> bytes:
-        if self.encoding == "utf-8" and chunk.isascii() and not decoder.getstate()[0]:
-            return chunk
-        try:
-            return decoder.decode(chunk, final=not chunk).encode()
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += count_lines(before + error.object[: error.start].decode(error.encoding, "ignore").encode())
-            raise InputError(
-                f"{self.path}, line {line}: this is not {self.encoding.removesuffix('-sig').upper()} text. "
-                "Set data.encoding, for example to cp1252 or latin-1, or save the file as UTF-8."
-            ) from None
+    def _not_text(self, error: UnicodeError, before: bytes, line: int) -> InputError:
+        if isinstance(error, UnicodeDecodeError):
+            line += count_lines(before + error.object[: error.start].decode(error.encoding, "ignore").encode())
+        return InputError(
+            f"{self.path}, line {line}: this is not {self.encoding.removesuffix('-sig').upper()} text. "
+            "Set data.encoding, for example to cp1252 or latin-1, or save the file as UTF-8."
+        )
 
     def _check(self, data: bytes, line: int) -> None:
         if (position := data.find(b"\0")) >= 0:

@@ -1,7 +1,7 @@
 """The one reader of triples under every command. A file's content decides its format."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from io import BufferedReader
 from itertools import chain
 
@@ -10,7 +10,7 @@ from kgtrain.console import counted, log
 from kgtrain.data.readers.delimited import from_line, read_delimited
 from kgtrain.data.readers.ntriples import is_ntriples, read_ntriples
 from kgtrain.data.readers.parquet import read_parquet
-from kgtrain.data.readers.rows import FileReport, Rows
+from kgtrain.data.readers.rows import Batches, FileReport
 from kgtrain.data.readers.text import PARQUET_MAGIC, TextFile, opened
 
 # What goes without saying.
@@ -22,7 +22,7 @@ _PLAIN = {
 }
 
 
-def read_rows(report: FileReport, config: DataConfig, *, needs_weight: bool = False) -> Iterator[Rows]:
+def read_rows(report: FileReport, config: DataConfig, *, needs_weight: bool = False) -> Batches:
     """The triples of `report.path` in their order, a batch at a time. The report is filled in on the way."""
     with opened(report.path) as stream:
         # A name may begin with PAR1 too, but Parquet goes on with a byte that starts no text.
@@ -33,7 +33,7 @@ def read_rows(report: FileReport, config: DataConfig, *, needs_weight: bool = Fa
                 yield rows
 
 
-def _read_text(stream: BufferedReader, config: DataConfig, report: FileReport, needs_weight: bool) -> Iterator[Rows]:
+def _read_text(stream: BufferedReader, config: DataConfig, report: FileReport, needs_weight: bool) -> Batches:
     file = TextFile(report.path, stream, config.encoding)
     report.detected |= {"encoding": file.encoding, "compression": file.compression}
     report.count("lines skipped by data.skip", config.skip)

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from kgtrain.data.graph import names_array
 from kgtrain.data.readers.fields import split_rows
 from kgtrain.data.readers.lists import read_lines
-from kgtrain.data.readers.rows import names_array
 from kgtrain.data.readers.text import PARQUET_MAGIC, opened
 from kgtrain.errors import InputError
 

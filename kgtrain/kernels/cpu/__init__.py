@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kgtrain.kernels.cpu import comparators, distances, losses, products, queries, rows
-from kgtrain.kernels.cpu.arrays import NO_ROWS, arrays
 from kgtrain.kernels.cpu.lanes import LANES
-from kgtrain.kernels.cpu.lookup import NumbaLookup
+from kgtrain.kernels.cpu.lookup import NO_ROWS, NumbaLookup, arrays
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.processor import has_bf16, is_amd
 from kgtrain.kernels.reference import Kernels

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 from kgtrain.kernels.cpu import rows, uses
-from kgtrain.kernels.cpu.arrays import NO_ROWS, arrays
 from kgtrain.kernels.hashing import dropout_threshold
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.types import MergedGradients, ValueAndGrad
+
+# Stands for an argument that is left out. None would need a compilation of its own.
+NO_ROWS = np.empty((0, 0), np.float32)
+
+
+def arrays(*tensors: Tensor) -> list[np.ndarray]:
+    return [tensor.numpy() for tensor in tensors]
 
 
 class NumbaLookup(Lookup):

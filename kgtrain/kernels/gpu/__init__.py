@@ -9,12 +9,10 @@ from triton import cdiv
 
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.gpu import distances, l2, losses, queries, rows
-from kgtrain.kernels.gpu.blocks import Blocks
 from kgtrain.kernels.gpu.halves import TALLY_CELLS
-from kgtrain.kernels.gpu.lookup import TritonLookup, merge
-from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.gpu.lookup import Blocks, TritonLookup, merge
+from kgtrain.kernels.lookup import Lookup, runs_of
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.runs import runs_of
 from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
 
 

@@ -4,10 +4,19 @@ import triton
 import triton.language as tl
 
 from kgtrain.kernels.gpu.halves import sign
-from kgtrain.kernels.gpu.squares import own_square
 from kgtrain.kernels.types import TINY_SQUARE
 
 _TINY = tl.constexpr(TINY_SQUARE)
+
+
+@triton.jit
+def own_square(size: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """This program's square of the scores: its chunk, its queries among `size`, and its candidates among `count`."""
+    program = tl.program_id(0).to(tl.int64)
+    across, down = tl.cdiv(count, BLOCK), tl.cdiv(size, BLOCK)
+    i = program // across % down * BLOCK + tl.arange(0, BLOCK)
+    j = program % across * BLOCK + tl.arange(0, BLOCK)
+    return program // (across * down), i, j
 
 
 @triton.jit

@@ -6,7 +6,7 @@ Around a library's product, the norms would cost more launches than the product 
 import triton
 import triton.language as tl
 
-from kgtrain.kernels.gpu.squares import own_square
+from kgtrain.kernels.gpu.distances import own_square
 from kgtrain.kernels.types import TINY_SQUARE
 
 _TINY = tl.constexpr(TINY_SQUARE)

@@ -1,15 +1,15 @@
 """The traced lookup on a GPU. Its uses come sorted, since a whole block of steps is sorted at once."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.gpu import rows, uses
-from kgtrain.kernels.gpu.blocks import Blocks
 from kgtrain.kernels.hashing import dropout_threshold
-from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.runs import runs_of
+from kgtrain.kernels.lookup import Lookup, runs_of
 from kgtrain.kernels.types import MergedGradients, Runs
 
 if TYPE_CHECKING:
@@ -17,6 +17,29 @@ if TYPE_CHECKING:
 
 # A tile of rows has to fit in a program's registers.
 _WIDEST_SUM, _TILE = 1024, 4
+# A warp reads fastest with four floats for each of its 32 threads.
+_FLOATS_PER_WARP = 128
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How a row is cut among programs and warps. It is fixed: autotuning would rerun updates that work in place."""
+
+    count: int
+    size: int
+
+    @classmethod
+    def of(cls, columns: int, most: int) -> "Blocks":
+        size = min(most, next_power_of_2(columns))
+        return cls(cdiv(columns, size), size)
+
+    @classmethod
+    def of_halves(cls, width: int) -> "Blocks":
+        return cls.of(cdiv(width, 2), 512)
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"BLOCK": self.size, "num_warps": min(8, max(1, self.size // _FLOATS_PER_WARP))}
 
 
 class TritonLookup(Lookup):

@@ -1,20 +1,22 @@
 """A cluster as rank 0 sees it, and the other ranks' wait for its orders."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
+from kgtrain.parallel.backend import Arrays
 from kgtrain.parallel.cluster.agreement import sees
 from kgtrain.parallel.cluster.ranks import CREATE, END, LOOK, SEE, Order, Ranks
 from kgtrain.parallel.cluster.shard import Shard
-from kgtrain.parallel.cluster.shares import shares
+from kgtrain.parallel.jobs import WorkerJob
 from kgtrain.ranking.task import Poll, RankingTask
-from kgtrain.runs.arrays import Descriptions, write_arrays
+from kgtrain.runs.arrays import Descriptions
 from kgtrain.runs.snapshots import Snapshot, arrays_of, weights_of
 from kgtrain.tables.store import TableData
 from kgtrain.training.plan import Plan
@@ -43,18 +45,13 @@ class Cluster(ExitStack):
     def __init__(self, plan: Plan, ranks: Ranks, stop: StopRequest) -> None:
         super().__init__()
         self._ranks, self._stop, self.size = ranks, stop, ranks.size
-        arguments = plan.config, plan.model, plan.table_shapes, plan.total_steps
         with ranks.in_step():
-            ranks.broadcast(Order(CREATE, arguments))
-            self._shard = Shard(ranks, *arguments)
-        self.order("allocate", shares=shares(plan))
+            ranks.broadcast(Order(CREATE))
+            self._shard = self.enter_context(Shard(ranks, WorkerJob.each_of(plan)))
         self.tables = {}
-        for name, (rows, width) in plan.table_shapes.items():
-            weights = _ShardedArray(self, name, (rows, width))
-            sums = _ShardedArray(
-                self, f"{name}.accumulators", (rows, width if plan.model.tables[name].is_per_coordinate else 1)
-            )
-            self.tables[name] = TableData(cast(Tensor, weights), cast(Tensor, sums))
+        for name, table in plan.placements.items():
+            arrays = map(partial(_ShardedArray, self), (name, f"{name}.accumulators"), table.shapes)
+            self.tables[name] = TableData(*cast(Iterator[Tensor], arrays))
 
     def order(self, method: str, *arguments: Any, **own_arguments: Any) -> Any:
         """Call a method of every rank's shard, and give rank 0's result."""
@@ -63,7 +60,7 @@ class Cluster(ExitStack):
             return getattr(self._shard, method)(*arguments, **own_arguments)
 
     @contextmanager
-    def start_workers(self, frozen: Mapping[str, Tensor]) -> Iterator[tuple[WorkerGroup, dict[str, int]]]:
+    def start_workers(self, frozen: Arrays) -> Iterator[tuple[WorkerGroup, dict[str, int]]]:
         self.order("start", frozen)
         yield self, {f"rank {rank}": process for rank, (process, _) in enumerate(self._look()) if rank}
 
@@ -75,17 +72,20 @@ class Cluster(ExitStack):
     def check(self) -> None:
         """A signal to any rank stops them all, with a checkpoint."""
         for _, number in self._look():
-            self._stop.relay(number)
+            self._stop.signal = self._stop.signal or number
 
     def _look(self) -> list[tuple[int, int | None]]:
         with self._ranks.in_step():
             self._ranks.broadcast(Order(LOOK))
             return self._ranks.gather((os.getpid(), None))
 
-    def load_model(self, model: Snapshot) -> None:
-        model.fill_weights(self.tables)
+    @contextmanager
+    def whole_model(self, saved: Snapshot | None = None) -> Iterator[Arrays]:
+        if saved:
+            saved.fill_weights(self.tables)
+        yield weights_of(self.tables)
 
-    def count_ahead(self, task: RankingTask, poll: Poll) -> np.ndarray:
+    def count_ahead(self, model: Arrays, task: RankingTask, poll: Poll) -> np.ndarray:
         """All ranks count to the end, so `poll` is called only before they begin."""
         poll()
         return self.order("count_ahead", task)
@@ -99,21 +99,17 @@ class Cluster(ExitStack):
             for name, array in arrays_of(self.tables).items()
         }
 
-    def write_model(self, folder: Path) -> Descriptions:
-        """As whole arrays, so that every command can map them."""
-        return write_arrays(weights_of(self.tables), folder)
-
 
 def follow(ranks: Ranks) -> Any:
     """Obey rank 0 until it ends the run, and give what it says then."""
-    with StopRequest(None, 0) as stop, ranks.in_step():
+    with StopRequest() as stop, ranks.in_step(), ExitStack() as stack:
         while (order := ranks.broadcast()).name != END:
             if order.name == SEE:
                 ranks.gather(sees(*order.arguments))
             elif order.name == CREATE:
-                shard = Shard(ranks, *order.arguments)
+                shard = stack.enter_context(Shard(ranks))
             elif order.name == LOOK:
-                ranks.gather((os.getpid(), stop.signal_number))
+                ranks.gather((os.getpid(), stop.signal))
             else:
                 getattr(shard, order.name)(*order.arguments)
     return order.arguments[0]

@@ -1,7 +1,7 @@
 """The process groups of a torchrun launch, and the small messages that ranks exchange through them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -87,6 +87,24 @@ class Ranks:
         values = [None] * self.size
         dist.all_gather_object(values, value, group)
         return values
+
+    def collect(self, value: Any) -> list[Any] | None:
+        """Every rank's value, on rank 0."""
+        values = None if self.rank else [None] * self.size
+        dist.gather_object(value, values)
+        return values
+
+    def scatter(self, values: Iterable[Any]) -> Any:
+        """This rank's own among rank 0's values. They are sent one by one, so that rank 0 need not hold them all."""
+        box = [None]
+        for rank, value in enumerate(values):
+            if rank:
+                dist.send_object_list([value], rank, device=torch.device("cpu"))
+            else:
+                box[0] = value
+        if self.rank:
+            dist.recv_object_list(box, 0, device=torch.device("cpu"))
+        return box[0]
 
     def close(self) -> None:
         if self.can_talk:

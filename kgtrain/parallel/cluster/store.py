@@ -1,19 +1,25 @@
 """A table sharded over ranks. Row i is on rank i modulo their number, as row i // ranks of that rank's shard."""
 
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.types import MergedGradients, Rows, Runs
-from kgtrain.tables.store import TableData
+from kgtrain.tables.store import RowStore, TableData
 from kgtrain.tables.traced import without_frozen
+
+
+class Sharding(NamedTuple):
+    group: dist.ProcessGroup
+    memory: Mapping[str, Tensor]  # by table: this rank's weights, and then room for one step's remote rows
 
 
 class Route(NamedTuple):
@@ -27,7 +33,7 @@ class Route(NamedTuple):
     serving: list[int]
 
 
-class ShardedStore:
+class ShardedStore(RowStore):
     """Every rank makes the same calls in the same order. Own rows are read and updated in place.
 
     With `overlap`, the rows of step n + 1 and the gradients of step n - 1 travel while step n is computed.
@@ -41,26 +47,28 @@ class ShardedStore:
         memory: Tensor,
         group: dist.ProcessGroup,
         kernels: Kernels,
-        *,
         overlap: bool,
         separate: bool,
         frozen: Tensor | None,
     ) -> None:
-        """`memory` is `data.weights` and then room for one step's rows. `frozen` is a mask over this shard."""
-        self.data, self._memory, self._group = data, memory, group
-        # Its own, since merging what arrives would overwrite the scratch that holds the step's merged gradients.
-        self._kernels = type(kernels)(kernels.device)
-        self._rank, self._size, self._overlap, self._frozen = group.rank(), group.size(), overlap, frozen
+        """`memory` is as in `Sharding`. `frozen` is a mask over the whole table."""
+        # Kernels of its own, since merging what arrives would overwrite the scratch with the step's merged gradients.
+        super().__init__(data, type(kernels)(kernels.device))
+        self._memory, self._group, self._overlap = memory, group, overlap
+        self._rank, self._size = group.rank(), group.size()
+        self._frozen = None
+        if frozen is not None:  # Padded, since a table may have fewer rows than there are ranks.
+            self._frozen = pad(frozen, (0, self._size))[self._rank :: self._size].to(memory.device)
         self._square_width = data.accumulators.shape[1] if separate else 0
         self._buffers = Buffers(memory.device)
         self._routes: deque[Route] = deque()
         self._rows_arrive: dist.Work | None = None
         self._returning: list[dist.Work] = []
         self._received: tuple[MergedGradients, float | Tensor] | None = None
-        self.counters: Counter[str] = Counter()
+        self._bytes_sent = 0
 
-    def announce(self, steps: Sequence[Tensor]) -> None:
-        """The ids of the next lookups. Their routes are agreed in two exchanges for all of them together."""
+    def announce(self, steps: Iterable[Tensor]) -> None:
+        """The routes of all these steps are agreed in two exchanges."""
         size, shard_rows, device = self._size, len(self.data.weights), self._memory.device
         plans, requests = [], []
         for ids in (ids.cpu().numpy() for ids in steps):
@@ -80,11 +88,8 @@ class ShardedStore:
         for step, ((*arrays, wanted), amounts) in enumerate(zip(plans, serving.T.tolist(), strict=True)):
             own, others, by_rank = (torch.from_numpy(array).to(device) for array in arrays)
             self._routes.append(
-                Route(own, others, by_rank, wanted.tolist(), torch.cat(parts[step :: len(steps)]), amounts)
+                Route(own, others, by_rank, wanted.tolist(), torch.cat(parts[step :: len(plans)]), amounts)
             )
-
-    def prefetch(self, ids: Tensor) -> None:
-        """`announce` has said more."""
 
     def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         route = self._routes[0]
@@ -94,7 +99,7 @@ class ShardedStore:
             return Rows(self._memory, route.sources)
         # The next step's rows are about to take the place of this one's.
         rows = self._buffers.get("rows", len(ids), self._memory.shape[1])
-        self._kernels.gather(self._memory, route.sources, rows)
+        self.kernels.gather(self._memory, route.sources, rows)
         self._rows_arrive = self._send_rows(self._routes[1])
         return Rows(rows, torch.arange(len(ids), device=ids.device))
 
@@ -112,23 +117,25 @@ class ShardedStore:
             arriving.append(self._buffers.get(f"arriving {name}", len(route.served), values.shape[1]))
             if values.shape[1]:
                 leaving = self._buffers.get(f"leaving {name}", len(entries), values.shape[1])
-                self._kernels.gather(values, entries, leaving)
+                self.kernels.gather(values, entries, leaving)
                 self._returning.append(self._exchange(arriving[-1], leaving, route.serving, route.wanted))
         self._received = MergedGradients(route.served, *arriving), lr
         if not self._overlap:
             self._apply_received()
 
-    def flush(self) -> None:
+    def flush(self) -> dict[str, float]:
         self._apply_received()
+        sent, self._bytes_sent = self._bytes_sent, 0
+        return {"bytes_sent": sent}
 
     def _send_rows(self, route: Route) -> dist.Work:
         leaving = self._buffers.get("leaving rows", len(route.served), self._memory.shape[1])
-        self._kernels.gather(self.data.weights, route.served, leaving)
+        self.kernels.gather(self.data.weights, route.served, leaving)
         spare = self._memory[len(self.data.weights) :][: len(route.remote)]
         return self._exchange(spare, leaving, route.wanted, route.serving)
 
     def _exchange(self, arriving: Tensor, leaving: Tensor, arrivals: list[int], departures: list[int]) -> dist.Work:
-        self.counters["bytes_sent"] += leaving.nbytes
+        self._bytes_sent += leaving.nbytes
         return dist.all_to_all_single(arriving, leaving, arrivals, departures, self._group, async_op=True)
 
     def _apply_received(self) -> None:
@@ -138,11 +145,11 @@ class ShardedStore:
             gradients, lr = self._received
             if self._size > 2:  # Several ranks may have sent the same row.
                 ids, sums, squares = gradients
-                squares = self._kernels.merge(ids, squares, 0).sums if self._square_width else squares
-                gradients = self._kernels.merge(ids, sums, 0)._replace(squares=squares)
+                squares = self.kernels.merge(ids, squares, 0).sums if self._square_width else squares
+                gradients = self.kernels.merge(ids, sums, 0)._replace(squares=squares)
             self._update(gradients, lr)
         self._received = None
 
     def _update(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         if len(gradients.ids):
-            self._kernels.adagrad(*self.data, without_frozen(gradients, self._frozen), lr)
+            self.kernels.adagrad(*self.data, without_frozen(gradients, self._frozen), lr)
