@@ -6,18 +6,19 @@ graph repeats the same operations on the same memory, and runs no Python. These 
 SIMULATED_GPU_BYTES   the free memory
 SIMULATED_CAPABILITY  of each card, such as "7.5 6.0"; torch has code for 7.5 and later
 SIMULATED_EXCLUSIVE   a folder for the locks that allow one process on each card
+SIMULATED_UNCHECKED   every check before a run passes at once
 SIMULATED_FAULT       "kernel", "crash", "graph", "pin" or "pin large"
 """
 
 import fcntl
 import os
+import sys
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from kgtrain.kernels.bus import Bus, PinningError
@@ -53,6 +54,25 @@ class SimulatedTensor(torch.Tensor):
         return _dispatch(function, arguments, options or {})
 
 
+def _tensors(value):
+    """Those in a value or a sequence. torch's pytree would take most of a test's time."""
+    return [item for item in (value if type(value) in (list, tuple) else [value]) if isinstance(item, torch.Tensor)]
+
+
+def _on_host(value, found):
+    """Also notes each tensor in `found`."""
+    if isinstance(value, torch.Tensor):
+        found.append(value)
+        return value.host if type(value) is SimulatedTensor else value
+    return [_on_host(item, found) for item in value] if type(value) is list else value
+
+
+@cache
+def _traits(function):
+    name = function.overloadpacket.__name__
+    return name, function._schema.is_mutable, any(word in name for word in _WAITS)
+
+
 def _count_transfer(values, source, target):
     if source != target:
         direction = "download" if target.type == "cpu" else "upload"
@@ -77,13 +97,13 @@ class _Graph:
         self.calls, self.overwritten, self.created = [], [], set()
 
     def note(self, function, arguments, options):
-        if function._schema.is_mutable:
+        if is_mutable := _traits(function)[1]:
             written = options.get("out", arguments[0])
             if written.untyped_storage().data_ptr() not in self.created:
                 self.overwritten.append((written, written.clone()))
         result = function(*arguments, **options)
         if not function.is_view:
-            fresh = [] if function._schema.is_mutable else tree_leaves(result)
+            fresh = [] if is_mutable else _tensors(result)
             self.created |= {tensor.untyped_storage().data_ptr() for tensor in fresh}
             self.calls.append((function, arguments, options, fresh))
         return result
@@ -91,7 +111,7 @@ class _Graph:
     def replay(self):
         COUNTS["replays"] += 1
         for function, arguments, options, result in self.calls[: -1 if FAULT == "graph" else None]:
-            for fixed, values in zip(result, tree_leaves(function(*arguments, **options)), strict=False):
+            for fixed, values in zip(result, _tensors(function(*arguments, **options)), strict=False):
                 fixed.copy_(values)
 
 
@@ -129,34 +149,45 @@ class _TunedKernels(Kernels):
 
 
 def _dispatch(function, arguments, options):
-    tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
-    devices = {tensor.device for tensor in tensors if isinstance(tensor, SimulatedTensor)}
-    target, name = options.get("device"), function.overloadpacket.__name__
+    tensors, target, (name, is_mutable, waits) = [], options.get("device"), _traits(function)
+    plain = [_on_host(value, tensors) for value in arguments]
+    plain_options = {key: _on_host(value, tensors) for key, value in options.items()}
+    devices = {tensor.device for tensor in tensors if type(tensor) is SimulatedTensor}
     if not devices and (target is None or target.type != "sim"):
         return function(*arguments, **options)
+    mixes_in_host = any(type(tensor) is not SimulatedTensor and tensor.dim() for tensor in tensors)
     if name == "_to_copy":
         _count_transfer(arguments[0], arguments[0].device, target or arguments[0].device)
     elif name == "copy_":
         _count_transfer(arguments[1], arguments[1].device, target := arguments[0].device)
-    elif len(devices) > 1 or (devices and any(tensor.device.type == "cpu" and tensor.dim() for tensor in tensors)):
+    elif len(devices) > 1 or (devices and mixes_in_host):
         raise RuntimeError(f"{name} got tensors on {[str(tensor.device) for tensor in tensors]}")
     is_masked = name.startswith("index") and any(tensor.dtype == torch.bool for tensor in tensors[1:])
-    waits = is_masked or any(word in name for word in _WAITS)
+    waits = waits or is_masked
     COUNTS["waits"] += waits
     device = target or devices.pop()
     _open_context(device if device.type == "sim" else arguments[-1].device if name == "copy_" else arguments[0].device)
-    plain, plain_options = tree_map_only(SimulatedTensor, lambda tensor: tensor.host, (arguments, options))
     plain_options |= {"device": torch.device("cpu")} if "device" in options else {}
-    if _RECORDINGS and (waits or device.type == "cpu" or any(t.device.type == "cpu" and t.dim() for t in tensors)):
+    if _RECORDINGS and (waits or device.type == "cpu" or mixes_in_host):
         raise RuntimeError(f"{name} needs the host, and so cannot be recorded")
     result = (_RECORDINGS[0].note if _RECORDINGS else _call)(function, plain, plain_options)
     if device.type == "cpu":
         return result
-    wrapped = tree_map_only(torch.Tensor, lambda values: SimulatedTensor(values, device), result)
-    return return_and_correct_aliasing(function, arguments, options, wrapped) if tensors else wrapped
+    if is_mutable:
+        return options.get("out", arguments[0])
+    if isinstance(result, list | tuple):
+        wrapped = type(result)([SimulatedTensor(values, device) for values in result])
+    else:
+        wrapped = SimulatedTensor(result, device) if isinstance(result, torch.Tensor) else result
+    return return_and_correct_aliasing(function, arguments, options, wrapped) if function.is_view else wrapped
 
 
 class _Factories(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Skipping it would import it, which takes seconds in each process."""
+        return False
+
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         return _dispatch(function, arguments, options or {})
 
@@ -186,6 +217,8 @@ class Simulator:
         return nullcontext()
 
 
+if "SIMULATED_UNCHECKED" in os.environ and (first_run := sys.modules.get("kgtrain.checking.first_run")):
+    first_run._problem = lambda *_: None
 ACCELERATOR = Simulator()
 torch.autograd.set_multithreading_enabled(False)
 _Factories().__enter__()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from forked import Forked
 
 import kgtrain
 
@@ -16,7 +17,8 @@ ROOT = Path(__file__).parents[1]
 MODEL_NAMES = ["transe_l1", "transe_l2", "transr", "rescal", "distmult", "complex", "rotate", "tucker", "simple"]
 QUICK = ["model.dim=16", "train.batch_size=64", "negatives.count=16", "negatives.chunk=16", "train.steps=40"]
 ON_CPU = ["parallel.devices=cpu"]
-SIMULATED = {"KGTRAIN_ACCELERATOR": "simulated_gpu"}
+SIMULATED_AND_CHECKED = {"KGTRAIN_ACCELERATOR": "simulated_gpu"}
+SIMULATED = SIMULATED_AND_CHECKED | {"SIMULATED_UNCHECKED": "1"}
 
 
 class Finished(NamedTuple):
@@ -84,11 +86,14 @@ def events(run, kind):
     return [event for line in lines if line.endswith("}") and (event := json.loads(line))["event"] == kind]
 
 
-def start(*arguments, module=("-m", "kgtrain"), environment=None, **options):
+def start(*arguments, module=("-m", "kgtrain"), environment=None, cwd=None, fresh=False, **options):
+    """A `fresh` process is a new interpreter with pipes. Other options of `Popen` make it one too."""
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (environment or {})
-    command = [sys.executable, *module, *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes | options)
+    command = [*module, *map(str, arguments)]
+    if not (fresh or options):
+        return Forked(command, environment, cwd)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True} | options
+    return subprocess.Popen([sys.executable, *command], env=environment, cwd=cwd, **options)
 
 
 def finish(process, status=0, seconds=240):

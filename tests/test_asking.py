@@ -142,7 +142,8 @@ def test_unknown_names_are_all_listed_or_skipped(cli, trained):
 
 
 def test_output_pipes_into_head(trained):
-    process = start("predict", trained, "--per", "head", "--per", "relation", "--top", 60, "--known", "keep")
+    question = "--per", "head", "--per", "relation", "--top", 60, "--known", "keep"
+    process = start("predict", trained, *question, fresh=True)
     assert subprocess.check_output(["head", "-1"], stdin=process.stdout) == b"head\trelation\ttail\tscore\trank\n"
     process.stdout.close()
     assert (process.stderr.read(), process.wait()) == ("", 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MODEL_NAMES, SIMULATED, run, saved, settings, train
+from support import MODEL_NAMES, SIMULATED_AND_CHECKED, run, saved, settings, train
 
 import kgtrain
 from kgtrain.kernels.cards import Card
@@ -15,7 +15,7 @@ RECIPE = "train.steps=4", "eval.every=0", "train.precision=fp32"
 
 
 def train_on_a_card(data, out, *overrides, status=0, **variables):
-    environment = SIMULATED | {f"SIMULATED_{name.upper()}": str(value) for name, value in variables.items()}
+    environment = SIMULATED_AND_CHECKED | {f"SIMULATED_{name.upper()}": str(value) for name, value in variables.items()}
     chosen = settings(*RECIPE, "parallel.devices=[0]", *overrides)
     return run("train", "--data", data, *chosen, "--out", out, status=status, environment=environment).err
 
@@ -44,7 +44,7 @@ logging.basicConfig(level=logging.INFO)
 for change in "train.lr=0.1", "train.lr=0.2", "model.dim=8":
     support.train({str(small_data)!r}, None, *{RECIPE}, "parallel.devices=[0]", change)
 """
-    notes = run(module=("-c", script), environment=SIMULATED).err
+    notes = run(module=("-c", script), environment=SIMULATED_AND_CHECKED).err
     assert ["Checking the step" in part for part in notes.split("Graph: ")[1:]] == [True, False, True]
     assert "WARNING" not in notes
 
@@ -68,7 +68,7 @@ for setting in "devices=[0]", "devices=[1] train.precision=bf16", "devices=[1] p
         print(error)
 """
     cards = {"SIMULATED_CAPABILITY": "7.0 7.5", "SIMULATED_EXCLUSIVE": str(tmp_path)}
-    finished = run(module=("-c", script), environment=SIMULATED | cards)
+    finished = run(module=("-c", script), environment=SIMULATED_AND_CHECKED | cards)
     too_old, without_bf16, shared, chosen = finished.out.splitlines()
     assert "has no code for GPU 0 (simulated, sm_70)" in too_old
     assert "Install a build of torch that lists sm_70" in too_old
@@ -133,6 +133,6 @@ class Gated(Model):
         return head * relation.tanh()
 support.train({str(small_data)!r}, "run", *{RECIPE}, "parallel.devices=[0]", "model.name=gated", "model.dim=7")
 """
-    notes = run(module=("-c", script), environment=SIMULATED | {"SIMULATED_FAULT": "kernel"}).err
+    notes = run(module=("-c", script), environment=SIMULATED_AND_CHECKED | {"SIMULATED_FAULT": "kernel"}).err
     assert re.search("differs from the reference .* without the tuned kernels,", notes)
     assert kgtrain.load_config("run/config.yaml").train.kernels == "reference"

@@ -16,6 +16,7 @@ from support import ROOT, SIMULATED, events, finish, is_alive, saved, settings, 
 import kgtrain
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+RUN_FILE = "-c", "import runpy, sys; runpy.run_path(sys.argv[1])"
 LONG = "train.steps=400", "train.checkpoint_seconds=0.1"
 
 
@@ -44,7 +45,8 @@ def ranks(*commands, environment=None, folders=None, **options):
 
 
 def test_the_store_is_adagrad_on_the_whole_table():
-    assert [finish(process).status for process in ranks(*[[ROOT / "tests/sharded_table.py"]] * 3, module=())] == [0] * 3
+    processes = ranks(*[[ROOT / "tests/sharded_table.py"]] * 3, module=RUN_FILE)
+    assert [finish(process).status for process in processes] == [0] * 3
 
 
 def test_two_agents_train_one_run_and_rank_it_as_one_process_does(cli, small_data):

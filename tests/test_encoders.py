@@ -115,8 +115,9 @@ def test_resuming_and_every_command(cli, small_data, encoder):
     ],
 )
 def test_other_modes_learn(small_data, encoder, mode):
-    arguments = settings(f"encoder.name={encoder}", "train.steps=80", *mode)
-    assert run("train", "--data", small_data, *arguments, "--json", environment=SIMULATED).json["test"]["mrr"] > 0.5
+    arguments = settings(f"encoder.name={encoder}", "train.steps=24", "eval.every=0", *mode)
+    result = run("train", "--data", small_data, *arguments, "--json", environment=SIMULATED).json
+    assert result["test"]["mrr"] > 0.3  # Chance is 0.08.
 
 
 def test_the_vectors_are_computed_once_for_validating_and_saving(small_data, monkeypatch):

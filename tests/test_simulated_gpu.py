@@ -16,7 +16,6 @@ from kgtrain.kernels import select_kernels
 def run_script(script, *arguments, **environment):
     """Python in a process that has the simulated devices, and skips their check. It prints one JSON value."""
     imports = "import json, sys, kgtrain; from support import *; from simulated_gpu import COUNTS\n"
-    imports += "import kgtrain.api.training; kgtrain.api.training.checked = lambda plan: plan\n"
     return json.loads(run(*arguments, module=("-c", imports + script), environment=SIMULATED | environment).out)
 
 

@@ -145,7 +145,7 @@ def test_a_missing_gpu_is_refused_before_the_data_is_read(cli):
 
 
 def test_help_imports_nothing_heavy():
-    imported = run("train", "--help", module=("-X", "importtime", "-m", "kgtrain")).err
+    imported = run("train", "--help", module=("-X", "importtime", "-m", "kgtrain"), fresh=True).err
     assert "click" in imported
     assert not {"torch", "numpy", "pydantic"} & {line.split("|")[-1].strip() for line in imported.splitlines()}
 
@@ -153,7 +153,7 @@ def test_help_imports_nothing_heavy():
 def test_training_falls_back_where_numba_cannot_start(small_data):
     Path("broken").mkdir()
     Path("broken/numba.py").write_text("raise ImportError('made for another NumPy')")
-    finished = run("train", "--data", small_data, *settings(), environment={"PYTHONPATH": "broken"})
+    finished = run("train", "--data", small_data, *settings(), environment={"PYTHONPATH": "broken"}, fresh=True)
     assert "numba cannot start" in finished.err
 
 

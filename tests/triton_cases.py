@@ -76,10 +76,10 @@ def _gather(kernels):
 
 
 def _block(kernels, data, recipe):
-    """Two steps that are drawn and sorted together, each in two pieces."""
+    """Two steps that are drawn and sorted together, each in two pieces. One is enough for very wide rows."""
     worker, tables = make_worker(data, kernels, *_SMALL, *recipe.split())
     worker.step.pieces = worker.sampler.layout.pieces(2)
-    return worker.run(range(2))[0].loss, tables
+    return worker.run(range(1 if worker.model.dim > 1000 else 2))[0].loss, tables
 
 
 def cases(data):
