@@ -86,11 +86,12 @@ def config(name: str, data_set: str | None = None) -> list[object]:
     return ["--config", ROOT / f"configs/{name}.yaml", "--data", data(data_set or name)]
 
 
-def plain_recipe() -> list[object]:
+def plain_recipe(triples: str | None = None) -> list[object]:
     """FB15k-237 with mixed chunks and a linear schedule. Modes of training are compared on this, and not retuned."""
     negatives = "count=64", "chunk=250", "degree_fraction=0", "by_relation=false"
     training = "train.epochs=8", "train.lr=0.35", "train.schedule=linear"
-    return [*config("fb15k-237"), *(f"negatives.{setting}" for setting in negatives), *training]
+    recipe = config("fb15k-237")
+    return [*recipe[:-1], triples or recipe[-1], *(f"negatives.{setting}" for setting in negatives), *training]
 
 
 def peer(variable: str, program: str) -> Path:

@@ -15,7 +15,7 @@ from kgtrain.kernels.bus import Arrival, Bus
 from kgtrain.kernels.devices import CPU
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import DeviceQueue, GradientQueue, Ring, RowFormat, make_ring, receive
+from kgtrain.parallel.queue import DeviceQueue, GradientQueue, Mailbox, Ring, RowFormat, make_mailboxes, receive
 from kgtrain.parallel.supervisor import Supervisor
 from kgtrain.tables.transfer import TransferStore
 from kgtrain.training.worker import Worker
@@ -40,10 +40,11 @@ class IdleBus(Bus):
 
 class IdleUpdater(NamedTuple):
     ring: Ring
+    mailbox: Mailbox
 
     def serve(self, control: Connection) -> None:
         control.send(None)
-        for _ in receive([self.ring], 0, 1, list):
+        for _ in receive([self.ring], self.mailbox, 1, list):
             pass
 
 
@@ -79,10 +80,12 @@ def measure_host_time() -> dict[str, float]:
         Supervisor(memory, 2, 60) as supervisor,
     ):
         formats = [RowFormat(WIDTH, 0, min(USES, len(store.data.weights))) for store in worker.stores.values()]
-        rings = [make_ring(memory, formats, 1, 1) for _ in range(2)]
-        for _, (end,) in rings:
-            supervisor.start("updater", IdleUpdater(end), end.pipes[0], 1)
+        ends = []
+        for _ in range(2):
+            ring, ((sender,), (receiver,)) = Ring.of(memory, formats, 1), make_mailboxes(1, 1)
+            supervisor.start("updater", IdleUpdater(ring, receiver), [receiver.incoming, *receiver.outgoing], 1)
+            ends.append((ring, sender))
         supervisor.wait_until_ready()
-        queues = GradientQueue(rings[0][0], 1, list), DeviceQueue(rings[1][0], 1, list, IdleBus())
+        queues = GradientQueue(*ends[0], 1, list), DeviceQueue(*ends[1], 1, list, IdleBus())
         blocks = [_block(worker, *queues) for _ in range(3)]
     return {name: min(block[name] for block in blocks) for name in blocks[0]}

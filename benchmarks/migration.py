@@ -48,7 +48,7 @@ def warm_start() -> None:
     is_new = np.isin(ends, generator.choice(names, len(names) // 100, replace=False)).any(1)
     is_new[generator.choice(np.flatnonzero(~is_new), len(lines) // 21 - is_new.sum(), replace=False)] = True
     Path("before.tsv").write_text("\n".join(np.array(lines)[~is_new]))
-    train(*plain_recipe(), "--data", "before.tsv", "data.split=false", *ONE_WORKER, out="old")
+    train(*plain_recipe("before.tsv"), "data.split=false", *ONE_WORKER, out="old")
     for name, how in (("fresh", plain_recipe()), ("warm", ["--data", data("fb15k-237"), "--init-from", "old"])):
         result = train(*how, *ONE_WORKER).json
         report(

@@ -17,7 +17,7 @@ from common import KGTRAIN, NO_RANKING, Finished, data, events, main, plain_reci
 from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import GradientQueue, Ring, RowFormat, make_ring, receive
+from kgtrain.parallel.queue import GradientQueue, Mailbox, Ring, RowFormat, make_mailboxes, receive
 from kgtrain.parallel.supervisor import Supervisor
 
 ROWS, WIDTH, MESSAGES, DEPTH = 3000, 400, 400, 2  # One step's entity gradients on the speed workload.
@@ -85,11 +85,12 @@ def killed_rank() -> None:
 
 
 class RingReader(NamedTuple):
-    end: Ring
+    ring: Ring
+    mailbox: Mailbox
 
     def serve(self, control: Connection) -> None:
         control.send(None)
-        for _, gradients, _ in receive([self.end], 0, 1, lambda: None):
+        for _, gradients, _ in receive([self.ring], self.mailbox, 1, lambda: None):
             gradients.sums.sum()
 
 
@@ -110,12 +111,12 @@ def queue() -> None:
     context.Process(target=_read_torch_queue, args=(theirs, done), daemon=True).start()
     done.get()
     with SharedMemory() as memory, Supervisor(memory, 1, 60) as supervisor:
-        sender, (receiver,) = make_ring(memory, [RowFormat(WIDTH, 0, ROWS)], 1, DEPTH)
+        ring, ((sender,), (receiver,)) = Ring.of(memory, [RowFormat(WIDTH, 0, ROWS)], DEPTH), make_mailboxes(1, 1)
         from processes import RingReader  # Under the name by which the child can import it.
 
-        supervisor.start("reader", RingReader(receiver), receiver.pipes[0], 1)
+        supervisor.start("reader", RingReader(ring, receiver), [receiver.incoming, *receiver.outgoing], 1)
         supervisor.wait_until_ready()
-        ours, seconds = GradientQueue(sender, DEPTH, lambda: None), []
+        ours, seconds = GradientQueue(ring, sender, DEPTH, lambda: None), []
         for _ in range(3):
             started = time.perf_counter()
             for _ in range(MESSAGES):

@@ -2,9 +2,10 @@
 
 import json
 import os
+import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +24,36 @@ def _sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Delete a file or a whole folder, if it is there."""
+    """Delete a temporary file or folder of ours, if it is there. On NFS one that is being read stays, for next time."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        shutil.rmtree(path, ignore_errors=True)
     else:
-        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            path.unlink()
+
+
+def discard(path: Path) -> None:
+    """Like `remove`, but it is renamed first, so that a kill cannot leave half of it under its own name."""
+    with suppress(OSError):
+        remove(path.rename(_partial_beside(path)))
+
+
+def _partial_beside(target: Path) -> Path:
+    return target.with_name(f".{target.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+
+
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(PARTIAL_SUFFIX)
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """A path at which to create a file or a folder. It becomes `target` once the block ends without an error."""
-    partial = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+def _staged(partial: Path, target: Path, publish: Callable[[], object]) -> Iterator[Path]:
     try:
-        remove(partial)
         yield partial
         for path in (*partial.rglob("*"), partial) if partial.is_dir() else (partial,):
             _sync(path)
-        partial.replace(target)
-        _sync(target.parent)
+        publish()
+        _sync(partial.parent)
     except OSError as error:
         # The temporary name, or none at all when the disk is full, would tell the user nothing.
         raise OSError(error.errno, os.strerror(error.errno) if error.errno else str(error), str(target)) from error
@@ -48,17 +61,43 @@ def atomic(target: Path) -> Iterator[Path]:
         remove(partial)
 
 
-@contextmanager
-def new_output(target: Path) -> Iterator[Path]:
-    """Like `atomic`, for a path that a user chose. One that holds anything is refused before the work begins."""
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+def atomic(target: Path) -> AbstractContextManager[Path]:
+    """A path at which to create a file or a folder. It becomes `target` once the block ends without an error."""
+    partial = _partial_beside(target)
+
+    def publish() -> None:
+        if target.is_file():
+            shutil.copymode(target, partial)
+        partial.replace(target)
+
+    return _staged(partial, target, publish)
+
+
+def new_output(target: Path) -> AbstractContextManager[Path]:
+    """Like `atomic`, for a path that a user chose. One that exists is refused before the work begins."""
+    if target.exists():
         raise InputError(f"{target} already exists. Remove it, or choose another name.")
     try:
         target.absolute().parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot create {error.filename}: {error.strerror}. Choose another --out.") from None
-    with atomic(target.resolve()) as partial:
-        yield partial
+    return atomic(target.resolve())
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Like `new_output`, for a folder. An empty one is filled: it may be a mount point, private, or a shell's own."""
+    partial = _partial_beside(target / "new")
+
+    def move_in() -> None:
+        # A JSON file describes the others, so it comes last.
+        for entry in sorted(partial.iterdir(), key=lambda path: path.suffix == ".json"):
+            entry.rename(target / entry.name)
+
+    is_empty = target.is_dir() and all(is_partial(entry) or entry.name == "lost+found" for entry in target.iterdir())
+    with _staged(partial, target, move_in) if is_empty else new_output(target) as folder:
+        folder.mkdir()
+        yield folder
 
 
 def write_text(target: Path, text: str) -> None:

@@ -1,16 +1,25 @@
 """How the numba kernels are compiled."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 # Everything that lets a loop vectorise, except the assumption that no NaN or infinity occurs.
 _SAFE_FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
+
+
+@cache
+def targets(feature: str) -> bool:
+    """Whether numba compiles for this feature, as LLVM names it. NUMBA_CPU_NAME can turn off what the processor has."""
+    features = numba.config.CPU_FEATURES
+    return f"+{feature}" in (get_host_cpu_features() if features is None else features).split(",")
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

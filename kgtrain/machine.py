@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# In v2 and in v1: the files with the limit and the use, and the prefix of the totals in memory.stat.
+_MEMORY_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def _words(path: Path) -> list[str]:
@@ -15,35 +18,44 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """This process's cgroup v2 folder and those above it: any of them may hold the tightest limit."""
-    own = next((line[4:] for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::/")), "")
-    folder = root / own
-    yield folder
-    yield from (parent for parent in folder.parents if parent.is_relative_to(root))
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's folders in cgroup v2 and v1, and those above them. Any may hold the tightest limit."""
+    own = {"": "", controller: ""}
+    with suppress(OSError):
+        for _, controllers, path in (line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()):
+            own |= {name: path.lstrip("/") for name in controllers.split(",") if name in own}
+    for name, path in own.items():
+        folder = root / name / path
+        yield from (each for each in (folder, *folder.parents) if each.is_relative_to(root / name))
 
 
 def usable_cores(cgroups: Path = CGROUPS) -> int:
     """The least of the affinity mask and the CPU quota, which `os.cpu_count` both ignores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [_words(folder / "cpu.max") for folder in _cgroup_folders(cgroups)]
-    quotas.append(_words(cgroups / "cpu/cpu.cfs_quota_us") + _words(cgroups / "cpu/cpu.cfs_period_us"))
-    for quota in quotas:
+    for folder in _cgroup_folders(cgroups, "cpu"):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
     return cores
 
 
 def usable_memory(cgroups: Path = CGROUPS) -> int:
-    """Bytes that can be filled without swapping or being killed."""
+    """Bytes that can still be filled without swapping or being killed."""
     meminfo = _words(Path("/proc/meminfo"))
     if "MemAvailable:" in meminfo:
         available = int(meminfo[meminfo.index("MemAvailable:") + 1]) * 1024
     else:
         available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limits = [_words(folder / "memory.max") for folder in _cgroup_folders(cgroups)]
-    limits.append(_words(cgroups / "memory/memory.limit_in_bytes"))
-    return min([available, *(int(limit[0]) for limit in limits if limit and limit[0].isdigit())])
+    for folder in _cgroup_folders(cgroups, "memory"):
+        for limit_file, use_file, prefix in _MEMORY_FILES:
+            if (limit := _words(folder / limit_file)) and limit[0].isdigit():
+                words = _words(folder / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=False))
+                # Cached files count as use, but give way when memory is needed.
+                cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                used = max(0, sum(map(int, _words(folder / use_file))) - cached)
+                available = min(available, max(0, int(limit[0]) - used))
+    return available
 
 
 class Launch(NamedTuple):

@@ -1,7 +1,6 @@
 import json
 import logging
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -50,10 +49,8 @@ def cli(capsys, monkeypatch):
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["kgtrain", *map(str, arguments)])
         capsys.readouterr()
-        handler = signal.getsignal(signal.SIGTERM)
         with pytest.raises(SystemExit) as exited:
             main()
-        signal.signal(signal.SIGTERM, handler)
         out, err = capsys.readouterr()
         assert exited.value.code == status, err
         return Finished(status, out, err, json.loads(out) if "--json" in arguments and out else None)

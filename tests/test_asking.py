@@ -2,19 +2,20 @@
 
 import itertools
 import subprocess
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from oracles import SlowModel
-from support import MODEL_NAMES, SIMULATED, read_tsv, run, start, train, write_tsv
+from support import MODEL_NAMES, SIMULATED, planted_triples, read_tsv, run, start, train, write_splits, write_tsv
 
 import kgtrain
 from kgtrain.kernels import select_kernels
 from kgtrain.ranking import search
-from kgtrain.ranking.probes import SimilarityScorer
 from kgtrain.ranking.scorer import BlockSizes
+from kgtrain.ranking.similarity import SimilarityScorer
 
 
 @pytest.fixture(scope="module")
@@ -155,13 +156,40 @@ def test_an_outside_list_ranks_as_the_same_split_does(cli, trained, small_data):
     assert outside["mrr"] == cli("eval", trained, "--json").json["mrr"]
 
 
-def test_the_baseline_ranks_by_degree(cli, trained):
-    slow = SlowModel(trained)
-    degrees = np.bincount(np.array(slow.splits["train"])[:, ::2].ravel()).astype(float)
-    slow.scores = lambda *_: degrees
-    assert cli("eval", trained, "--json").json["baseline"]["mr"] == pytest.approx(
-        slow.ranks(slow.splits["test"]).mean()
-    )
+def test_a_name_without_training_triples_is_flagged(cli):
+    train(write_splits("data", [("new", "r0", "g0::0"), *planted_triples()]), "run")
+    write_tsv("asked.tsv", [("g0::1", "r0", "new")])
+    commands = ["predict", "run", "--head", "new"], ["score", "run", "asked.tsv"], ["similar", "run", "new"]
+    for command in (*commands, ["export", "run", "--format", "tsv", "--out", "out"]):
+        assert cli(*command).err.count("1 name had no training triple in this run, such as 'new'") == 1
+    assert cli("predict", "run", "--head", "g0::1", "--top", 1).err == ""
+
+
+def test_both_commands_say_how_to_score_predicted_heads(cli, trained):
+    predicted = cli("predict", trained, "--tail", "g3::0")
+    Path("heads.tsv").write_text(predicted.out)
+    assert "--side head" in predicted.err
+    assert "--side head" in cli("score", trained, "heads.tsv").err
+    scored = cli("score", trained, "heads.tsv", "--side", "head")
+    assert [row["score"] for row in rows(scored.out)] == [row["score"] for row in rows(predicted.out)]
+
+
+def test_the_callers_loop_keeps_its_own_threads(trained):
+    assert {torch.get_num_threads() for _ in kgtrain.load(trained).predict_batches("g0::0")} == {1}
+
+
+def test_one_long_list_of_candidates_does_not_lengthen_the_others(trained):
+    slow, model = SlowModel(trained), kgtrain.load(trained, "cpu")
+    triples = [("g0::0", "r0", "g1::0")] * 1000
+    write_tsv("lists.tsv", [["g5::0"] * 50_000, *[["g1::1", "g7::0"]] * 999])
+    tracemalloc.start()
+    result = model.evaluate(triples=triples, tail_candidates="lists.tsv")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    scores = slow.scores(slow.entities.index("g0::0"), slow.relations.index("r0"), False)
+    ahead = dict(zip(slow.entities, scores > scores[slow.entities.index("g1::0")], strict=True))
+    assert result["mr"] == pytest.approx(1 + 50 * ahead["g5::0"] + 0.999 * (int(ahead["g1::1"]) + ahead["g7::0"]))
+    assert peak < 20e6  # Padded lists would take 400 MB.
 
 
 def test_given_candidates(cli, trained):
@@ -178,6 +206,10 @@ def test_given_candidates(cli, trained):
     assert cli("eval", trained, "--tail-candidates", "tails.tsv", "--json").json["mr"] == pytest.approx(
         np.mean(ranks[:60])
     )
+    counts = np.bincount(np.array(slow.splits["train"])[:, ::2].ravel())
+    answers = np.array(slow.splits["test"])[:, [2, 0]].T[..., None]
+    ahead = ((counts[lists] > counts[answers]) + 0.5 * (counts[lists] == counts[answers])) * (lists != answers)
+    assert both["baseline"]["mr"] == pytest.approx(1 + ahead.sum(-1).mean())
     assert "lists of tail" in cli("eval", trained, "--split", "train", "--tail-candidates", "ogb.npz", status=2).err
 
 

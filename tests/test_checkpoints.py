@@ -67,7 +67,15 @@ def test_changed_settings_and_data_are_named(small_data):
 
 
 def test_a_second_run_is_locked_out(cli, small_data):
-    arguments = "train", "--data", small_data, *settings("train.steps=1e8"), "--out", "run", "--resume"
+    arguments = (
+        "train",
+        "--data",
+        small_data,
+        *settings("train.steps=1e8", "parallel.workers=1"),
+        "--out",
+        "run",
+        "--resume",
+    )
     process = start(*arguments)
     try:
         wait_for(lambda: events("run", "start"), process)

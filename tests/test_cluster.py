@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from oracles import SlowModel
 from steps import make_sampler
 from support import ROOT, SIMULATED, events, finish, is_alive, saved, settings, start, train, wait_for
 
 import kgtrain
+from kgtrain.parallel.cluster.ranks import _reporting_lost_ranks
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 RUN_FILE = "-c", "import runpy, sys; runpy.run_path(sys.argv[1])"
@@ -138,15 +140,47 @@ def test_host_shards_serve_workers_on_gpus(small_data):
     assert first.json["test"]["mrr"] > 0.5
 
 
-def test_torchrun_resumes_after_a_rank_is_killed(small_data):
-    options = "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()
-    agent = torchrun(options, "--data", small_data, *settings(*LONG), "--json")
-    wait_for(lambda: events("runs/001", "checkpoint"), agent)
-    os.kill(events("runs/001", "start")[0]["processes"]["rank 1"], signal.SIGKILL)
-    result = finish(agent).json
+def test_two_agents_resume_after_a_rank_is_killed(small_data):
+    """Rank 0 is stopped too, so that it cannot fail. Its agent then restarts it without counting that."""
+    meeting = "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"
+    options = "--nnodes", 2, "--nproc-per-node", 1, "--max-restarts", 3, "--shutdown-timeout", 1, *meeting
+    agents = [torchrun(options, "--data", small_data, *settings(*LONG), "--json") for _ in range(2)]
+    wait_for(lambda: events("runs/001", "checkpoint"), agents[0])
+    processes = events("runs/001", "start")[0]["processes"]
+    os.kill(processes["main"], signal.SIGSTOP)
+    os.kill(processes["rank 1"], signal.SIGKILL)
+    (result,) = filter(None, (finish(agent).json for agent in agents))
     assert (result["run"], result["steps"]) == ("runs/001", 400)
     assert result["resumed_from_step"] > 0
     assert result["test"]["mrr"] > 0.8
+
+
+def test_the_time_limit_is_for_all_restarts_together(small_data):
+    options = "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()
+    chosen = settings("train.steps=1e8", "train.time_limit_seconds=1")
+    finished = finish(torchrun(options, "--data", small_data, *chosen, "--out", "run", "--json"), 1)
+    assert (finished.json["status"], len(events("run", "start"))) == ("interrupted", 1)
+    assert "is used up" in finished.err
+
+
+def test_ranks_find_their_own_gpus_where_the_launcher_does_not_say(small_data):
+    script = """
+import kgtrain.parallel.cluster.shard as shard, support, sys
+choose = shard.worker_device
+shard.worker_device = lambda *arguments: print(device := choose(*arguments)) or device
+support.train(sys.argv[1], "run", "parallel.devices=auto", "parallel.table=host", "train.steps=2")
+"""
+    processes = ranks([small_data], [small_data], module=("-c", script), environment=SIMULATED)
+    assert [finish(process).out for process in processes] == ["sim:0\n", "sim:1\n"]
+
+
+def test_an_error_of_nccl_keeps_its_cause():
+    cause = "Error while creating shared memory segment /dev/shm/nccl-a1 (size 9637888)"
+    text = f"NCCL error in: Utils.cpp:77, unhandled system error\nncclSystemError: Call failed.\nLast error:\n{cause}"
+    with pytest.raises(kgtrain.RunError) as caught, _reporting_lost_ranks(0):
+        raise torch.distributed.DistBackendError(text)
+    assert cause in str(caught.value)
+    assert "has died" not in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,13 @@
+import re
 from pathlib import Path
 
 import pytest
+from support import train
 
 from kgtrain import Config, InputError, load_config
 from kgtrain.config.files import config_text
+from kgtrain.config.schema import KEYS
+from kgtrain.errors import describe_failure
 from kgtrain.machine import usable_cores, usable_memory
 
 
@@ -44,6 +48,7 @@ def test_an_override_replaces_its_alternative():
         ("model: rotate", ["line 1", "section"]),
         ("a: " + "[" * 5000, ["levels deep"]),
         ("#" * 300_000, ["limit"]),
+        (f"data:\n  skip: &a {'x' * 100_000}\n  train: [{'*a,' * 9000}]", ["line 3", "aliases", "limit"]),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -63,7 +68,52 @@ def test_saved_settings_read_back_the_same():
     assert load(config_text(config)).flat() == config.flat()
 
 
-def test_container_limits_count(tmp_path):
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 10**6)
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/cpu.max": "150000 100000",
+                "job/memory.max": "1000000",
+                "job/memory.current": "500000",
+                "job/memory.stat": "anon 300000\ninactive_file 150000\nactive_file 50000",
+                "job/step/memory.max": "max",
+            },
+        ),
+        (
+            "5:memory:/slurm/job 7/step\n3:cpu,cpuacct:/slurm",
+            {
+                "cpu/slurm/cpu.cfs_quota_us": "100000",
+                "cpu/slurm/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": str(2**63 - 4096),
+                "memory/slurm/job 7/memory.limit_in_bytes": "1000000",
+                "memory/slurm/job 7/memory.usage_in_bytes": "300000",
+                "memory/slurm/job 7/step/memory.limit_in_bytes": "900000",
+            },
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_the_tightest_limit_on_the_path_counts_less_its_use(tmp_path, monkeypatch, own, files):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr("kgtrain.machine.OWN_CGROUPS", tmp_path / "own")
+    assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 700_000)
+
+
+NUMBERS = [key for key, field in KEYS.items() if re.search(r"\b(int|float)\b", str(field.annotation))]
+
+
+@pytest.mark.parametrize("key", NUMBERS)
+def test_an_extreme_number_trains_or_is_refused(small_data, key):
+    kinds = {"model.phase_scale": "model.name=rotate", "model.relation_dim": "model.name=transr"}
+    context = "encoder.name=rgcn" if key.startswith("encoder.") else kinds.get(key, "model.name=complex")
+    for number, value in enumerate(["1e308", "1e-308", "1e30", "9e18", "1e12"]):
+        chosen = context, "train.steps=" if key == "train.epochs" else "train.steps=2", "train.time_limit_seconds=0.2"
+        chosen += ("parallel.workers=1",)
+        try:
+            assert train(small_data, f"{number}", *chosen, f"{key}={value}")["status"] == "finished"
+        except Exception as error:
+            assert describe_failure(error), (value, error)

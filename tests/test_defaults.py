@@ -1,13 +1,16 @@
-"""What the defaults choose for a card."""
+"""What the defaults choose."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph, names_array
+from kgtrain.config.schema import KEYS, Config
+from kgtrain.data.graph import EntityTypes, KnowledgeGraph, names_array
 from kgtrain.kernels.cards import Card
 from kgtrain.models import MODELS
 from kgtrain.training import costs
+from kgtrain.training.compatibility import CONFLICTS, Case
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.recipe import build_model
 
@@ -59,3 +62,32 @@ def test_what_is_chosen_fits_the_card(card, entities):
         config = chosen(graph, card, model__name=name)
         sizes = costs.sizes(config, build_model(config), graph)
         assert sizes.tables + sizes.step + sizes.graph + costs.GPU_RANKING_BYTES < card.free_bytes, name
+
+
+@pytest.mark.parametrize("card", [None, H100], ids=["core", "card"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"negatives__anchors": True},
+        {"encoder__name": "gat", "encoder__heads": 3},
+        {"negatives__count": "all"},
+        {"negatives__typed": True, "model__name": "transe_l2"},
+        {"parallel__updaters": 1},
+        {"parallel__ranks": 2},
+        {"parallel__table": "disk"},
+    ],
+    ids=str,
+)
+def test_no_choice_conflicts_with_what_is_set(card, given):
+    graph = replace(graph_of(300, 1000), types=EntityTypes(["a", "b"], np.arange(300, dtype=np.int32) % 2))
+    config = chosen(graph, card, **given)
+    case = Case(config, build_model(config), graph)
+    assert [name for name, conflict in CONFLICTS.items() if conflict.applies(case)] == []
+
+
+def test_every_setting_that_is_listed_as_chosen_has_a_rule():
+    graph = graph_of(1000, 9000)
+    ruled = {key for name in MODELS for key in chosen(graph, None, model__name=name).flat(given_only=True)}
+    ruled |= set(chosen(graph, None, loss__name="hinge").flat(given_only=True))
+    listed = {key for key in KEYS if KEYS[key].json_schema_extra and not key.startswith(("data.", "parallel."))}
+    assert listed <= ruled

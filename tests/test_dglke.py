@@ -65,6 +65,7 @@ def test_flags_are_converted():
     assert (config.model.dim, config.model.init, config.model.phase_scale) == (100, 0.2, math.pi / 0.2)
     assert (config.train.steps, config.train.batch_size, config.train.lr) == (30, 120, 0.01)
     assert (config.penalty.weight, config.loss.adversarial_temperature) == (0.12, 1)
+    assert config.parallel.sync_interval == 1000
 
 
 @pytest.fixture

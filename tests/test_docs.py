@@ -51,6 +51,17 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in [title.lower().replace(" ", "-") for title in titles], (page, anchor)
 
 
+def test_the_slurm_script_gives_each_rank_cores_and_runs_one_agent_a_node():
+    (script,) = (block for block in blocks(ROOT / "docs/parallel.md", "text") if "#SBATCH" in block)
+    options = dict(re.findall(r"^#SBATCH --([\w-]+)=?(\S*)", script, re.MULTILINE))
+    assert script.startswith("#!/bin/bash\n#SBATCH")
+    assert int(options["cpus-per-task"]) >= int(options["gpus-per-node"]) > int(options["ntasks-per-node"]) == 1
+    stand_ins = 'scontrol() { printf "a\\nb\\n"; }; srun() { echo "$@"; }; SLURM_NNODES=4 SLURM_CPUS_PER_TASK=32\n'
+    command = subprocess.check_output(["bash", "-c", stand_ins + script], text=True)
+    assert command.startswith(f"--cpus-per-task=32 torchrun --nnodes 4 --nproc-per-node {options['gpus-per-node']} ")
+    assert "--rdzv-endpoint a:29400" in command
+
+
 def test_the_reference_of_settings_is_current(cli):
     assert cli("settings").out == (ROOT / "docs/settings.md").read_text()
 

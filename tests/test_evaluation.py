@@ -20,7 +20,8 @@ def ranks_of(run, tables, sizes=None, reference=False, **protocol):
     kernels = select_kernels(torch.device("cpu"), reference=reference)
     tables = {name: table.float() for name, table in tables.items()}
     scorer = Scorer(build_model(config), tables, kernels, sizes)
-    return Evaluation(graph, graph.test, "test", Protocol(**protocol)).ranks(scorer)
+    evaluation = Evaluation(graph, graph.test, "test", Protocol(**protocol))
+    return evaluation.ranks_from(evaluation.count_ahead(scorer))
 
 
 @pytest.fixture(scope="module", params=[(name, flag) for name in MODEL_NAMES for flag in (True, False)], ids=str)
@@ -85,3 +86,30 @@ def test_typed_and_sampled_ranking_say_what_they_are(cli, small_data):
     sampled = cli(*arguments, "--json").json
     assert (sampled["queries"], sampled["mr"]) == (20, cli(*arguments, "--json").json["mr"])
     assert "a sample of 10 of 60 triples, both sides, against a sample of 20 entities" in cli(*arguments).out
+
+
+@pytest.mark.parametrize("options", [[], ["--raw"], ["--typed"], ["--sample-candidates", 25], ["--ties", "optimistic"]])
+def test_the_baselines_rank_by_counts(cli, options):
+    random = np.random.default_rng(0)
+    ids = np.unique((random.random((900, 3)) ** 2 * [50, 4, 50]).astype(int), axis=0)
+    triples = [(f"t{h % 3}::{h}", f"r{r}", f"t{(t + 7 * r) % 3}::{t + 7 * r}") for h, r, t in random.permutation(ids)]
+    trained = train(write_splits("data", triples), "run", "data.type_separator=::", "negatives.typed=false")
+    slow, result = SlowModel("run"), cli("eval", "run", "--by", "side", *options, "--json").json
+    known, count = np.array(slow.splits["train"]), len(slow.entities)
+    sample = set(np.random.default_rng(0).choice(count, 25, replace=False))
+    protocols = {
+        "--raw": {"filtered": False},
+        "--typed": {"competes": lambda a, b: slow.entities[a][:2] == slow.entities[b][:2]},
+        "--sample-candidates": {"competes": lambda a, b: b in sample},
+        "--ties": {"tie_share": 0},
+    }
+    counted = {
+        "baseline": lambda relation, side: known[:, ::2].ravel(),
+        "relation_baseline": lambda relation, side: known[known[:, 1] == relation, 0 if side else 2],
+    }
+    for name, ends in counted.items():
+        slow.scores = lambda anchor, relation, side, ends=ends: np.bincount(ends(relation, side), minlength=count)
+        ranks = slow.ranks(slow.splits["test"], **protocols[options[0]] if options else {})
+        assert result[name]["mr"] == pytest.approx(ranks.mean())
+        assert result["by_side"]["head"][name]["mr"] == pytest.approx(ranks[60:].mean())
+        assert options or trained["test"][name] == result[name]

@@ -20,7 +20,7 @@ from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.dealing import Dealer, claimed
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import GradientQueue, PeerLostError, RowFormat, make_ring, receive
+from kgtrain.parallel.queue import GradientQueue, PeerLostError, Ring, RowFormat, make_mailboxes, receive
 from kgtrain.training.shares import CROSS, partition_relations
 
 
@@ -30,13 +30,11 @@ def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
 
     def update(number):
         with suppress(PeerLostError):
-            for table, (ids, sums, squares), lr in receive(
-                [ring[1][number] for ring in rings], number, 3, lambda: None
-            ):
+            for table, (ids, sums, squares), lr in receive(rings, of_updaters[number], 3, lambda: None):
                 received[number, table].index_add_(0, ids[ids >= 0], (sums * squares)[ids >= 0] * lr)
 
     def work(rank):
-        queue = GradientQueue(rings[rank][0], 2, lambda: None)
+        queue = GradientQueue(rings[rank], of_workers[rank], 2, lambda: None)
         random = torch.Generator().manual_seed(rank)
         for step, table in itertools.product(range(100), range(2)):
             ids = torch.randperm(51, generator=random)[: step % 31] - 1
@@ -46,7 +44,8 @@ def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
         queue.drain()
 
     with SharedMemory() as memory:
-        rings = [make_ring(memory, [RowFormat(4, 1, 12), RowFormat(4, 1, 7)], updaters, 2) for _ in range(workers)]
+        rings = [Ring.of(memory, [RowFormat(4, 1, 12), RowFormat(4, 1, 7)], 2) for _ in range(workers)]
+        of_workers, of_updaters = make_mailboxes(workers, updaters)
         threads = [threading.Thread(target=work, args=[rank]) for rank in range(workers)]
         threads += [threading.Thread(target=update, args=[number], daemon=True) for number in range(updaters)]
         for thread in threads:
@@ -55,8 +54,8 @@ def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
             thread.join()
         for number in range(updaters):
             assert torch.equal(received[number], sent.sum(0) * (torch.arange(50) % updaters == number)[:, None])
-        for pipes in rings[0][0].pipes:
-            os.close(pipes.outgoing)
+        for descriptor in of_workers[0].outgoing:
+            os.close(descriptor)
 
 
 @pytest.mark.parametrize("workers", [2, 3, 64])
@@ -162,7 +161,7 @@ def test_a_stalled_updater_is_named_and_not_the_worker_that_it_blocks(pool):
     assert f"updater 0 (process {pids['updater 0']}) stalled" in finish(process, 1, seconds=15).err
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_to_every_process_drains_a_full_queue_and_saves(pool, number):
     process, pids = pool
     fill_the_queue(pids)
@@ -182,6 +181,15 @@ def test_no_port_or_named_memory_is_used_and_a_killed_parent_leaves_no_process(p
         assert not any(link[8:-1] in listings for link in links if link.startswith("socket:"))
     process.kill()
     finish(process, -signal.SIGKILL, seconds=10)
+
+
+def test_open_files_grow_with_the_processes_and_not_with_their_pairs():
+    before = set(Path("/proc/self/fd").iterdir())
+    boxes = [box for side in make_mailboxes(16, 16) for box in side]
+    opened = set(Path("/proc/self/fd").iterdir()) - before
+    for descriptor in {end for box in boxes for end in (box.incoming, *box.outgoing)}:
+        os.close(descriptor)
+    assert len(opened) == 2 * (16 + 16)
 
 
 def test_a_worker_that_raises_is_named_with_the_cause(small_data):

@@ -16,6 +16,7 @@ from support import write_tsv
 
 from kgtrain import InputError, load_config
 from kgtrain.data.loading import read_graph
+from kgtrain.data.readers import fields
 
 NAMES = [
     "nan",
@@ -187,3 +188,28 @@ def test_the_reference_cases(cli, reference_data):
             assert all(result[key] == expected[key] for key in ("triples", "entities", "relations")), name
         else:
             assert name in cli("inspect", path, status=2).err
+
+
+@pytest.mark.parametrize(("line", "what"), [("", "blank"), (" \t", "blank"), ("# note", "comment")])
+def test_a_long_run_of_empty_lines_is_taken_as_one(cli, monkeypatch, line, what):
+    Path("graph.tsv").write_text(f"{line}\n" * 10**5 + "a\tr\tb\n" + f"{line}\n" * 10**5 + "b\tr\tc\n")
+    made, row = [], fields.Row
+    monkeypatch.setattr(fields, "Row", lambda *values, **more: made.append(1) or row(*values, **more))
+    result = cli("inspect", "graph.tsv", "--json").json
+    assert (result["triples"], result["files"][0]["counts"]) == (2, {f"{what} lines skipped": 2 * 10**5})
+    assert len(made) < 2000  # The delimiter is chosen from samples of 1000 rows.
+
+
+def test_an_empty_file_and_an_empty_id_are_named(cli):
+    Path("data").mkdir()
+    write_tsv("data/train.tsv", [("Gene::1", "r", "Gene::"), ("Gene::2", "r", "Gene::1")])
+    Path("data/valid.tsv").touch()
+    for command in (["inspect", "data"], ["train", "--data", "data", "--dry-run"]):
+        finished = cli(*command, "data.type_separator=::")
+        assert "valid.tsv holds no triples" in finished.err
+        assert "in 1 name: 'Gene::'" in finished.out + finished.err
+
+
+def test_many_relations_among_few_entities_are_no_swap(cli):
+    write_tsv("graph.tsv", [(f"e{n % 5}", f"r{n}", f"e{n % 7}") for n in range(40)])
+    assert cli("inspect", "graph.tsv", "--json").json["warnings"] == []

@@ -3,7 +3,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import planted_triples, read_tsv, train, write_tsv
+from support import planted_triples, read_tsv, settings, train, write_tsv
 
 from kgtrain import load_config
 from kgtrain.data.loading import load_graph
@@ -68,3 +68,25 @@ def test_awkward_names_and_weights_read_back_from_a_split(cli):
     direct, written = (load_graph(load_config(None, (), path).data, 0) for path in ("graph.csv", "out"))
     assert named_splits(direct) == named_splits(written)
     assert direct.weights.tolist() == written.weights.tolist()
+
+
+def test_a_graph_that_stores_each_edge_both_ways_is_flagged(cli):
+    triples = planted_triples()
+    (training, _, test), notes = split(cli, triples + [triple[::-1] for triple in triples])
+    leaks = len({triple[::-1] for triple in test} & set(training))
+    assert f"{leaks} of the 120 test triples are in train with head and tail reversed" in notes
+    assert "data.split_pairs=true" in cli("train", "--data", "graph.tsv", *settings()).err
+    assert "data.split_pairs=true" in cli("inspect", "out").out
+    apart = cli("split", "graph.tsv", "--pairs", "--out", "pairs", "--json")
+    assert apart.json["leaks"]["test"] == {"copies": 0, "reverses": 0, "reversed_pairs": 0}
+    assert "warning" not in apart.err
+
+
+def test_no_input_or_request_is_dropped_in_silence(cli, small_data):
+    assert "more than once" in cli("train", "--data", "a", "--data", "b", status=2).err
+    assert "more than once" in cli("predict", "run", "--heads", "a", "--heads", "b", status=2).err
+    command = "train", "--data", small_data, *settings(), "--json"
+    assert "data.test is ignored" in cli(*command, "data.test=other.tsv").err
+    assert "data.test_share has no effect" in cli(*command, "data.test_share=0.3").err
+    everything = cli(*command, "data.split=false").json
+    assert (len(RunFolder.open(everything["run"]).graph().train), everything["test"]) == (1200, None)

@@ -119,7 +119,7 @@ CONFLICTING = {
     "all with updaters": ["negatives.count=all", "parallel.updaters=1"],
     "all on disk": ["negatives.count=all", "parallel.table=disk"],
     "typed without types": ["negatives.typed=true"],
-    "typed anchors": ["data.type_separator=::", "negatives.anchors=true"],
+    "typed anchors": ["data.type_separator=::", "negatives.anchors=true", "negatives.typed=true"],
     "heads": ["encoder.name=gat", "encoder.heads=3"],
     "encoded matrices": ["encoder.name=compgcn", "model.name=rescal"],
     "frozen under an encoder": ["encoder.name=gat", "init.freeze=all"],

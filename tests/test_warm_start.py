@@ -53,15 +53,31 @@ def test_a_warm_start_is_ahead_and_reports_its_drift(weeks):
     assert warm["init"]["drift"]["relative_distance"] == pytest.approx(moved, rel=1e-4)
 
 
-def test_a_frozen_run_resumes_after_its_source_is_gone(weeks):
+@pytest.mark.parametrize("freeze", ["none", "entities"])
+@pytest.mark.parametrize("fate", ["removed", "retrained"])
+def test_a_warm_start_needs_nothing_outside_its_folder(weeks, freeze, fate):
     train(weeks[0], "old")
-    warm = "init.run=old", "init.freeze=entities"
-    train(weeks[1], "whole", *warm)
+    warm = "init.run=old", f"init.freeze={freeze}"
+    whole = train(weeks[1], "whole", *warm)
     with pytest.raises(kgtrain.RunInterrupted):
         train(weeks[1], "broken", *warm, "train.time_limit_seconds=1e-6")
-    shutil.rmtree("old")
-    train(weeks[1], "broken", *warm, resume=True)
+    shutil.rmtree("old") if fate == "removed" else train(weeks[0], "old", "model.dim=8", overwrite=True)
+    assert train(weeks[1], "broken", *warm, resume=True)["init"] == whole["init"]
     assert_same_model("whole", "broken")
+
+
+@pytest.mark.parametrize("source", ["data.type_separator=::", "data.types=types.tsv"])
+def test_the_types_and_the_way_of_splitting_are_kept(cli, weeks, source):
+    write_tsv("types.tsv", [(f"g{group}::{n}", f"g{group}") for group in range(12) for n in range(5)])
+    train(write_tsv("all.tsv", planted_triples(groups=10)), "old", source, "data.test_share=0.2")
+    grown = train(write_tsv("grown.tsv", planted_triples()), "grown", "init.run=old")
+    assert (grown["test"]["protocol"]["typed"], grown["test"]["protocol"]["triples"]) == (True, 240)
+    assert cli("predict", "grown", "--head", "g0::0", "--type", "g11").out.count("\tg11::") == 10
+    Path("types.tsv").unlink()
+    assert train("all.tsv", "same", "init.run=old")["test"]["protocol"]["typed"]
+    assert train("all.tsv", "same", "init.run=old", "train.steps=50", resume=True)["test"]["protocol"]["typed"]
+    write_tsv("more.tsv", [*planted_triples(), ("no type", "r0", "g0::0")])
+    assert "types are not kept" in cli("train", "--data", "more.tsv", "--init-from", "old", "train.steps=2").err
 
 
 @pytest.mark.parametrize("format", ["npy", "tsv", "parquet", "word2vec"])
@@ -83,16 +99,24 @@ def test_every_export_seeds_the_entities(cli, weeks, format):
     np.testing.assert_array_equal(*(kgtrain.load(run).entity_vectors("g4::2") for run in ("old", "new")))
 
 
-@pytest.mark.parametrize("file", ["tabs.tsv", "commas.csv", "floats.parquet"])
+@pytest.mark.parametrize("file", ["tabs.tsv", "commas.csv", "floats.parquet", "index last.parquet"])
 def test_vectors_as_pandas_saves_them(file):
     frame = pd.DataFrame([[0.5, 1.0, 2.0], [3.0, -4.0, 1e-9]], index=["New York", "007"])
-    if file.endswith("parquet"):
+    if file.startswith("index"):
+        frame.rename(columns=str).assign(kind=["a", "b"]).to_parquet(file)
+    elif file.endswith("parquet"):
         frame.rename(columns=str).reset_index().assign(kind=pd.Categorical(["a", "b"])).to_parquet(file)
     else:
         frame.to_csv(file, sep="\t" if file.endswith("tsv") else ",")
-    names, values = read_vectors(Path(file))
+    names, values, _ = read_vectors(Path(file))
     assert names.to_pylist() == ["New York", "007"]
     np.testing.assert_array_equal(values, frame.to_numpy(np.float32))
+
+
+def test_a_word_may_be_any_white_space_but_a_space():
+    Path("words.txt").write_text("2 2\n\xa0 1 2 \n\u3000x 3 4 \n")
+    names, values, _ = read_vectors(Path("words.txt"))
+    assert (names.to_pylist(), values.tolist()) == (["\xa0", "\u3000x"], [[1, 2], [3, 4]])
 
 
 def test_what_cannot_be_taken_over_is_refused(cli, weeks):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.known import KnownAnswers, Queries
-from kgtrain.data.lookup import NameLookup
+from kgtrain.data.lookup import NameLookup, warn_of_untrained
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.scorer import Scorer
@@ -19,8 +19,8 @@ Names = str | Sequence[str] | None
 
 
 def _check_top(top: int) -> None:
-    if top < 1:
-        raise InputError(f"top cannot be {top}. It should be 1 or more.")
+    if not 1 <= top < 2**63:
+        raise InputError(f"top cannot be {top}. It should be 1 or more, and below 2**63.")
 
 
 @dataclass
@@ -90,13 +90,16 @@ def predictions(question: Question, graph: KnowledgeGraph, scorer: Scorer, *, is
     search = question.search(graph)
     if is_typed and search.candidates is None:
         log.warning("this model learned to rank within a type, and other types may score high. Add --type.")
-    found = search.run(scorer)
+    if search.head_side and scorer.model.config.reciprocal:
+        log.info("These are the scores of head queries. `kgtrain score` gives the same with --side head.")
+    found, has_warned = search.run(scorer), False
     if question.best_per_candidate:
         search = replace(search, per={RELATION if question.ask == "relation" else CANDIDATE}, top=1)
         found = iter([Hits.best([hits._replace(groups=hits.groups * 0) for hits in search.run(scorer)], question.top)])
     for hits in found:
         queries = search.queries(hits.queries)
         triples = np.stack([queries.anchors, queries.relations, hits.candidates], axis=1)
+        has_warned = has_warned or warn_of_untrained(graph, triples[:, ::2], triples[:, 1])
         table = scored_triples(graph, triples[:, ::-1] if search.head_side else triples, hits.scores)
         table = table.append_column("rank", pa.array(hits.ranks))
         if question.known == "mark":
@@ -114,7 +117,7 @@ def score_triples(scorer: Scorer, triples: np.ndarray, side: str) -> np.ndarray:
     check_choice("side", side, ("tail", "head"))
     queries, answers = Queries.both_sides(triples)
     which = queries.head_side == (side == "head")
-    return scorer.own_candidates(queries.take(which), answers[which, None])[:, 0]
+    return scorer.score_pairs(queries.take(which), answers[which])
 
 
 def neighbours(

@@ -6,6 +6,7 @@ from typing import Any
 from kgtrain.config.files import config_text
 from kgtrain.config.schema import KEYS, SECTIONS, Config
 from kgtrain.console import byte_size, counted, table
+from kgtrain.ranking.baselines import BASELINE_TITLES
 from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
 from kgtrain.training.plan import Plan
 
@@ -58,12 +59,17 @@ def describe_ranking(result: dict[str, Any]) -> str:
             f"  kept: {counted(unseen['triples'], 'triple')} with {counted(unseen['entities'], 'entity', 'entities')} "
             f"and {counted(unseen['relations'], 'relation')} that training never saw"
         )
-    if "baseline" in result:
-        lines.append(f"  by degree alone: {summary(result['baseline'])}")
+    if result.get("tied"):
+        lines.append(f"  tied: in {result['tied']:.2%} of the queries, a candidate has exactly the answer's score")
+    baselines = {name: title for name, title in BASELINE_TITLES.items() if name in result}
+    lines += [f"  {title}: {summary(result[name])}" for name, title in baselines.items()]
     for kind in ("side", "relation"):
         if breakdown := result.get(f"by_{kind}"):
-            rows = [[name, *metric_cells(row, 4).values()] for name, row in breakdown.items()]
-            lines += ["", table([[kind, *METRICS, "queries"], *rows])]
+            rows = [
+                [name, *metric_cells(row, 4).values(), *(f"{row[other]['mrr']:.4f}" for other in baselines)]
+                for name, row in breakdown.items()
+            ]
+            lines += ["", table([[kind, *METRICS, "queries", *baselines], *rows])]
     return "\n".join(lines)
 
 

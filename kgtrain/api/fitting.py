@@ -69,10 +69,13 @@ def prepared(plan: Plan, split: str, sample: int) -> Evaluation:
     return Evaluation(plan.graph, plan.graph.splits[split], split, protocol)
 
 
-def rank(backend: Backend, model: Arrays, evaluation: Evaluation, poll: Poll = lambda: None) -> dict[str, Any]:
+def rank(
+    backend: Backend, model: Arrays, evaluation: Evaluation, poll: Poll = lambda: None, *, baselines: bool = False
+) -> dict[str, Any]:
     started = time.perf_counter()
+    counts = backend.count_ahead(model, evaluation.task, poll)
+    timing = {"seconds": time.perf_counter() - started}
     try:
-        ranks = evaluation.ranks_from(backend.count_ahead(model, evaluation.task, poll))
+        return evaluation.report(counts, baselines=baselines) | timing
     except NonFiniteScoreError:
         raise DivergedError("a score is not finite") from None
-    return evaluation.report(ranks) | {"seconds": time.perf_counter() - started}

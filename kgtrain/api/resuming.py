@@ -1,10 +1,16 @@
 """Deciding whether a command continues the run that is already in its folder."""
 
+from dataclasses import replace
+
 from kgtrain.config.schema import KEYS, Config
+from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.recovery import Remains, find_remains
+from kgtrain.runs.snapshots import origins
+from kgtrain.training.loop import Progress
 from kgtrain.training.plan import Plan
 
 _LENGTH = ("train.epochs", "train.steps")
@@ -43,9 +49,14 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
 
 def resumed_graph(given: Config, settings: Config, run: RunFolder) -> KnowledgeGraph:
     """The data that the command names, if it is unchanged, or the run's own copy where it names none."""
+    own, data = run.graph(), settings.data
     if not any(key.startswith("data.") for key in given.flat(given_only=True)):
-        return run.graph().in_memory()
-    graph = load_graph(settings.data, settings.train.seed)
+        return own.in_memory()
+    if data.split is False and len(own.valid) + len(own.test):  # In format 1, a folder's splits were held out anyway.
+        data = data.model_copy(update={"split": None})
+    graph = load_graph(data, settings.train.seed)
+    if graph.types is None:  # A warm start may have taken them from its source.
+        graph = replace(graph, types=own.types)
     if changed := [part for part, digest in run.manifest["digests"].items() if graph.digests[part] != digest]:
         raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
     return graph
@@ -62,3 +73,26 @@ def is_extended(plan: Plan, run: RunFolder) -> bool:
             f"fewer than its {before:,}. A run can only be extended. {_REMEDY}"
         )
     return now > before
+
+
+def resumable_remains(plan: Plan, run: RunFolder) -> Remains:
+    """What the run continues from. It is refused if its best model is lost, and no more training can replace that."""
+    checkpoint, lost_best = remains = find_remains(run, plan.model, plan.graph)
+    if checkpoint and plan.config.init.freeze != "none":
+        run.frozen()
+    if checkpoint and (origin := origins(run).newest()):
+        origin.check_values()
+    if not (checkpoint and lost_best):
+        return remains
+    saved = Progress(**checkpoint.state)
+    state, patience = saved.continued(plan), plan.config.train.patience
+    if not plan.steps_per_validation or (saved.validated_step == saved.step and not saved.validations_since_best):
+        log.warning("%s It is saved again from the last checkpoint.", lost_best.problem)
+    elif state.step < plan.total_steps and not (patience and state.validations_since_best >= patience):
+        log.warning("%s The best model is now chosen from step %s on.", lost_best.problem, f"{state.step:,}")
+    else:
+        raise InputError(
+            f"cannot resume {run.path}: {lost_best.problem} The last checkpoint is a worse model. "
+            "Restore the best one, or continue from the checkpoint with more train.epochs or train.steps."
+        )
+    return remains

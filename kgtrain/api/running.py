@@ -3,7 +3,7 @@
 import shlex
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,16 @@ from kgtrain.kernels.processor import threads
 from kgtrain.parallel.backend import Backend, Machine
 from kgtrain.parallel.cluster.backend import Cluster
 from kgtrain.parallel.cluster.ranks import Ranks
+from kgtrain.ranking.evaluation import warn_if_no_better
 from kgtrain.runs.arrays import write_arrays
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.snapshots import best_models, checkpoints, fill_rows, restore
+from kgtrain.runs.recovery import Remains
+from kgtrain.runs.snapshots import Snapshots, arrays_of, best_models, checkpoints, fill_rows, origins
+from kgtrain.runs.starting import drop_replaced_run
 from kgtrain.training.loop import Journal, Progress
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest
-from kgtrain.training.warm_start import Inheritance
+from kgtrain.training.warm_start import Inheritance, report_drift
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Run(Journal):
     stop: StopRequest
     inheritance: Inheritance | None
     ranks: Ranks | None
+    remains: Remains
     _started: float = field(default_factory=time.perf_counter)
     _saved_step: int | None = None  # of the best model that this process saved last
 
@@ -52,11 +56,13 @@ class Run(Journal):
                         results,
                     )
                 results |= self._judge_best(results["steps"])
+            drop_replaced_run(folder)
             folder.finish(results)
             folder.log("end", status="finished")
             return results
         except BaseException as error:
             status = "interrupted" if isinstance(error, RunInterrupted | KeyboardInterrupt | SystemExit) else "failed"
+            folder.check_writer()  # If the folder is lost, that is the cause of whatever went wrong.
             with suppress(OSError):  # The disk may be the very thing that failed.
                 folder.record(status=status)
                 folder.log("end", status=status, message=describe_failure(error) or repr(error))
@@ -68,6 +74,8 @@ class Run(Journal):
 
     def save_checkpoint(self, state: Progress) -> None:
         checkpoints(self.folder).save(self._backend.write_checkpoint, asdict(state))
+        if state.step:
+            drop_replaced_run(self.folder)
 
     def _train(self) -> dict[str, Any]:
         start = self._restore() or self._inherit()
@@ -92,21 +100,32 @@ class Run(Journal):
         }
 
     def _restore(self) -> Progress | None:
-        if not (saved := restore(self.folder, self._backend.tables)):
+        (checkpoint, lost_best), paths = self.remains, checkpoints(self.folder).paths()
+        if lost_best:
+            Snapshots.discard(best_models(self.folder).paths())
+        if not checkpoint:
             return None
-        state = Progress(**saved).continued(self.plan)
+        Snapshots.discard(paths[: paths.index(checkpoint.path)])  # The later ones are damaged.
+        for name, target in arrays_of(self._backend.tables).items():
+            fill_rows(target, map(torch.from_numpy, checkpoint.blocks(name)))
+        state = Progress(**checkpoint.state).continued(self.plan)
         log.info("Resuming from step %s.", f"{state.step:,}")
-        return state
+        return replace(state, validated_step=-1, best_mrr=-1.0, validations_since_best=0) if lost_best else state
 
     def _inherit(self) -> Progress | None:
+        """All that is taken over is saved at once, so that the run never needs its source again."""
         if not (old := self.inheritance):
             return None
-        for name, (weights, accumulators) in self._backend.tables.items():
+        tables, state = self._backend.tables, Progress(self.plan.total_steps, padding=self.plan.padding)
+        for name, (weights, accumulators) in tables.items():
             fill_rows(weights, old.weights(name, self.plan.initial_blocks(name)))
             fill_rows(accumulators, old.accumulators(name))
         if masks := old.frozen():
             self.folder.save_frozen(masks)
-        return Progress(self.plan.total_steps, padding=self.plan.padding)
+        origins(self.folder).save(partial(write_arrays, old.origin(tables)), old.counts)
+        self.save_checkpoint(state)
+        self.inheritance = None
+        return state
 
     def _keep_if_best(self, validation: Validation) -> None:
         # After a kill, the best model on disk can be newer than the checkpoint, so the comparison is with the disk.
@@ -115,6 +134,7 @@ class Run(Journal):
             valid = {name: value for name, value in metrics.items() if name != "seconds"}
             best_models(self.folder).save(partial(write_arrays, model), {"step": step, "valid": valid})
             self._saved_step = step
+            drop_replaced_run(self.folder)
 
     def _judge_best(self, last_step: int) -> dict[str, Any]:
         """The last checkpoint is saved, so the best model can take its place in the tables."""
@@ -126,9 +146,12 @@ class Run(Journal):
                 if not best:
                     series.save(partial(write_arrays, model), {"step": last_step})
                 for split in splits:
-                    results[split] = rank(self._backend, model, prepared(plan, split, plan.config.eval.final_sample))
+                    evaluation = prepared(plan, split, plan.config.eval.final_sample)
+                    results[split] = rank(self._backend, model, evaluation, baselines=True)
+                    warn_if_no_better(results[split])
                     self.folder.log("final", **results[split])
         best = series.newest()
         assert best is not None
-        warm_start = {"init": self.inheritance.report(best)} if self.inheritance else {}
+        origin = origins(self.folder).newest()
+        warm_start = {"init": report_drift(origin, best)} if origin else {}
         return {"best_step": best.state["step"], **warm_start, **results}

@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from kgtrain.api import asking
 from kgtrain.api.asking import Names
 from kgtrain.config.schema import Config, DataConfig
+from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.lookup import NameLookup, Triples
+from kgtrain.data.lookup import NameLookup, Triples, warn_of_untrained
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.data.writing import write_tables
 from kgtrain.errors import InputError, check_choice
@@ -23,10 +25,10 @@ from kgtrain.kernels import Kernels
 from kgtrain.kernels.devices import device_named, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
-from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
+from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
 from kgtrain.ranking.given import GivenCandidates
-from kgtrain.ranking.probes import SimilarityScorer, degree_scorer
 from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.similarity import SimilarityScorer
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.export import export, vector_sets
 from kgtrain.runs.folder import CHECKPOINTS, RunFolder
@@ -36,8 +38,14 @@ from kgtrain.training.recipe import build_model, fp32_kernels
 
 
 @contextmanager
+def computing_on(device: torch.device) -> Iterator[None]:
+    with using(device), threads(usable_cores()):
+        yield
+
+
+@contextmanager
 def scoring_kernels(device: str | int, config: Config) -> Iterator[Kernels]:
-    with using(chosen := device_named(device)), threads(usable_cores()):
+    with computing_on(chosen := device_named(device)):
         yield fp32_kernels(config, chosen)
 
 
@@ -75,7 +83,11 @@ class TrainedModel:
         lookup = NameLookup(self._graph)
         ids = lookup.ids(kind, [names] if isinstance(names, str) else names)
         lookup.check()
+        self._warn_of_untrained(kind, ids)
         return np.array(sets[table].values[ids[0] if isinstance(names, str) else ids])
+
+    def _warn_of_untrained(self, kind: str, ids: np.ndarray) -> None:
+        warn_of_untrained(self._graph, *((ids, ids[:0]) if kind == "entity" else (ids[:0], ids)))
 
     @contextmanager
     def _scoring(self) -> Iterator[Scorer]:
@@ -119,14 +131,12 @@ class TrainedModel:
             evaluation = Evaluation(graph, ids, label, Protocol(not raw, ties, is_typed, sample, sample_candidates))
         with self._scoring() as scorer, new_output(Path(ranks)) if ranks else nullcontext() as ranks_file:
             started = time.perf_counter()
-            each = evaluation.ranks(scorer)
-            result = evaluation.report(each, [by] if isinstance(by, str) else by)
-            result["seconds"] = time.perf_counter() - started
-            if baseline and len(graph.train):
-                popularity = degree_scorer(graph.degrees, len(graph.relations), scorer.kernels)
-                result["baseline"] = metrics(evaluation.ranks(popularity))
+            counts = evaluation.count_ahead(scorer)
+            timing = {"seconds": time.perf_counter() - started}
+            result = evaluation.report(counts, [by] if isinstance(by, str) else by, baselines=baseline) | timing
             if ranks_file:
-                _write_ranks(ranks_file, evaluation, each)
+                _write_ranks(ranks_file, evaluation, evaluation.ranks_from(counts))
+        warn_if_no_better(result)
         return result
 
     def predict(self, head: Names = None, relation: Names = None, tail: Names = None, **options: Any) -> pa.Table:
@@ -151,13 +161,23 @@ class TrainedModel:
         slots = dict(zip(ROLES, (head, relation, tail), strict=True))
         question = asking.Question(slots, ask, per, top, known, type, best_per_candidate, skip_unknown)
         with self._scoring() as scorer:
-            yield from asking.predictions(question, self._graph, scorer, is_typed=self.config.negatives.typed)
+            parts = asking.predictions(question, self._graph, scorer, is_typed=self.config.negatives.typed)
+        while True:
+            with computing_on(scorer.device):  # Not around the yield, where the caller's own code runs.
+                part = next(parts, None)
+            if part is None:
+                return
+            yield part
 
     def score(
         self, triples: Triples, *, side: str = "tail", skip_unknown: bool = False, reading: Config | None = None
     ) -> pa.Table:
         """The columns head, relation, tail and score, in the order of `triples`, which is as in `evaluate`."""
-        ids = NameLookup(self._graph, skip_unknown=skip_unknown).triples(triples, _data(reading))
+        lookup = NameLookup(self._graph, skip_unknown=skip_unknown)
+        ids = lookup.triples(triples, _data(reading))
+        warn_of_untrained(self._graph, ids[:, ::2], ids[:, 1])
+        if side == "tail" and self.config.model.reciprocal and {"score", "side"} & set(lookup.header):
+            log.warning("these are scores of tail queries. For rows that asked for a head, pass --side head.")
         with self._scoring() as scorer:
             return asking.scored_triples(self._graph, ids, asking.score_triples(scorer, ids, side))
 
@@ -179,6 +199,7 @@ class TrainedModel:
         kind = "relation" if relations else "entity"
         ids, candidates = lookup.distinct_ids(kind, names), None if among is None else lookup.distinct_ids(kind, among)
         lookup.check()
+        self._warn_of_untrained(kind, ids)
         if type:
             candidates = (
                 lookup.of_type(type) if candidates is None else np.intersect1d(candidates, lookup.of_type(type))
@@ -192,6 +213,8 @@ class TrainedModel:
         """Write the vectors to a new file or folder, as `kgtrain export` does."""
         entities = NameLookup(self._graph).of_type(type) if type else None
         export(self._model, self._graph, self._tables, Path(out), format, table, entities)
+        if table in (None, "entities"):
+            self._warn_of_untrained("entity", np.arange(len(self._graph.entities)) if entities is None else entities)
 
 
 def _data(reading: Config | None) -> DataConfig:
@@ -207,13 +230,12 @@ def _write_ranks(path: Path, evaluation: Evaluation, ranks: np.ndarray) -> None:
 
 def load(run: PathLike, device: str | int = "auto") -> TrainedModel:
     """Open a run folder's best model. `device` is "auto", "cpu" or a GPU's number."""
-    folder = RunFolder.open(run)
-    return model_in(folder, folder.graph(), device)
+    return RunFolder.read(run, lambda folder: model_in(folder, folder.graph(), device))
 
 
 def model_in(folder: RunFolder, graph: KnowledgeGraph, device: str | int) -> TrainedModel:
-    chosen, config, snapshot = device_named(device), folder.config(), saved_model(folder)
-    model = build_model(config)
+    chosen, config = device_named(device), folder.config()
+    snapshot = saved_model(folder, model := build_model(config), graph)
     if model.encoder and snapshot.path.parent.name == CHECKPOINTS:
         tables = snapshot.load(model.tables)
         with using(chosen):

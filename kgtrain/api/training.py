@@ -1,5 +1,7 @@
 """`kgtrain train`: from settings and a folder to a planned run, alone or as one of torchrun's ranks."""
 
+import shlex
+import signal
 import sys
 import time
 from pathlib import Path
@@ -11,9 +13,9 @@ from kgtrain.api.running import Run
 from kgtrain.checking.first_run import checked
 from kgtrain.config.schema import Config
 from kgtrain.console import log
-from kgtrain.data.inspection import column_warnings
+from kgtrain.data.inspection import column_warnings, type_warnings
 from kgtrain.data.loading import load_graph
-from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, describe_failure
+from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
 from kgtrain.files import PathLike
 from kgtrain.kernels.devices import check_gpus
 from kgtrain.kernels.processor import threads
@@ -24,7 +26,9 @@ from kgtrain.parallel.cluster.backend import follow
 from kgtrain.parallel.cluster.ranks import END, Order, Ranks
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
 from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.recovery import Remains, finished_results
 from kgtrain.runs.snapshots import checkpoints
+from kgtrain.runs.starting import start_run
 from kgtrain.training.placement import check_fit, needs
 from kgtrain.training.plan import Plan, make_plan, note_ignored_settings
 from kgtrain.training.stopping import StopRequest
@@ -110,15 +114,17 @@ def _lead(
 def _train(
     config: Config, out: Path | None, ranks: Ranks | None, agents: list[str], *, dry_run: bool, **claiming: bool
 ) -> dict[str, Any]:
-    started = time.monotonic()
+    launched = time.time()
     with Claim(out, **claiming) as claim:
-        previous = claim.previous
+        if (previous := claim.previous) and {*agents} & {*previous.manifest.get("agents", ())}:
+            launched = _first_launch(previous, config)
+        stop = StopRequest(config.train.time_limit_seconds, time.monotonic() - (time.time() - launched))
         plan, inheritance = _plan(config, previous, out, ranks.size if ranks else config.parallel.ranks)
         is_extended = previous is not None and resuming.is_extended(plan, previous)
-        if previous and previous.manifest["status"] == "finished" and not (is_extended or dry_run):
+        if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
             log.info("%s is finished already.", previous.path)
-            results = previous.results()
             return results | {"run": str(previous.path), "resumed_from_step": results["steps"]}
+        remains = resuming.resumable_remains(plan, previous) if previous else Remains()
         log.info("%s", describe_plan(plan))
         note_ignored_settings(config, plan)
         if ranks or plan.config.parallel.ranks == 1:
@@ -135,32 +141,40 @@ def _train(
         given = (previous.manifest["given"] if previous else {}) | config.flat(given_only=True)
         fields = {"command": sys.argv, "given": given, "total_steps": plan.total_steps, "agents": agents}
         if previous:
-            folder.record(status="running", **fields)
-            folder.save_config(plan.config)
+            earlier = {"status": "running", "launched": launched, "earlier_settings": previous.config().flat()}
+            folder.take_over(previous.manifest | fields | earlier, plan.config)
         else:
-            folder.start(plan.config, plan.graph, **fields)
+            start_run(folder, plan.config, plan.graph, **fields, launched=launched)
         log.info("Run folder: %s", folder.path)
-        stop = StopRequest(plan.config.train.time_limit_seconds, started)
-        return Run(plan, folder, stop, inheritance, ranks).finish()
+        return Run(plan, folder, stop, inheritance, ranks, remains).finish()
+
+
+def _first_launch(run: RunFolder, config: Config) -> float:
+    """For ranks that torchrun has restarted. It does so after any stop, and the time limit is for all attempts."""
+    launched, limit = run.manifest.get("launched", time.time()), config.train.time_limit_seconds
+    if limit and time.time() - launched >= limit and run.manifest["status"] != "finished":
+        raise RunInterrupted(
+            f"train.time_limit_seconds is used up. Continue with --resume --out {shlex.quote(str(run.path))}",
+            128 + signal.SIGTERM,
+            {},
+        )
+    return launched
 
 
 def _plan(config: Config, previous: RunFolder | None, out: Path | None, ranks: int) -> tuple[Plan, Inheritance | None]:
     settings = resuming.resumed_settings(config, previous) if previous else config
-    warm_start = _warm_start(settings, previous, out)
-    if previous is None:
-        settings = warm_start.inherit(config) if warm_start else config
-        graph = load_graph(config.data, config.train.seed)
-        for warning in column_warnings(graph) if not config.data.columns else ():
-            log.warning("%s", warning)
-    else:
+    # Once there is a checkpoint, it holds all that was taken over.
+    has_begun = previous is not None and (checkpoints(previous).paths() or previous.manifest["status"] == "finished")
+    is_warm = (settings.init.run or settings.init.vectors) and not has_begun
+    warm_start = WarmStart(settings, out) if is_warm else None
+    if previous:
         graph = resuming.resumed_graph(config, settings, previous)
+    else:
+        settings = warm_start.inherit(config) if warm_start else config
+        graph = load_graph(settings.data, config.train.seed)
+        if warm_start:
+            settings, graph = warm_start.keep_types(settings, graph)
+        for warning in (*(() if config.data.columns else column_warnings(graph)), *type_warnings(graph, settings.data)):
+            log.warning("%s", warning)
     plan = make_plan(settings.updated({"parallel.ranks": ranks}), graph)
     return plan, warm_start.match(plan) if warm_start else None
-
-
-def _warm_start(config: Config, previous: RunFolder | None, out: Path | None) -> WarmStart | None:
-    source = config.init.run or config.init.vectors
-    # A checkpoint holds all that was taken over, so its run goes on even when the source is gone.
-    if not source or (previous and checkpoints(previous).paths() and not Path(source).exists()):
-        return None
-    return WarmStart(config, out)

@@ -1,16 +1,17 @@
 """The command line. Commands parse, call and print; they import the rest of the package only when they run."""
 
-import io
 import os
 import signal
 import sys
-from types import FrameType
+from contextlib import ExitStack
 from typing import NoReturn
 
 import click
 
 from kgtrain.cli import asking, data, exchange, training
+from kgtrain.cli.streams import forgiving_streams
 from kgtrain.errors import KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
+from kgtrain.signals import signals_to_handle, unwind
 from kgtrain.version import __version__
 
 
@@ -30,38 +31,33 @@ for command in (*training.COMMANDS, *data.COMMANDS, *asking.COMMANDS, *exchange.
     cli.add_command(command)
 
 
-def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
-    """Unwind, so that child processes and partial files go."""
-    raise SystemExit(128 + number)
-
-
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, _terminate)
     # Arrow's own allocator sets a gigabyte aside at once, which counts against a job's `ulimit -d` or `-v`.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # Names are UTF-8 under any locale.
+    with forgiving_streams(), ExitStack() as handlers:
+        for number in set(signals_to_handle()) - {signal.SIGINT}:
+            handlers.callback(signal.signal, number, signal.signal(number, unwind))
+        sys.exit(_exit_status())
+
+
+def _exit_status() -> int:
     try:
         with cli.make_context("kgtrain", sys.argv[1:]) as context:
             cli.invoke(context)
         sys.stdout.flush()
-        status = 0
+        return 0
     except click.exceptions.Exit as request:
-        status = request.exit_code
+        return request.exit_code
     except click.ClickException as error:
-        error.show()
-        status = error.exit_code
+        error.show(sys.stderr)
+        return error.exit_code
     except KeyboardInterrupt:
-        click.echo("interrupted", err=True)
-        status = 128 + signal.SIGINT
-    except BrokenPipeError:  # The reader has all that it wants, as `head` soon does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
     except ReportedElsewhere as error:
-        status = error.exit_status
+        return error.exit_status
     except Exception as error:
         if (message := describe_failure(error)) is None:
             raise
-        click.echo(message if isinstance(error, RunInterrupted) else f"error: {message}", err=True)
-        status = error.exit_status if isinstance(error, KgtrainError) else 1
-    sys.exit(status)
+        print(message if isinstance(error, RunInterrupted) else f"error: {message}", file=sys.stderr)
+        return error.exit_status if isinstance(error, KgtrainError) else 1

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ def _print(tables: Iterable[Any], labels_file: str | None) -> None:
 
     if labels_file:
         tables = with_labels(tables, read_pairs(Path(labels_file), "label"))
-    write_tables(sys.stdout.buffer, tables)
+    with suppress(BrokenPipeError):  # The reader has all that it wants, as `head` soon does.
+        write_tables(sys.stdout.buffer, tables)
 
 
 def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[str] | None:
@@ -34,7 +36,7 @@ def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[st
     return read_names(Path(file)) if file else typed[0] if len(typed) == 1 else list(typed) or None
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.run
 @click.option("--head", multiple=True, metavar="NAME", help="A head. Repeatable.")
 @click.option("--heads", metavar="FILE", help="A head on each line.")
@@ -69,7 +71,7 @@ def predict(run: str, device: str, labels: str | None, per: tuple[str, ...], ove
     _print(load(run, device).predict_batches(*slots, per=() if overall else per or None, **question), labels)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.run
 @click.argument("file")
 @click.option(
@@ -90,7 +92,7 @@ def score(run: str, file: str, device: str, labels: str | None, overrides: tuple
     _print([load(run, device).score(file, reading=options.reading(overrides), **how)], labels)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.run
 @click.argument("names", nargs=-1, metavar="NAME...")
 @click.option("--names", "file", metavar="FILE", help="A name on each line.")

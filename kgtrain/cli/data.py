@@ -7,7 +7,7 @@ import click
 from kgtrain.cli import options
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("data", metavar="PATH|NAME")
 @options.overrides
 @options.as_json
@@ -18,7 +18,7 @@ def inspect(data: str, overrides: tuple[str, ...], as_json: bool) -> None:
     options.show(preparing.inspect(options.reading(overrides, data).data), preparing.describe_inspection, as_json)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("file")
 @click.option("--out", required=True, metavar="DIR", help="A new folder for the three files.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True)

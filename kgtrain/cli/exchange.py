@@ -8,7 +8,7 @@ import click
 from kgtrain.cli import options
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.run
 @click.option("--format", type=click.Choice(["npy", "tsv", "parquet", "word2vec", "dglke"]), required=True)
 @click.option("--out", required=True, metavar="PATH", help="A new folder for npy and dglke, and else a new file.")
@@ -22,7 +22,7 @@ def export(run: str, out: str, **how: Any) -> None:
     print(out)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.run
 @click.option("--out", metavar="FILE", help="A new file.  [default: report.html in the run folder, which is replaced]")
 @options.device
@@ -33,7 +33,7 @@ def report(run: str, out: str | None, device: str) -> None:
     print(write_report(run, out, device))
 
 
-@click.command("import")
+@click.command("import", cls=options.Command)
 @click.argument("folder", metavar="DGLKE_FOLDER")
 @click.option("--out", required=True, metavar="RUN", help="A new run folder.")
 @click.option("--data", metavar="PATH|NAME", help="The triples that it was trained and tested on.")

@@ -8,7 +8,7 @@ from kgtrain.cli import options
 from kgtrain.errors import RunError, RunInterrupted
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.option("--config", "file", metavar="FILE", help="A YAML file of settings.")
 @click.option("--data", metavar="PATH|NAME", help="A folder, a file or a data set's name. Replaces configured inputs.")
 @click.option("--out", metavar="RUN", help="The run folder.  [default: a new numbered folder under runs/]")
@@ -36,7 +36,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
     try:
         result = training.train(config, **run)
     except RunInterrupted as interruption:
-        if as_json:
+        if as_json and interruption.result:
             options.show(interruption.result, str, as_json)
         raise
     if launch().rank == 0:
@@ -44,7 +44,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
         options.show(result, describe, as_json)
 
 
-@click.command("eval")
+@click.command("eval", cls=options.Command)
 @options.run
 @click.option("--split", type=click.Choice(["test", "valid", "train"]), default="test", show_default=True)
 @click.option("--triples", metavar="FILE", help="Rank these instead of a split.")
@@ -59,7 +59,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 )
 @click.option("--head-candidates", metavar="FILE", help="The same for heads.")
 @click.option("--ranks", metavar="FILE", help="Write each query's rank to this new file.")
-@click.option("--baseline/--no-baseline", default=True, show_default=True, help="Also rank by degree alone.")
+@click.option("--baseline/--no-baseline", default=True, show_default=True, help="Also rank by counts alone.")
 @options.skip_unknown
 @options.device
 @options.as_json
@@ -76,7 +76,7 @@ def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], *
     options.show(load(run, device).evaluate(reading=reading, **protocol), describe_ranking, as_json)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.device
 @options.as_json
 def check(device: str, as_json: bool) -> None:
@@ -94,7 +94,7 @@ def check(device: str, as_json: bool) -> None:
         )
 
 
-@click.command()
+@click.command(cls=options.Command)
 def settings() -> None:
     """List every setting, with its default and its meaning."""
     from kgtrain.config.reference import settings_reference

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from kgtrain.config.schema import DATA_SET_NAMES, KEYS, SECTIONS, Config, unknown_key
+from kgtrain.console import log
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 
@@ -19,7 +20,7 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
 _FILE_LISTS = ("data.train", "data.valid", "data.test")
 _LISTS = (*_FILE_LISTS, "data.split_relations")
-_PATH_KEYS = ("data.path", *_FILE_LISTS, "data.entities", "data.relations", "data.types", "init.run", "init.vectors")
+PATH_KEYS = ("data.path", *_FILE_LISTS, "data.entities", "data.relations", "data.types", "init.run", "init.vectors")
 
 
 def load_config(
@@ -34,6 +35,8 @@ def load_config(
         config = config.updated(_anchored(values, Path(file).absolute().parent), origins)
     values = _parse_overrides(overrides)
     if data is not None:
+        for key in (key for key in ("data.path", *_FILE_LISTS) if values.get(key)):
+            log.warning("%s is ignored, because --data replaces every input. Use data.train instead of --data.", key)
         values = {key: value for key, value in values.items() if key not in _FILE_LISTS} | {"data.path": str(data)}
     return config.updated(_anchored(values, Path.cwd()), dict.fromkeys(values, "command line"))
 
@@ -74,7 +77,7 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         return str((Path(glob.escape(str(base))) if is_pattern else base) / path)
 
     anchored = dict(values)
-    for key in _PATH_KEYS:
+    for key in PATH_KEYS:
         if value := values.get(key):
             anchored[key] = [anchor(key, item) for item in value] if isinstance(value, list) else anchor(key, value)
     return anchored
@@ -150,5 +153,7 @@ def _value(node: yaml.Node, key: str, where: str) -> str | list[str] | None:
     if isinstance(node, yaml.ScalarNode):
         return None if _is_null(node) else node.value
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        if sum(len(item.value) for item in node.value) > MAX_BYTES:
+            raise InputError(f"{where}: aliases make {key} longer than {MAX_BYTES // 1024} KiB, which is the limit.")
         return [item.value for item in node.value]
     raise InputError(f"{where}: {key} takes one value or a plain list, not nested settings.")

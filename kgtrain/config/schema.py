@@ -10,11 +10,16 @@ from kgtrain.config.values import (
     Delimiter,
     Devices,
     Encoding,
+    Factor,
     Keyword,
     Natural,
     NonNegative,
+    Offset,
     Positive,
+    PositiveFactor,
+    Processes,
     Share,
+    Size,
     Text,
     Texts,
     Words,
@@ -61,7 +66,9 @@ class DataConfig(Section):
     ids: bool | None = automatic(None, "Whether the triples hold the maps' ids, or their names.")
     type_separator: Text | None = setting(None, "An entity's type is the part of its name before this, such as `::`.")
     types: Text | None = setting(None, "A file with an entity and its type on each line.")
-    split: bool | None = automatic(None, "Hold out valid and test triples. On for a single file; off trains on all.")
+    split: bool | None = automatic(
+        None, "Hold out valid and test triples. On for a single file; off trains on all of `data.path`."
+    )
     valid_share: Share = setting(0.05, "Share of the triples held out for validation.")
     test_share: Share = setting(0.05, "Share held out for testing.")
     split_relations: Texts = setting((), "Hold out triples of these relations only. The shares are then of those.")
@@ -86,19 +93,21 @@ class ModelConfig(Section):
     name: Annotated[str, Keyword] = setting(
         "complex", "One of the [models](models.md), such as `rotate` or `transe_l2`."
     )
-    dim: Count = automatic(200, "Floats in an entity row, for every model.")
-    relation_dim: Count | None = setting(
+    dim: Size = automatic(200, "Floats in an entity row, for every model.")
+    relation_dim: Size | None = setting(
         None, "Floats in a relation row, for a model that leaves it open; `model.dim` unless set."
     )
-    gamma: float = automatic(0.0, "Added to the score of a distance model. The others ignore it.")
-    reciprocal: bool = automatic(True, "Give each relation a second row, for head queries.")
-    init: NonNegative = automatic(1e-3, "Scale of the initial values.")
+    gamma: Offset = automatic(0.0, "Added to the score of a distance model. The others ignore it.")
+    reciprocal: bool = setting(True, "Give each relation a second row, for head queries.")
+    init: Factor = automatic(1e-3, "Scale of the initial values.")
     init_distribution: Annotated[Literal["normal", "uniform"], Keyword] = setting(
         "normal", "`model.init` is the deviation of a normal distribution, or the bound of a uniform one."
     )
-    phase_scale: Positive = automatic(1.0, "RotatE: radians per unit of a relation row. Larger turns faster.")
-    dropout: Annotated[float, Field(ge=0, lt=1)] = automatic(0.0, "Share of looked-up values zeroed in training.")
-    score_clamp: Positive | None = setting(None, "Bound on the size of a score. DGL-KE's SimplE has 20.")
+    phase_scale: Annotated[Factor, Field(ge=1e-30)] = automatic(
+        1.0, "RotatE: radians per unit of a relation row. Larger turns faster."
+    )
+    dropout: Annotated[float, Field(ge=0, lt=1)] = setting(0.0, "Share of looked-up values zeroed in training.")
+    score_clamp: PositiveFactor | None = setting(None, "Bound on the size of a score. DGL-KE's SimplE has 20.")
 
 
 class EncoderConfig(Section):
@@ -106,14 +115,14 @@ class EncoderConfig(Section):
 
     name: Annotated[Literal["none", "rgcn", "compgcn", "gat"], Keyword] = setting("none", "The encoder.")
     layers: Annotated[Count, Field(le=4)] = setting(1, "Rounds of message passing.")
-    neighbours: Count = setting(8, "Edges sampled into each entity, in each layer of a step.")
-    lr: Positive = setting(0.005, "Adagrad's rate for the encoder's own weights.")
+    neighbours: Size = setting(8, "Edges sampled into each entity, in each layer of a step.")
+    lr: PositiveFactor = setting(0.005, "Adagrad's rate for the encoder's own weights.")
     own_dropout: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.0, "Share of a step's entities that go without their own row, and so rely on their neighbours."
     )
-    bases: Count = setting(2, "R-GCN: the matrices that each edge type mixes.")
+    bases: Size = setting(2, "R-GCN: the matrices that each edge type mixes.")
     composition: Annotated[Literal["mul", "sub"], Keyword] = setting("mul", "CompGCN: a neighbour and an edge type.")
-    heads: Count = setting(4, "GAT: attention heads, which divide `model.dim`.")
+    heads: Size = setting(4, "GAT: attention heads, which divide `model.dim`.")
 
 
 class InitConfig(Section):
@@ -131,21 +140,21 @@ class LossConfig(Section):
 
     name: Annotated[Literal["softmax", "logsigmoid", "hinge"], Keyword] = automatic("softmax", "The loss.")
     pairwise: bool = setting(False, "Take the loss of each difference between the answer and one negative.")
-    margin: float = setting(1.0, "The hinge's margin.")
-    adversarial_temperature: NonNegative = automatic(
+    margin: Offset = setting(1.0, "The hinge's margin.")
+    adversarial_temperature: Factor = automatic(
         0.0, "Weight negatives by the softmax of their scores times this. 0 is off."
     )
-    relation_weight: NonNegative = automatic(0.0, "Weight of a second loss that predicts the relation.")
+    relation_weight: Factor = automatic(0.0, "Weight of a second loss that predicts the relation.")
 
 
 class PenaltyConfig(Section):
     """A penalty on the rows of each example, as a mean over the batch."""
 
-    name: Annotated[Literal["n3", "lp", "none"], Keyword] = automatic(
+    name: Annotated[Literal["n3", "lp", "none"], Keyword] = setting(
         "n3", "`n3` cubes moduli, which are complex where the model's numbers are; `lp` is the sum of `abs(x)^p`."
     )
-    weight: NonNegative = automatic(0.0, "The penalty's weight.")
-    p: Annotated[float, Field(ge=1)] = setting(3.0, "The power of `lp`.")
+    weight: Factor = automatic(0.0, "The penalty's weight.")
+    p: Annotated[float, Field(ge=1, le=1e30)] = setting(3.0, "The power of `lp`.")
     distinct: bool = setting(
         False, "Penalise an entity once in a batch, however many examples have it, as DGL-KE does."
     )
@@ -155,7 +164,7 @@ class PenaltyConfig(Section):
 class NegativesConfig(Section):
     """The candidates that an answer is compared with."""
 
-    count: Count | Annotated[Literal["all"], Keyword] = automatic(256, "Negatives drawn per positive, or `all`.")
+    count: Size | Annotated[Literal["all"], Keyword] = automatic(256, "Negatives drawn per positive, or `all`.")
     chunk: Count = automatic(256, "Positives that share one draw of negatives.")
     degree_fraction: Share = automatic(0.0, "Share of the negatives drawn by degree. The rest are uniform.")
     in_batch: bool = automatic(False, "Also use the chunk's own answers as negatives.")
@@ -185,9 +194,9 @@ class TrainConfig(Section):
 
     epochs: Positive | None = automatic(None, "An epoch is each triple once on each side, over all workers.")
     steps: Count | None = setting(None, "Batches over all workers, instead of `train.epochs`.")
-    batch_size: Count = automatic(256, "Examples in a step. Rounded up to whole chunks.")
-    lr: Positive = automatic(0.1, "Adagrad's rate.")
-    matrix_lr_share: Positive = automatic(1.0, "The share of that rate at which a model's matrices learn.")
+    batch_size: Size = automatic(256, "Examples in a step. Rounded up to whole chunks.")
+    lr: PositiveFactor = automatic(0.1, "Adagrad's rate.")
+    matrix_lr_share: PositiveFactor = automatic(1.0, "The share of that rate at which a model's matrices learn.")
     schedule: Annotated[Literal["constant", "linear", "arch"], Keyword] = automatic(
         "linear", "`linear` falls to 0 at the end. `arch` first rises, to make up for Adagrad's own decay."
     )
@@ -217,10 +226,10 @@ class ParallelConfig(Section):
     """Processes and devices."""
 
     devices: Devices = setting("auto", "`auto`, `cpu`, or a list of GPU numbers such as `[0,1]`.")
-    workers: Count = automatic(1, "Worker processes.")
-    ranks: Count = automatic(1, "Processes that torchrun started. Set it only to size a cluster with `--dry-run`.")
+    workers: Processes = automatic(1, "Worker processes.")
+    ranks: Processes = automatic(1, "Processes that torchrun started. Set it only to size a cluster with `--dry-run`.")
     threads: Count = setting(1, "Threads for each worker's matrix products. More workers use cores better.")
-    updaters: Natural = automatic(0, "Updater processes; 0 for updates in place.")
+    updaters: Annotated[Natural, Field(lt=2**15)] = automatic(0, "Updater processes; 0 for updates in place.")
     queue_depth: Annotated[Natural, Field(le=256)] = setting(
         1, "Steps whose gradients may wait in a worker's queue. With 0 it waits for each update."
     )

@@ -62,8 +62,14 @@ def _lower(value: Any) -> Any:
 
 Natural = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
 Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**63)]
+Size = Annotated[Count, Field(le=10**12)]
+Processes = Annotated[Count, Field(lt=2**15)]  # Their numbers are kept in 16 bits.
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
+# Values that kernels hold in float32.
+Factor = Annotated[float, Field(ge=0, le=1e30)]
+PositiveFactor = Annotated[float, Field(gt=0, le=1e30)]
+Offset = Annotated[float, Field(ge=-1e30, le=1e30)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | PurePath) else value)]

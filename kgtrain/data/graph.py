@@ -101,6 +101,7 @@ class KnowledgeGraph:
         parts["entities"], parts["relations"] = offsets_and_text(self.entities), offsets_and_text(self.relations)
         parts["weights"] = [] if self.weights is None else [self.weights]
         parts["types"] = [] if self.types is None else [self.types.ids]
+        parts["type names"] = [] if self.types is None else offsets_and_text(names_array(self.types.names))
         digests = {name: hashlib.sha256() for name in parts}
         for name, arrays in parts.items():
             for array in arrays:

@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from kgtrain.data.duplicates import occur_in
+from kgtrain.config.schema import DataConfig
+from kgtrain.console import counted
 from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
+from kgtrain.data.leaks import count_leaks, leak_warnings
 from kgtrain.data.loading import Reading
 
 _SHOWN = 5
 
 
-def inspect_graph(reading: Reading) -> dict[str, Any]:
+def inspect_graph(reading: Reading, config: DataConfig) -> dict[str, Any]:
     graph = reading.graph
     splits, degrees = graph.splits, graph.degrees[graph.degrees > 0]
     held_out = {split: triples for split, triples in splits.items() if split != "train" and len(triples)}
@@ -40,7 +42,7 @@ def inspect_graph(reading: Reading) -> dict[str, Any]:
         ),
         "unseen_entities": int((graph.degrees == 0).sum()),
         "unseen_relations": int((graph.relation_counts == 0).sum()),
-        "leaks": {split: _leaks(triples, graph.train) for split, triples in held_out.items()},
+        "leaks": {split: count_leaks(triples, graph.train) for split, triples in held_out.items()},
         "weights": None,
         "types": None,
     }
@@ -48,12 +50,8 @@ def inspect_graph(reading: Reading) -> dict[str, Any]:
         result["weights"] = {name: float(getattr(graph.weights, name)()) for name in ("min", "mean", "max")}
     if graph.types is not None:
         result["types"] = dict(zip(graph.types.names, np.bincount(graph.types.ids).tolist(), strict=True))
-    copies = [
-        f"{leaks['copies']:,} {split} triples are also in train."
-        for split, leaks in result["leaks"].items()
-        if leaks["copies"]
-    ]
-    return result | {"warnings": [*column_warnings(graph), *copies, *_type_hints(graph)]}
+    leaks = [text for split in held_out for text in leak_warnings(split, len(held_out[split]), result["leaks"][split])]
+    return result | {"warnings": [*column_warnings(graph), *leaks, *type_warnings(graph, config), *_type_hints(graph)]}
 
 
 def _commonest(names: Any, counts: np.ndarray) -> dict[str, int]:
@@ -63,28 +61,31 @@ def _commonest(names: Any, counts: np.ndarray) -> dict[str, int]:
     return dict(zip(names.take(top).to_pylist(), counts[top].tolist(), strict=True))
 
 
-def _leaks(triples: np.ndarray, train: np.ndarray) -> dict[str, int]:
-    """Held-out triples that training holds: as they are, turned round, or turned round under any relation."""
-    others = triples[triples[:, HEAD] != triples[:, TAIL]]
-    return {
-        "copies": int(occur_in(triples, train).sum()),
-        "reverses": int(occur_in(others[:, ::-1], train).sum()),
-        "reversed_pairs": int(occur_in(others[:, ::-2], train[:, ::2]).sum()),
-    }
-
-
 def column_warnings(graph: KnowledgeGraph) -> list[str]:
-    """Relations are few. Where another column has far fewer names, it is probably theirs."""
+    """Relations are few, and are never entities. A column with such names is probably theirs."""
     sample = graph.train[:: max(1, len(graph.train) // 2**16)]
-    distinct = {column: len(np.unique(sample[:, column])) for column in (HEAD, RELATION, TAIL)}
-    fewest = min((HEAD, TAIL), key=distinct.__getitem__)
-    if distinct[RELATION] <= max(1.5 * distinct[fewest], 3):
+    distinct = [np.unique(column) for column in sample.T]
+    fewest, other = sorted((HEAD, TAIL), key=lambda column: len(distinct[column]))
+    is_few = len(distinct[RELATION]) > max(1.5 * len(distinct[fewest]), 3)
+    if not is_few or np.isin(distinct[fewest], distinct[other]).mean() > 0.25:
         return []
     role, order = ("head", "rht") if fewest == HEAD else ("tail", "htr")
     return [
         f"The columns look swapped: the relation column has more distinct names than the {role} column. "
         f"If the relation stands there, set data.columns={order}."
     ]
+
+
+def type_warnings(graph: KnowledgeGraph, config: DataConfig) -> list[str]:
+    """An export writes `Gene::` for every gene whose id is missing, which makes one hub of them all."""
+    if not (separator := config.type_separator):
+        return []
+    position = pc.find_substring(graph.entities, separator).to_numpy()
+    rest = pc.binary_length(graph.entities).to_numpy() - position - len(separator.encode())
+    if not len(odd := graph.entities.filter((position == 0) | (rest == 0))):
+        return []
+    examples = ", ".join(map(repr, odd[:3].to_pylist()))
+    return [f"Nothing stands on one side of {separator!r} in {counted(len(odd), 'name')}: {examples}. Check the ids."]
 
 
 def _type_hints(graph: KnowledgeGraph) -> list[str]:

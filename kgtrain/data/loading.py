@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import COUNTED_MAPS
-from kgtrain.data.duplicates import find_repeats, merge_repeats
+from kgtrain.data.duplicates import find_repeats, merge_repeats, occur_in
 from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array, no_triples
+from kgtrain.data.leaks import count_leaks, leak_warnings
 from kgtrain.data.name_table import NameTable
 from kgtrain.data.readers import id_maps
 from kgtrain.data.readers.lists import read_lines, read_pairs
@@ -25,6 +26,7 @@ from kgtrain.errors import InputError
 # Ids are 32-bit. A relation may have two rows.
 MAX_ENTITIES = 2_000_000_000
 MAX_RELATIONS = 1_000_000_000
+SPLIT_SETTINGS = ("valid_share", "test_share", "split_relations", "split_pairs")
 
 
 class Reading(NamedTuple):
@@ -38,6 +40,11 @@ def load_graph(config: DataConfig, seed: int) -> KnowledgeGraph:
     """The graph to train on."""
     graph, _, _, is_unsplit = read_graph(config)
     if not (is_unsplit if config.split is None else config.split):
+        if changed := [key for key in SPLIT_SETTINGS if getattr(config, key) != DataConfig.model_fields[key].default]:
+            log.warning("data.%s has no effect, because kgtrain does not split this input.", changed[0])
+        held_out = np.concatenate([graph.valid, graph.test])
+        if len(held_out) and (copies := int(occur_in(held_out, graph.train).sum())):
+            log.warning("%s are also in train, so the metrics are too high.", counted(copies, "held-out triple"))
         return graph
     if len(graph.valid) or len(graph.test):
         raise InputError("data.split is on, but the input has valid or test triples of its own. Unset data.split.")
@@ -47,6 +54,9 @@ def load_graph(config: DataConfig, seed: int) -> KnowledgeGraph:
         f"{len(graph.valid):,}",
         f"{len(graph.test):,}",
     )
+    for split, triples in (("valid", graph.valid), ("test", graph.test)):
+        for warning in leak_warnings(split, len(triples), count_leaks(triples, graph.train)) if len(triples) else ():
+            log.warning("%s", warning)
     return graph
 
 
@@ -69,10 +79,12 @@ def read_graph(config: DataConfig) -> Reading:
             log.info("%s in %s %s (data.duplicates).", counted(count, "duplicate triple"), split, fate)
     if not len(splits["train"]):
         raise InputError(f"{sources.files['train'][0]} holds no triples. A line has a head, a relation and a tail.")
+    for report in (report for files in reports.values() for report in files if not report.triples):
+        log.warning("%s holds no triples.", report.path)
     names = _mapped_names(splits, found_names, sources, config)
     graph = KnowledgeGraph(*names, splits["train"], splits["valid"], splits["test"], weights["train"])
     _warn_of_unknown_header(graph, reports["train"][0], config)
-    return Reading(replace(graph, types=_entity_types(graph.entities, config)), reports, duplicates, sources.is_unsplit)
+    return Reading(replace(graph, types=entity_types(graph.entities, config)), reports, duplicates, sources.is_unsplit)
 
 
 def _read_splits(
@@ -154,7 +166,7 @@ def _warn_of_unknown_header(graph: KnowledgeGraph, report: FileReport, config: D
             )
 
 
-def _entity_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
+def entity_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
     if config.type_separator:
         parts = pc.split_pattern(entities, config.type_separator, max_splits=1)
         types, is_missing = pc.list_element(parts, 0), pc.list_value_length(parts).to_numpy() < 2

@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.graph import KnowledgeGraph, find_ids, names_array
+from kgtrain.data.readers.fields import PADDING
 from kgtrain.data.readers.id_maps import are_all_ids
 from kgtrain.data.readers.lists import read_lines
 from kgtrain.data.readers.rows import FileReport, NamedRows
@@ -23,6 +25,11 @@ from kgtrain.files import PathLike
 Triples = PathLike | Iterable[Sequence[str]]
 _SHORTLIST = 2000
 _NAMES_WITH_MATCHES = 20
+
+
+class CandidateLists(NamedTuple):
+    starts: np.ndarray  # (lists + 1,) positions in `entities`
+    entities: np.ndarray  # -1 for a name that is skipped
 
 
 def close_matches(wrong: str, names: pa.LargeStringArray) -> list[str]:
@@ -39,6 +46,19 @@ def close_matches(wrong: str, names: pa.LargeStringArray) -> list[str]:
     return [spellings[name] for name in dict.fromkeys([*containing[:2], *close])][:3]
 
 
+def warn_of_untrained(graph: KnowledgeGraph, entities: np.ndarray, relations: np.ndarray) -> bool:
+    """Gives whether any of these ids has no training triple. An imported run may have none at all, and cannot tell."""
+    kinds = (graph.entities, entities, graph.degrees), (graph.relations, relations, graph.relation_counts)
+    untrained = pa.concat_arrays([names.take(np.unique(ids[counts[ids] == 0])) for names, ids, counts in kinds])
+    if is_found := bool(len(untrained) and len(graph.train)):
+        log.warning(
+            "%s had no training triple in this run, such as %s. Such a row keeps its first values, so its results "
+            "mean nothing unless it was taken over from an earlier model.",
+            *(counted(len(untrained), "name"), ", ".join(map(repr, untrained[:3].to_pylist()))),
+        )
+    return is_found
+
+
 def _is_triple(names: Sequence[str]) -> bool:
     return not isinstance(names, str) and len(names) == 3 and all(isinstance(name, str) for name in names)
 
@@ -50,6 +70,7 @@ class NameLookup:
         self._graph, self._skip = graph, skip_unknown
         self._names = {"entity": graph.entities, "relation": graph.relations}
         self._unknown: dict[tuple[str, str], None] = {}
+        self.header: list[str] = []  # of the last file of triples
 
     def ids(self, kind: str, names: Sequence[str] | pa.LargeStringArray) -> np.ndarray:
         """(n,) with -1 for an unknown name. `kind` is "entity" or "relation"."""
@@ -81,6 +102,7 @@ class NameLookup:
         if isinstance(triples, str | os.PathLike):
             batches = list(read_rows(report := FileReport(Path(triples)), config))
             note_reading([report])
+            self.header = report.detected.get("header") or []
         else:
             listed = list(triples)
             if not all(map(_is_triple, listed)):
@@ -93,16 +115,15 @@ class NameLookup:
             log.warning("Skipped %s of %s.", f"{skipped:,}", counted(len(ids), "triple"))
         return ids[~is_unknown]
 
-    def candidates(self, path: Path, side: str) -> np.ndarray:
-        """(queries, k) entities, with -1 as padding: from lines of tab-separated names, or an array of integers."""
+    def candidates(self, path: Path, side: str) -> CandidateLists:
+        """From lines of tab-separated names, or from an array of integers."""
         if path.suffix in (".npy", ".npz"):
-            return self._numbered_entities(path, side)
-        lists = [[name.strip() for name in line.split("\t")] for _, line in read_lines(path)]
-        lengths = np.array(list(map(len, lists)), int)
-        ids = np.full((len(lists), lengths.max(initial=0)), -1)
-        ids[np.arange(ids.shape[1]) < lengths[:, None]] = self.ids("entity", [name for row in lists for name in row])
+            ids = self._numbered_entities(path, side)
+            return CandidateLists(np.arange(len(ids) + 1) * ids.shape[1], ids.ravel())
+        lists = [[name.strip(PADDING) for name in line.split("\t")] for _, line in read_lines(path)]
+        ids = self.ids("entity", [name for row in lists for name in row])
         self.check()
-        return ids
+        return CandidateLists(np.cumsum([0, *map(len, lists)]), ids)
 
     def _numbered_entities(self, path: Path, side: str) -> np.ndarray:
         try:

@@ -30,7 +30,12 @@ def find_sources(config: DataConfig) -> Sources:
     if config.path.lower() in DATA_SET_NAMES and not (path.is_absolute() and path.exists()):
         path = data_set_folder(config.path.lower())
     if path.is_dir():
-        return _in_folder(path)
+        sources = _in_folder(path)
+        if config.split is not False or not (sources.files["valid"] or sources.files["test"]):
+            return sources
+        log.warning("data.split=false trains on the valid and test triples of %s too, so none is left to rank.", path)
+        every = [file for files in sources.files.values() for file in files]
+        return sources._replace(files={"train": every, "valid": [], "test": []})
     return Sources({"train": _expand(config.path, "data.path"), "valid": [], "test": []}, is_unsplit=True)
 
 

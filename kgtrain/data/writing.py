@@ -1,20 +1,25 @@
 """Writing names as text that reads back as the same names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from kgtrain.data.graph import KnowledgeGraph, names_array, offsets_and_text
-from kgtrain.data.readers.columns import ROLES, is_column_word
+from kgtrain.config.schema import DataConfig
+from kgtrain.console import counted, log
+from kgtrain.data.graph import SPLITS, KnowledgeGraph, names_array, offsets_and_text
+from kgtrain.data.readers.columns import ROLES
 from kgtrain.data.readers.fields import PADDING
+from kgtrain.data.readers.rows import FileReport
+from kgtrain.data.readers.triples import read_rows
+from kgtrain.errors import InputError
 
 _LINES = 2**18
-BREAKS_A_TSV = r"[\t\r\n]"
-_NEEDS_QUOTES = rf'{BREAKS_A_TSV}|^["{PADDING}]|[{PADDING}]$'
+NEEDS_QUOTES = rf'[\t\r\n]|^["{PADDING}]|[{PADDING}]$'
+_FORMULA, _NUMBER = r"^\s*[=+@-].", r"^\s*[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
 
 
 def _text(value: str) -> pa.Scalar:
@@ -37,14 +42,32 @@ def write_lines(stream: IO[bytes], columns: Iterable[pa.Array], delimiter: str =
         stream.write(offsets_and_text(pc.binary_join_element_wise(fields, _text(""), _text("\n")))[1].data)
 
 
+def formulas(names: pa.LargeStringArray) -> set[str]:
+    suspects = names.filter(pc.match_substring_regex(names, _FORMULA))
+    return set(suspects.filter(pc.invert(pc.match_substring_regex(suspects, _NUMBER))).to_pylist())
+
+
+def warn_of_formulas(names: Collection[str]) -> None:
+    if names:
+        log.warning(
+            "a spreadsheet would run %s as a formula, such as %r. They are written as they are: import them as text.",
+            *(counted(len(names), "name"), min(names)[:80]),
+        )
+
+
 def write_tables(stream: IO[bytes], tables: Iterable[pa.Table]) -> None:
-    """As TSV under one header. Only a name with a tab or a line end is quoted, so that `cut` sees the others as is."""
-    for number, table in enumerate(tables):
-        if number == 0:
-            stream.write(("\t".join(table.column_names) + "\n").encode())
-        for batch in table.to_batches(_LINES):
-            write_lines(stream, (quoted(column.cast(pa.large_string()), BREAKS_A_TSV) for column in batch.columns))
-        stream.flush()
+    """As TSV under one header. Only a name that would not read back is quoted, so that `cut` sees the others as is."""
+    found: set[str] = set()
+    try:
+        for number, table in enumerate(tables):
+            if number == 0:
+                stream.write(("\t".join(table.column_names) + "\n").encode())
+            for columns in (batch.columns for batch in table.to_batches(_LINES)):
+                found = found.union(*(formulas(each) for each in columns if each.type == pa.large_string()))
+                write_lines(stream, (quoted(each.cast(pa.large_string()), NEEDS_QUOTES) for each in columns))
+            stream.flush()
+    finally:
+        warn_of_formulas(found)
 
 
 def with_labels(tables: Iterable[pa.Table], labels: Mapping[str, str]) -> Iterator[pa.Table]:
@@ -58,22 +81,50 @@ def with_labels(tables: Iterable[pa.Table], labels: Mapping[str, str]) -> Iterat
 
 
 def write_splits(graph: KnowledgeGraph, folder: Path) -> None:
-    """Plain TSV files, which any tool reads. Where that would change a name, quoted CSV files with a header."""
-    is_plain = not any(
-        pc.any(pc.match_substring_regex(names, _NEEDS_QUOTES)).as_py() for names in (graph.entities, graph.relations)
-    )
-    is_plain = is_plain and not any(_may_pass_for_header(graph, triples) for triples in graph.splits.values())
+    """Plain TSV files, which any tool reads. If those would read back as other triples, quoted CSV, or else Parquet."""
+    patterns = (pc.match_substring_regex(names, f"{NEEDS_QUOTES}|\0") for names in (graph.entities, graph.relations))
+    may_be_plain = not any(pc.any(matches).as_py() for matches in patterns)
+    for suffix in ("tsv", "csv") if may_be_plain else ("csv",):
+        paths = {split: folder / f"{split}.{suffix}" for split in SPLITS}
+        for split, path in paths.items():
+            _write_text(path, _named(graph, split), is_plain=suffix == "tsv")
+        if all(_reads_back(path, graph, split) for split, path in paths.items()):
+            warn_of_formulas(formulas(graph.entities) | formulas(graph.relations))
+            return
+        for path in paths.values():
+            path.unlink()
+    for split in SPLITS:
+        with pq.ParquetWriter(folder / f"{split}.parquet", next(_named(graph, split)).schema) as writer:
+            for batch in _named(graph, split):
+                writer.write_batch(batch)
+
+
+def _named(graph: KnowledgeGraph, split: str) -> Iterator[pa.RecordBatch]:
+    """At least one batch."""
+    triples, weights = graph.splits[split], graph.weights if split == "train" else None
+    for piece in (slice(start, start + _LINES) for start in range(0, len(triples) or 1, _LINES)):
+        columns = dict(zip(ROLES, graph.names_of(triples[piece]), strict=True))
+        yield pa.record_batch(columns if weights is None else columns | {"weight": weights[piece]})
+
+
+def _write_text(path: Path, batches: Iterable[pa.RecordBatch], *, is_plain: bool) -> None:
     delimiter = "\t" if is_plain else ","
-    for split, triples in graph.splits.items():
-        weights = graph.weights if split == "train" else None
-        with (folder / f"{split}.{'tsv' if is_plain else 'csv'}").open("wb") as stream:
-            if weights is not None or not is_plain:
-                stream.write(delimiter.join([*ROLES, "weight"][: 3 + (weights is not None)]).encode() + b"\n")
-            for piece in (slice(start, start + _LINES) for start in range(0, len(triples), _LINES)):
-                names = [column if is_plain else quoted(column, "") for column in graph.names_of(triples[piece])]
-                write_lines(stream, names if weights is None else [*names, pa.array(weights[piece])], delimiter)
+    with path.open("wb") as stream:
+        for number, batch in enumerate(batches):
+            if number == 0 and (batch.num_columns > 3 or not is_plain):
+                stream.write(delimiter.join(batch.column_names).encode() + b"\n")
+            names = batch.columns[:3] if is_plain else [quoted(column, "") for column in batch.columns[:3]]
+            write_lines(stream, [*names, *batch.columns[3:]], delimiter)
 
 
-def _may_pass_for_header(graph: KnowledgeGraph, triples: np.ndarray) -> bool:
-    rows = zip(*(names.to_pylist() for names in graph.names_of(triples[:30])), strict=True)
-    return any(sum(map(is_column_word, row)) >= 2 for row in rows)
+def _reads_back(path: Path, graph: KnowledgeGraph, split: str) -> bool:
+    """A name can look like a header or like another format, and only the reader knows all the ways."""
+    triples, start = graph.splits[split], 0
+    try:
+        for rows in read_rows(FileReport(path), DataConfig()):
+            expected = graph.names_of(triples[start : (start := start + len(rows.heads))])
+            if not all(map(pa.Array.equals, rows[:3], expected)):
+                return False
+    except InputError:
+        return False
+    return start == len(triples)

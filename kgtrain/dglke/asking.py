@@ -1,6 +1,7 @@
 """`kgtrain dglke predict` and `kgtrain dglke emb_sim`."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,8 @@ from kgtrain.dglke import saved
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import atomic
-from kgtrain.ranking.probes import SimilarityScorer
 from kgtrain.ranking.search import ANCHOR, Search
+from kgtrain.ranking.similarity import SimilarityScorer
 from kgtrain.runs.dglke_layout import Shape, read_config
 
 _GROUPS = {"all": (), "batch_head": ("head",), "batch_rel": ("relation",), "batch_tail": ("tail",)}
@@ -66,7 +67,9 @@ def _best_rows(table: pa.Table, top: int) -> pa.Table:
 
 
 def _write(flags: Flags, tables: Iterable[pa.Table]) -> None:
-    with atomic(Path(flags.output)) as partial, partial.open("wb") as stream:
+    out = Path(flags.output)
+    is_stream = out.exists() and not out.is_file()  # Such as /dev/stdout, which must not be replaced.
+    with nullcontext(out) if is_stream else atomic(out.resolve()) as partial, partial.open("wb") as stream:
         write_tables(stream, tables)
     print(f"Inference Done\nThe result is saved in {flags.output}")
 

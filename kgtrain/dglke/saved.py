@@ -19,16 +19,22 @@ from kgtrain.data.loading import read_graph
 from kgtrain.data.lookup import NameLookup
 from kgtrain.data.readers.id_maps import are_all_ids, read_map
 from kgtrain.errors import DivergedError, InputError
-from kgtrain.files import new_output
+from kgtrain.files import new_folder
 from kgtrain.runs.arrays import as_tensor, write_arrays
 from kgtrain.runs.dglke_layout import Shape, read_config
-from kgtrain.runs.folder import RunFolder, map_array
+from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.integrity import DamagedRunError, map_array
 from kgtrain.runs.snapshots import best_models
+from kgtrain.runs.starting import start_run
 from kgtrain.training.recipe import build_model
 
 
 def read_table(path: Path) -> Tensor:
-    if (array := map_array(path)).ndim != 2 or array.dtype.kind != "f" or not array.size:
+    try:
+        array = map_array(path)
+    except DamagedRunError as error:
+        raise InputError(f"{error.problem} Copy it again.") from None
+    if array.ndim != 2 or array.dtype.kind != "f" or not array.size:
         raise InputError(f"{path} should hold a table of floats, and has {array.dtype} values of shape {array.shape}.")
     return as_tensor(np.ascontiguousarray(array, np.float32))
 
@@ -104,6 +110,8 @@ def graph_of(
     }
     if data.types is not None and len(data.entities) == len(graph.entities):
         graph = replace(graph, types=data.types._replace(ids=data.types.ids[np.argsort(entities)]))
+    elif data.types is not None:
+        log.warning("the types are left out, because the data gives none for some of the model's entities.")
     return replace(graph, train=splits["train"], valid=splits["valid"], test=splits["test"])
 
 
@@ -133,10 +141,9 @@ def import_model(folder: Path, out: Path, given: Config) -> dict[str, Any]:
         "entities": len(graph.entities),
         "relations": len(graph.relations),
     }
-    with new_output(out) as partial_folder:
-        partial_folder.mkdir()
+    with new_folder(out) as partial_folder:
         run = RunFolder(partial_folder)
-        run.start(config, graph, command=sys.argv, given={}, total_steps=0, imported=shape._asdict())
+        start_run(run, config, graph, command=sys.argv, given={}, total_steps=0, imported=shape._asdict())
         try:
             best_models(run).save(partial(write_arrays, tables), {"step": 0})
         except DivergedError:

@@ -69,8 +69,8 @@ def train(flags: Flags) -> None:
         for event in (event for event in run.events() if event["event"] == "validation"):
             _print_metrics(event, "[0]Valid average {}: {}")
         print(f"training takes {result['train_seconds']} seconds")
-        graph = run.graph()
-        tables = saved_model(run).load(build_model(run.config()).scoring_tables)
+        graph, model = run.graph(), build_model(run.config())
+        tables = saved_model(run, model, graph).load(model.scoring_tables)
         if not flags.no_save_emb:
             described = {key: value for key, value in vars(flags).items() if key != "given"} | {"save_path": str(out)}
             dglke_layout.write_model(out, described, graph, {name: table.numpy() for name, table in tables.items()})

@@ -11,6 +11,7 @@ from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
 from kgtrain.runs.dglke_layout import Shape
 
+_FORCED_SYNC_INTERVAL = 1000
 _ALWAYS_IGNORED = {
     "batch_size_eval": "ranking chooses its own blocks",
     "neg_deg_sample_eval": "candidates are all entities, or a uniform sample",
@@ -30,6 +31,8 @@ def note_ignored_flags(flags: Flags, command: str) -> None:
             "mix_cpu_gpu": (min(flags.gpu) >= 0, "--gpu"),
             **dict.fromkeys(("no_eval_filter", "neg_sample_size_eval"), (flags.test, "--test")),
         }
+        if _parallel_settings(flags)["parallel.workers"] > 1 and flags.force_sync_interval != _FORCED_SYNC_INTERVAL:
+            reasons["force_sync_interval"] = f"as in DGL-KE, it is {_FORCED_SYNC_INTERVAL} with several processes"
         reasons |= {name: f"it needs {other}" for name, (is_met, other) in needs.items() if not is_met}
     if flags.format == "built_in":
         reasons |= dict.fromkeys(("data_files", "delimiter"), "the format is built_in")
@@ -75,7 +78,7 @@ def _parallel_settings(flags: Flags) -> dict[str, Any]:
         "parallel.threads": flags.num_thread,
         "parallel.updaters": workers * flags.async_update,
         "parallel.partition_relations": flags.rel_part,
-        "parallel.sync_interval": max(0, flags.force_sync_interval),
+        "parallel.sync_interval": max(0, flags.force_sync_interval) if workers == 1 else _FORCED_SYNC_INTERVAL,
         "parallel.table": "host" if is_shared or not gpus else "device",
     }
 

@@ -36,11 +36,6 @@ def is_amd() -> bool:
     return "AuthenticAMD" in _description()
 
 
-def vector_lanes() -> int:
-    """Floats in a vector register. Narrower processors split the eight."""
-    return 16 if "avx512f" in _description() else 8
-
-
 def has_bf16() -> bool:
     return not _description().isdisjoint({"avx512_bf16", "amx_bf16"})
 

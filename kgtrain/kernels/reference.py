@@ -17,6 +17,7 @@ from kgtrain.kernels.lookup import Lookup, runs_of
 from kgtrain.kernels.types import (
     ADAGRAD_EPSILON,
     TINY_SQUARE,
+    Band,
     Comparator,
     Contrast,
     Loss,
@@ -217,8 +218,14 @@ class Kernels:
             operand.grad.copy_(grad.view_as(operand.grad))
         self.add_to_tally(value)
 
-    def count_ahead(self, scores: Tensor, first: int, thresholds: Tensor) -> Tensor:
-        """For (n, N) scores from column `first` on: (n, 3) counts above and at a row's threshold, and not finite."""
-        scores, thresholds = scores[:, first:], thresholds[:, None]
-        tests = (scores > thresholds, scores == thresholds, ~scores.isfinite())
-        return torch.stack([test.sum(1) for test in tests], dim=1)
+    def count_ahead(self, scores: Tensor, band: Band) -> tuple[Tensor, Tensor]:
+        """Set (n, m) scores against each row's band. Unlike a step's operations, this waits for the device.
+
+        Gives (n, 3) counts of the scores that are above it, level with its centre, and not finite. Also gives the
+        (k, 2) cells that are within it, and may be on either side.
+        """
+        gaps, widths = scores - band.centres[:, None], band.fixed[:, None] + band.slopes[:, None] * band.norms
+        is_within = gaps.abs() <= widths
+        is_level = is_within & ((band.row_keys[:, None] == band.column_keys) | (widths == 0))
+        counts = torch.stack([test.sum(1) for test in (gaps > widths, is_level, ~scores.isfinite())], dim=1)
+        return counts, (is_within & ~is_level).nonzero()

@@ -85,6 +85,21 @@ class Contrast(NamedTuple):
     weights: Tensor  # (B,) each example's share of the total loss; 0 for padding
 
 
+class Band(NamedTuple):
+    """For n answers and m candidates, the fp32 scores that rounding could have put on the wrong side of an answer's.
+
+    The band of answer i reaches `fixed[i] + slopes[i] * norms[j]` to either side of its centre, for candidate j.
+    """
+
+    centres: Tensor  # (n,)
+    fixed: Tensor  # (n,)
+    slopes: Tensor  # (n,)
+    norms: Tensor  # (m,)
+    # (n,) and (m,) int32 hashes of the entities' rows. Within the band, equal ones mean a copy of the answer's row.
+    row_keys: Tensor
+    column_keys: Tensor
+
+
 class Rows(NamedTuple):
     """Looked-up rows that are not copied yet: row i of n is `source[positions[i]]`."""
 

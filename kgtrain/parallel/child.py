@@ -7,6 +7,8 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 
+from kgtrain.signals import STOP_SIGNALS
+
 
 def _exit_with_parent() -> None:
     """The parent holds standard input open and never writes to it, so the read ends when the parent does."""
@@ -16,7 +18,7 @@ def _exit_with_parent() -> None:
 
 def main() -> None:
     # A terminal or a scheduler signals every process. The parent alone reacts, by draining the queue and saving.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     control = Connection(int(sys.argv[1]))

@@ -19,7 +19,7 @@ from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.cluster.store import ShardedStore, Sharding
 from kgtrain.parallel.dealing import claimed
 from kgtrain.parallel.partition import PartitionedStore
-from kgtrain.parallel.queue import DeviceQueue, GradientQueue, QueuedStore, Ring, receive
+from kgtrain.parallel.queue import DeviceQueue, GradientQueue, Mailbox, QueuedStore, Ring, receive
 from kgtrain.tables.disk import DiskStore
 from kgtrain.tables.store import RowStore, TableData
 from kgtrain.tables.transfer import PinnedStore, TransferStore
@@ -44,6 +44,7 @@ class WorkerJob:
     frozen: Mapping[str, Tensor] = field(default_factory=dict)
     sharding: Sharding | None = None
     ring: Ring | None = None
+    mailbox: Mailbox | None = None
     dealer: int | None = None  # the descriptor from which to claim steps, where they are not dealt in advance
     heartbeat: Callable[[], None] = nothing
 
@@ -96,10 +97,10 @@ class WorkerJob:
             return self.tables
 
     def _queue(self, kernels: Kernels) -> GradientQueue | None:
-        parallel = self.config.parallel
-        if self.ring and parallel.pin_table:
-            return DeviceQueue(self.ring, parallel.queue_depth, self.heartbeat, kernels.bus)
-        return self.ring and GradientQueue(self.ring, parallel.queue_depth, self.heartbeat)
+        if not (self.ring and self.mailbox):
+            return None
+        arguments = self.ring, self.mailbox, self.config.parallel.queue_depth, self.heartbeat
+        return DeviceQueue(*arguments, kernels.bus) if self.placements[ENTITY].is_pinned else GradientQueue(*arguments)
 
     def _store(
         self, name: str, data: TableData, kernels: Kernels, at_home: Kernels, queue: GradientQueue | None
@@ -135,7 +136,7 @@ class WorkerJob:
 class UpdaterJob:
     config: Config
     tables: dict[str, TableData]
-    number: int
+    mailbox: Mailbox
     rings: list[Ring]  # one for each worker
     heartbeat: Callable[[], None]
 
@@ -143,5 +144,5 @@ class UpdaterJob:
         kernels = fp32_kernels(self.config, CPU)
         stores = [RowStore(data, kernels) for data in self.tables.values()]
         control.send(None)
-        for table, gradients, lr in receive(self.rings, self.number, self.config.parallel.updaters, self.heartbeat):
+        for table, gradients, lr in receive(self.rings, self.mailbox, self.config.parallel.updaters, self.heartbeat):
             stores[table].apply(gradients, lr)

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 
 from kgtrain.kernels.devices import CPU
 from kgtrain.parallel.dealing import Dealer
 from kgtrain.parallel.jobs import UpdaterJob, WorkerJob
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import Ring, RowFormat, make_ring
+from kgtrain.parallel.queue import Ring, RowFormat, make_mailboxes
 from kgtrain.parallel.supervisor import Child, Supervisor
 from kgtrain.training.placement import worker_device
 from kgtrain.training.worker import Totals
@@ -54,26 +55,18 @@ def _start_children(supervisor: Supervisor, jobs: list[WorkerJob]) -> list[Child
         RowFormat(table.width, table.accumulator_width if separate else 0, rows[name])
         for name, table in first.placements.items()
     ]
-    with ExitStack() as spare_ends:  # A pipe reports its peer's death only once the parent has let go of it.
-
-        def start(name: str, job: WorkerJob | UpdaterJob, rings: list[Ring], threads: int, *more: int) -> Child:
-            descriptors = [descriptor for ring in rings for pipes in ring.pipes for descriptor in pipes]
-            for descriptor in descriptors:
-                spare_ends.callback(os.close, descriptor)
-            return supervisor.start(name, job, [*descriptors, *more], threads)
-
-        rings = [
-            make_ring(supervisor.memory, formats, parallel.updaters, parallel.queue_depth)
-            for _ in jobs
-            if parallel.updaters
-        ]
-        for number in range(parallel.updaters):
-            ends = [of_updaters[number] for _, of_updaters in rings]
-            updater = UpdaterJob(first.config, first.tables, number, ends, supervisor.next_heartbeat())
-            start(f"updater {number}", updater, ends, 1)
+    rings = [Ring.of(supervisor.memory, formats, parallel.queue_depth) for _ in jobs if parallel.updaters]
+    of_workers, of_updaters = make_mailboxes(len(rings), parallel.updaters)
+    try:
+        for box in of_updaters:
+            updater = UpdaterJob(first.config, first.tables, box, rings, supervisor.next_heartbeat())
+            supervisor.start(f"updater {box.number}", updater, [box.incoming, *box.outgoing], 1)
         workers = []
-        for job in jobs:
-            ring, dealer = rings[job.rank][0] if rings else None, [] if job.dealer is None else [job.dealer]
-            ready = replace(job, ring=ring, heartbeat=supervisor.next_heartbeat())
-            workers.append(start(f"worker {job.rank}", ready, [ring] if ring else [], parallel.threads, *dealer))
+        for job, ring, own in zip_longest(jobs, rings, of_workers):
+            pipes = [*([own.incoming, *own.outgoing] if own else []), *([] if job.dealer is None else [job.dealer])]
+            ready = replace(job, ring=ring, mailbox=own, heartbeat=supervisor.next_heartbeat())
+            workers.append(supervisor.start(f"worker {job.rank}", ready, pipes, parallel.threads))
         return workers
+    finally:  # A pipe reports its peers' death only once the parent has let go of it.
+        for descriptor in {end for box in (*of_workers, *of_updaters) for end in (box.incoming, *box.outgoing)}:
+            os.close(descriptor)

@@ -1,11 +1,13 @@
 """The gradient queue: each worker has a ring of preallocated slots, and every updater takes its own rows from each.
 
-Rows travel through shared memory, and notices about them through a pipe in each direction. A pipe orders the memory
-accesses on both sides, and it reports a dead peer, where a lock would stay held for ever.
+Rows travel through shared memory, and notices about them through pipes. Each process reads one pipe, so the number of
+open files grows with the processes and not with their pairs. A pipe orders the memory accesses on both sides, and
+unlike a lock it cannot be left held by a process that dies.
 """
 
 import os
 import select
+import struct
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +26,7 @@ from kgtrain.tables.store import RowStore, TableData
 
 POLL_MILLISECONDS = 200
 _ALIGNMENT = 64
+_NOTICE = struct.Struct("H")
 
 
 class PeerLostError(Exception):
@@ -51,31 +54,49 @@ class Parcel(NamedTuple):
     filled: np.ndarray  # (1,) how many of the entries
 
 
-class Pipes(NamedTuple):
-    """One process's descriptors for one worker and one updater. Slots are used in turn, so a notice is any byte."""
+class Mailbox(NamedTuple):
+    """One process's pipes. Slots are used in turn, so a notice is only its sender's number."""
 
+    number: int  # among the workers, or among the updaters
     incoming: int
-    outgoing: int
+    outgoing: Sequence[int]  # a worker's to each updater, or an updater's to each worker
 
-    def notify(self) -> None:
+    def notify(self, peer: int) -> None:
         try:
-            os.write(self.outgoing, b"\0")
+            os.write(self.outgoing[peer], _NOTICE.pack(self.number))
         except BrokenPipeError:
             raise PeerLostError from None
 
-    def read(self, most: int) -> int:
-        """Gives the number of notices."""
-        if data := os.read(self.incoming, most):
-            return len(data)
+    def senders(self, milliseconds: int) -> list[int]:
+        """Of the notices that have arrived, or that do so within this time."""
+        (waiting := select.poll()).register(self.incoming, select.POLLIN)
+        if not waiting.poll(milliseconds):
+            return []
+        if data := os.read(self.incoming, select.PIPE_BUF):
+            return [sender for (sender,) in _NOTICE.iter_unpack(data)]
         raise PeerLostError
 
 
+def make_mailboxes(workers: int, updaters: int) -> tuple[list[Mailbox], list[Mailbox]]:
+    """The workers' and the updaters'."""
+    of_workers, of_updaters = ([os.pipe() for _ in range(count)] for count in (workers, updaters))
+
+    def mailboxes(own: list[tuple[int, int]], others: list[tuple[int, int]]) -> list[Mailbox]:
+        return [Mailbox(number, reading, [end for _, end in others]) for number, (reading, _) in enumerate(own)]
+
+    return mailboxes(of_workers, of_updaters), mailboxes(of_updaters, of_workers)
+
+
 class Ring(NamedTuple):
-    """What one process has of a worker's ring."""
+    """One worker's slots. It fills one while the others wait."""
 
     memory: Tensor  # (slots, bytes) uint8
     formats: Sequence[RowFormat]
-    pipes: Sequence[Pipes]  # a worker's to each updater, or an updater's to that worker
+
+    @classmethod
+    def of(cls, memory: SharedMemory, formats: Sequence[RowFormat], depth: int) -> "Ring":
+        size = sum(_aligned(size) for row in formats for size in row.sizes)
+        return cls(memory.zeros((max(1, depth) + 1, size), torch.uint8), formats)
 
     def slots(self) -> list[list[Parcel]]:
         sizes = [_aligned(size) for row in self.formats for size in row.sizes]
@@ -94,27 +115,14 @@ def _parcel(fields: Iterator[Tensor], row: RowFormat) -> Parcel:
     return Parcel(gradients, lr.view(torch.float32)[0], count.view(torch.int64).numpy())
 
 
-def make_ring(memory: SharedMemory, formats: Sequence[RowFormat], updaters: int, depth: int) -> tuple[Ring, list[Ring]]:
-    """The worker's end and each updater's. The worker fills one slot while `depth` others wait."""
-    size = sum(_aligned(size) for row in formats for size in row.sizes)
-    slots = memory.zeros((max(1, depth) + 1, size), torch.uint8)
-    pairs = [(os.pipe(), os.pipe()) for _ in range(updaters)]
-    of_worker = [Pipes(receipts[0], notices[1]) for notices, receipts in pairs]
-    of_updaters = [Ring(slots, formats, [Pipes(notices[0], receipts[1])]) for notices, receipts in pairs]
-    return Ring(slots, formats, of_worker), of_updaters
-
-
 class GradientQueue:
     """A worker's side of its ring. A step is one slot, unless it has more rows than the format allows for."""
 
-    def __init__(self, ring: Ring, depth: int, on_wait: Callable[[], None]) -> None:
+    def __init__(self, ring: Ring, mailbox: Mailbox, depth: int, on_wait: Callable[[], None]) -> None:
         """`on_wait` is called now and then while the worker is blocked."""
         self.depth, self.on_wait = depth, on_wait
-        self._slots, self._pipes, self._sent = ring.slots(), {pipes.incoming: pipes for pipes in ring.pipes}, 0
-        self._applied = dict.fromkeys(self._pipes, 0)
-        self._receipts = select.poll()
-        for descriptor in self._pipes:
-            self._receipts.register(descriptor, select.POLLIN)
+        self._slots, self._mailbox, self._sent = ring.slots(), mailbox, 0
+        self._applied = [0] * len(mailbox.outgoing)
         self._counters: Counter[str] = Counter()
 
     @property
@@ -123,7 +131,7 @@ class GradientQueue:
 
     @property
     def _pending(self) -> int:
-        return self._sent - min(self._applied.values())
+        return self._sent - min(self._applied)
 
     def put(self, table: int, gradients: MergedGradients, lr: float | Tensor) -> None:
         """Each table in turn. After the last, the step is sent, which blocks while the ring is full."""
@@ -147,8 +155,8 @@ class GradientQueue:
 
     def _send(self) -> None:
         self._wait(max(1, self.depth) - 1)
-        for pipes in self._pipes.values():
-            pipes.notify()
+        for updater in range(len(self._applied)):
+            self._mailbox.notify(updater)
         self._sent += 1
         for parcel in self._open_slot:
             parcel.filled[0] = 0
@@ -158,8 +166,8 @@ class GradientQueue:
         self._counters["staleness"] += self._pending  # The next lookup misses the updates of these steps.
 
     def _collect(self, milliseconds: int) -> None:
-        for descriptor, _ in self._receipts.poll(milliseconds):
-            self._applied[descriptor] += self._pipes[descriptor].read(len(self._slots))
+        for updater in self._mailbox.senders(milliseconds):
+            self._applied[updater] += 1
 
     def _wait(self, most_pending: int) -> None:
         started = time.perf_counter()
@@ -172,8 +180,8 @@ class GradientQueue:
 class DeviceQueue(GradientQueue):
     """For gradients on a GPU, which copies them into a pinned ring by itself, while the host sends the step before."""
 
-    def __init__(self, ring: Ring, depth: int, on_wait: Callable[[], None], bus: Bus) -> None:
-        super().__init__(ring, depth, on_wait)
+    def __init__(self, ring: Ring, mailbox: Mailbox, depth: int, on_wait: Callable[[], None], bus: Bus) -> None:
+        super().__init__(ring, mailbox, depth, on_wait)
         self._bus = bus
         self._step: list[Tensor] = []
         self._copying: Arrival | None = None
@@ -227,26 +235,20 @@ class QueuedStore(RowStore):
 
 
 def receive(
-    rings: Sequence[Ring], updater: int, updaters: int, on_poll: Callable[[], None]
+    rings: Sequence[Ring], mailbox: Mailbox, updaters: int, on_poll: Callable[[], None]
 ) -> Iterator[tuple[int, MergedGradients, float]]:
     """An updater's side: (table, gradients, lr) from each worker in turn. Asking for more frees the last slot.
 
     It owns the rows whose id modulo `updaters` is its number. Any other entry has id -1.
     """
     slots, received = [ring.slots() for ring in rings], [0] * len(rings)
-    workers = {ring.pipes[0].incoming: worker for worker, ring in enumerate(rings)}
-    notices = select.poll()
-    for descriptor in workers:
-        notices.register(descriptor, select.POLLIN)
     while True:
         on_poll()
-        for descriptor, _ in notices.poll(POLL_MILLISECONDS):
-            worker = workers[descriptor]
-            (pipes,) = rings[worker].pipes
-            pipes.read(1)
+        for worker in mailbox.senders(POLL_MILLISECONDS):
             for table, (gradients, lr, (count,)) in enumerate(slots[worker][received[worker] % len(slots[worker])]):
                 ids = gradients.ids.numpy()[:count]
-                own = torch.from_numpy(np.where(ids % updaters == updater, ids, -1))
+                own = torch.from_numpy(np.where(ids % updaters == mailbox.number, ids, -1))
                 yield table, MergedGradients(own, gradients.sums[:count], gradients.squares[:count]), float(lr)
             received[worker] += 1
-            pipes.notify()
+            mailbox.notify(worker)
+            on_poll()

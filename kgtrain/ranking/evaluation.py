@@ -1,23 +1,27 @@
 """Ranking held-out triples on both sides, and the metrics of those ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from kgtrain.console import log
 from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.errors import InputError, check_choice
+from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
 from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
 from kgtrain.ranking.task import CandidateSet, RankingTask
+from kgtrain.tables.store import row_blocks
 
 # The share of the candidates that tie with an answer which count as ahead of it.
 TIE_SHARES = {"mean": 0.5, "pessimistic": 1.0, "optimistic": 0.0}
 METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 BREAKDOWNS = ("relation", "side")
 _SAMPLE_SEED = 0
+_QUERIES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -81,29 +85,57 @@ class Evaluation:
                 np.flatnonzero(answer_types == kind), candidates if chosen is None else candidates[chosen]
             )
 
-    def ranks(self, scorer: Scorer) -> np.ndarray:
-        """One for each of `queries`."""
-        return self.ranks_from(self.task.count_ahead(scorer))
+    def count_ahead(self, scorer: Scorer) -> np.ndarray:
+        """As `RankingTask.count_ahead`, for each of `queries`."""
+        return self.task.count_ahead(scorer)
+
+    def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
+        """The same counts, without a model."""
+        task, counts = self.task, np.zeros((len(self.answers), 3), np.int64)
+        set_of_query = np.zeros(len(self.answers), int)
+        set_of_entity = np.full(task.entities, -1, np.int32)  # No entity is in two sets.
+        for number, (which, candidates) in enumerate(task.candidate_sets):
+            set_of_query[which] = set_of_entity[slice(None) if candidates is None else candidates] = number
+        for asking, scores, counted in orders:
+            for number in np.unique(set_of_query[asking]):
+                which, candidates = asking[set_of_query[asking] == number], task.candidate_sets[number].candidates
+                own, ordered = scores[self.answers[which]], np.sort(scores[counted[set_of_entity[counted] == number]])
+                below, up_to = (np.searchsorted(ordered, own, side) for side in ("left", "right"))
+                zeros = (task.entities if candidates is None else len(candidates)) - len(ordered)
+                counts[which, 0], counts[which, 1] = len(ordered) - up_to, np.where(own > 0, up_to - below, zeros)
+                for part in row_blocks(len(which), 1, _QUERIES_AT_ONCE):
+                    rows, known = task.excluded.pairs(which[part], 0, task.entities)
+                    competes, gaps = set_of_entity[known] == number, scores[known] - own[part][rows]
+                    for column, test in enumerate((gaps > 0, gaps == 0)):
+                        counts[which[part], column] -= np.bincount(rows[competes & test], minlength=len(own[part]))
+        return counts
 
     def ranks_from(self, counts: np.ndarray) -> np.ndarray:
-        """From what `RankingTask.count_ahead` gives."""
         if counts[:, 2].any():
             raise NonFiniteScoreError
         return 1 + counts[:, 0] + TIE_SHARES[self.protocol.ties] * counts[:, 1]
 
-    def report(self, ranks: np.ndarray, by: Sequence[str] = ()) -> dict[str, Any]:
-        """The metrics, as `kgtrain eval --json` prints them."""
-        result = metrics(ranks) | {"protocol": self._describe_protocol(), "unseen": self._count_unseen()}
+    def report(self, counts: np.ndarray, by: Sequence[str] = (), *, baselines: bool = False) -> dict[str, Any]:
+        """The metrics of what `count_ahead` gives, as `kgtrain eval --json` prints them."""
         if unknown := set(by) - set(BREAKDOWNS):
             raise InputError(f"metrics cannot be broken down by {unknown.pop()!r}, only by relation or side.")
+        ranks, others = self.ranks_from(counts), {}
+        for name, orders in BASELINES.items() if baselines and len(self.graph.train) else ():
+            others[name] = self.ranks_from(self.count_more_popular(orders(self.graph, self.queries)))
+
+        def row(which: np.ndarray | slice) -> dict[str, Any]:
+            return metrics(ranks[which]) | {name: metrics(theirs[which]) for name, theirs in others.items()}
+
+        result = row(slice(None)) | {"tied": float(np.mean(counts[:, 1] > 0))}
+        result |= {"protocol": self._describe_protocol(), "unseen": self._count_unseen()}
         if "side" in by:
             sides = {"head": self.queries.head_side, "tail": ~self.queries.head_side}
-            result["by_side"] = {side: metrics(ranks[which]) for side, which in sides.items() if which.any()}
+            result["by_side"] = {side: row(which) for side, which in sides.items() if which.any()}
         if "relation" in by:
             order = np.argsort(self.queries.relations, kind="stable")
             relations, starts = np.unique(self.queries.relations[order], return_index=True)
             names = self.graph.relations.take(relations).to_pylist()
-            result["by_relation"] = dict(zip(names, map(metrics, np.split(ranks[order], starts[1:])), strict=True))
+            result["by_relation"] = dict(zip(names, map(row, np.split(order, starts[1:])), strict=True))
         return result
 
     def _describe_protocol(self) -> dict[str, Any]:
@@ -130,6 +162,16 @@ class Evaluation:
             "relations": len(np.unique(relations[new_relations])),
             "triples": int((new_ends.any(1) | new_relations).sum()),
         }
+
+
+def warn_if_no_better(result: dict[str, Any]) -> None:
+    best = max((name for name in BASELINES if name in result), key=lambda name: result[name]["mrr"], default=None)
+    if best and result["mrr"] <= result[best]["mrr"]:
+        log.warning(
+            "the model does not beat the baseline: its %s MRR is %.4f, and ranking %s gives %.4f. "
+            "Train for longer, or try another train.lr or model.name.",
+            *(result["protocol"]["split"], result["mrr"], BASELINE_TITLES[best], result[best]["mrr"]),
+        )
 
 
 def summary(result: dict[str, Any]) -> str:

@@ -1,48 +1,72 @@
 """Ranking each answer against candidates that come with its query, as OGB's benchmarks do."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import InputError
+from kgtrain.ranking.baselines import Popularity
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.tables.store import row_blocks
+from kgtrain.ranking.task import Thresholds
+from kgtrain.tables.store import BLOCK_FLOATS, row_blocks
 
 
 class GivenCandidates(Evaluation):
     """The lists are taken as they are, unfiltered, except that an answer never competes with itself."""
 
     def __init__(
-        self, graph: KnowledgeGraph, triples: np.ndarray, split: str, ties: str, candidates: Mapping[str, np.ndarray]
+        self, graph: KnowledgeGraph, triples: np.ndarray, split: str, ties: str, lists: Mapping[str, CandidateLists]
     ) -> None:
-        """`candidates` has (triples, k) entity ids for "tail", "head" or both. -1 is padding."""
+        """`lists` has those of "tail", "head" or both."""
         super().__init__(graph, triples, split, Protocol(filtered=False, ties=ties))
-        self._candidates = {side: candidates[side] for side in ("tail", "head") if side in candidates}
-        for side, lists in candidates.items():
-            if len(lists) != len(triples):
+        self._lists = {side: lists[side] for side in ("tail", "head") if side in lists}
+        for side, (starts, _) in lists.items():
+            if len(starts) - 1 != len(triples):
                 raise InputError(
-                    f"there are {len(lists):,} lists of {side} candidates for {len(triples):,} triples. Give one for "
-                    "each triple, in order. A run's own splits have duplicates merged, so pass the file as --triples."
+                    f"there are {len(starts) - 1:,} lists of {side} candidates for {len(triples):,} triples. Give one "
+                    "for each triple, in order. A run's splits have duplicates merged, so pass the file as --triples."
                 )
-        is_ranked = np.repeat([side in candidates for side in ("tail", "head")], len(triples))
+        is_ranked = np.repeat([side in lists for side in ("tail", "head")], len(triples))
         self.queries, self.answers = self.queries.take(is_ranked), self.answers[is_ranked]
 
-    def ranks(self, scorer: Scorer) -> np.ndarray:
+    def _competitors(self, queries: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Up to `most` at a time: the position of each one's query in `queries`, and its entity."""
+        for number, (starts, entities) in enumerate(self._lists.values()):
+            own = np.flatnonzero(queries // len(self.triples) == number)
+            first, stop = (starts[queries[own] % len(self.triples) + end] for end in (0, 1))
+            ends = (stop - first).cumsum()
+            for part in row_blocks(int((stop - first).sum()), 1, most):
+                lists = np.searchsorted(ends, cells := np.arange(part.start, part.stop), "right")
+                listed = entities[stop[lists] - ends[lists] + cells].astype(np.int64)
+                competes = (listed >= 0) & (listed != self.answers[queries[own[lists]]])
+                yield own[lists][competes], listed[competes]
+
+    def count_ahead(self, scorer: Scorer) -> np.ndarray:
         counts = np.zeros((len(self.answers), 3), np.int64)
-        for number, lists in enumerate(self._candidates.values()):
-            for rows in row_blocks(len(lists), 1 + lists.shape[1]):
-                which = slice(number * len(lists) + rows.start, number * len(lists) + rows.stop)
-                answers, listed = self.answers[which, None], lists[rows]
-                scores = scorer.own_candidates(self.queries.take(which), np.hstack([answers, listed.clip(0)]))
-                competes = (listed >= 0) & (listed != answers)
-                counts[which, 0] = ((scores[:, 1:] > scores[:, :1]) & competes).sum(1)
-                counts[which, 1] = ((scores[:, 1:] == scores[:, :1]) & competes).sum(1)
-        return self.ranks_from(counts)
+        for batch in scorer.batches(self.queries, np.arange(len(self.answers)), self.answers):
+            thresholds, own = Thresholds(scorer, batch), scorer.tensor(counts[batch.queries])
+            competitors = np.zeros(len(own), np.int64)
+            for positions, listed in self._competitors(batch.queries, 1 + BLOCK_FLOATS // scorer.model.dim):
+                which, rows = scorer.tensor(positions), scorer.rows("entity", listed)
+                own += thresholds.count_exact(which, scorer.exact(batch, which, rows), rows.norm(dim=1))
+                competitors += np.bincount(positions, minlength=len(own))
+            counts[batch.queries] = thresholds.clamped(own, scorer.tensor(competitors))
+        return counts
+
+    def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
+        counts = np.zeros((len(self.answers), 3), np.int64)
+        for asking, scores, _ in orders:
+            for positions, listed in self._competitors(asking, BLOCK_FLOATS):
+                gaps = scores[listed] - scores[self.answers[asking[positions]]]
+                for column, test in enumerate((gaps > 0, gaps == 0)):
+                    counts[asking, column] += np.bincount(positions[test], minlength=len(asking))
+        return counts
 
     def _describe_protocol(self) -> dict[str, Any]:
-        sides = "both" if len(self._candidates) == 2 else next(iter(self._candidates))
-        most = max(lists.shape[1] for lists in self._candidates.values())
+        sides = "both" if len(self._lists) == 2 else next(iter(self._lists))
+        most = max(int(np.diff(lists.starts).max()) for lists in self._lists.values())
         return super()._describe_protocol() | {"sides": sides, "candidates": "given", "entities": most}

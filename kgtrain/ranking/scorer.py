@@ -1,4 +1,8 @@
-"""The scoring routine under every command that uses a model. It works in fp32 and in bounded memory."""
+"""The scoring routine under every command that uses a model. It works in bounded memory.
+
+Blocks of scores come from fp32 kernels, which round differently from one column to the next. So whatever decides a rank
+or is shown to a user is scored again, pair by pair in float64.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
@@ -10,8 +14,9 @@ from torch import Tensor
 
 from kgtrain.data.known import Queries
 from kgtrain.errors import RunError
-from kgtrain.kernels import Kernels
+from kgtrain.kernels import Kernels, formulas
 from kgtrain.kernels.buffers import Buffers
+from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
 from kgtrain.tables.store import row_blocks
 
@@ -32,22 +37,25 @@ class BlockSizes(NamedTuple):
 
 _CPU_SIZES = BlockSizes(queries=384, candidates=16384, floats=2**24)
 _GPU_SIZES = BlockSizes(queries=1024, candidates=65536, floats=2**26)
+_PAIR_FLOATS = 2**18
+# How much more precise float64 is than float32.
+FLOAT64_GAIN = 2.0**-29
+
+
+class QueryBatch(NamedTuple):
+    queries: np.ndarray  # (n,) positions among all queries
+    vectors: Tensor  # (n, width) float64
+    relation_row: int  # of the first query, and so of all where the model needs that
+    answers: Tensor | None  # (n, dim) their answers' rows
 
 
 class ScoreBlock(NamedTuple):
-    """Some queries against some consecutive candidates. The tensor is reused for the next block."""
+    """Some queries against some consecutive candidates. The tensors are reused for the next block."""
 
-    queries: np.ndarray  # (n,) positions among all queries
+    batch: QueryBatch
     candidates: slice  # positions among all candidates
-    scores: Tensor  # (n, lead + m): the answers of these n queries, if there are any, and then the m candidates
-    lead: int
-
-
-class _Batch(NamedTuple):
-    queries: np.ndarray
-    vectors: Tensor  # (1, n, width)
-    answers: Tensor | None  # (n, dim)
-    relation_row: int  # of the first query, and so of all where the model needs that
+    rows: Tensor  # (m, dim) of those candidates
+    scores: Tensor  # (n, m) the comparator's outputs, which `Model.finish` would turn into scores
 
 
 class Scorer:
@@ -77,55 +85,80 @@ class Scorer:
     def blocks(
         self, queries: Queries, candidates: np.ndarray | None = None, answers: np.ndarray | None = None
     ) -> Iterator[ScoreBlock]:
-        """Score each query against shared candidates, which are all entities unless listed.
-
-        An answer is scored in the same product as each block of its candidates, because two routines round differently.
-        """
+        """Score each query against shared candidates, which are all entities unless listed."""
         buffers, dim = Buffers(self.device), self.model.dim
         count = len(self.tables["entity"]) if candidates is None else len(candidates)
-        room = 0 if answers is None else self.sizes.queries
-        for held in row_blocks(len(queries.anchors), dim, self.sizes.floats):
-            batches = list(self._batches(queries, np.arange(held.start, held.stop), answers, self.sizes.queries))
+        for held in row_blocks(len(queries.anchors), 2 * dim, self.sizes.floats):
+            batches = list(self.batches(queries, np.arange(held.start, held.stop), answers))
             for piece in row_blocks(count, dim, min(self.sizes.floats, self.sizes.candidates * dim)):
-                rows = buffers.get("candidates", room + piece.stop - piece.start, dim)
-                rows[room:] = self.candidate_rows(piece if candidates is None else candidates[piece])
+                rows = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
-                    lead = 0 if batch.answers is None else len(batch.answers)
-                    if batch.answers is not None:
-                        rows[room - lead : room] = batch.answers
-                    compared = self._projected(rows[None, room - lead :], batch.relation_row)
-                    scores = buffers.get("scores", 1, len(batch.queries), compared.shape[1])
-                    self._compare(batch.vectors, compared, scores)
-                    yield ScoreBlock(batch.queries, piece, scores[0], lead)
+                    scores = buffers.get("scores", 1, len(batch.queries), len(rows))
+                    self._compare(batch.vectors.float()[None], self._projected(rows[None], batch.relation_row), scores)
+                    yield ScoreBlock(batch, piece, rows, scores[0])
 
-    def own_candidates(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        """(n, k) scores of each query against its own row of (n, k) candidates."""
-        count, each = candidates.shape
-        result = np.empty((count, each), np.float32)
-        size = max(1, self.sizes.floats // (4 * each * self.model.dim))
-        for batch in self._batches(queries, np.arange(count), None, size):
-            compared = self._projected(self.rows("entity", candidates[batch.queries].ravel())[None], batch.relation_row)
-            scores = compared.new_empty(len(batch.queries), 1, each)
-            self._compare(batch.vectors.view(len(scores), 1, -1), compared.view(len(scores), each, -1), scores)
-            result[batch.queries] = scores[:, 0].cpu().numpy()
-        if not np.isfinite(result).all():
+    def exact(self, batch: QueryBatch, which: Tensor, rows: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """(k,) float64 outputs for the batch's (k,) queries `which`. Each meets its own row, or its `chosen` one."""
+        outputs = batch.vectors.new_empty(len(which))
+        for part in row_blocks(len(which), rows.shape[1], _PAIR_FLOATS * (1 if self.device.type == "cpu" else 64)):
+            own = rows[part] if chosen is None else rows.index_select(0, chosen[part])
+            compared = self._projected(own.double()[None], batch.relation_row)[0]
+            outputs[part] = self._compare_pairs(batch.vectors.index_select(0, which[part]), compared)
+        return outputs
+
+    def finished(self, outputs: Tensor) -> np.ndarray:
+        """Exact outputs as the scores that users see."""
+        if not outputs.float().isfinite().all():  # Before a clamp can hide an infinity.
             raise NonFiniteScoreError
+        self.model.finish(outputs)
+        return outputs.float().cpu().numpy()
+
+    def score_pairs(self, queries: Queries, answers: np.ndarray) -> np.ndarray:
+        """(n,) the score of each query's answer."""
+        result = np.empty(len(answers), np.float32)
+        for batch in self.batches(queries, np.arange(len(answers)), answers):
+            result[batch.queries] = self.finished(self.exact_answers(batch))
         return result
+
+    def exact_answers(self, batch: QueryBatch) -> Tensor:
+        assert batch.answers is not None
+        return self.exact(batch, torch.arange(len(batch.queries), device=self.device), batch.answers)
+
+    def rounding(self, batch: QueryBatch, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """How far a block's value can be from the exact one, where that is near its query's among the (n,) outputs.
+
+        Gives an (n,) part that is fixed, and an (n,) part to multiply by the norm of the candidate's row.
+        """
+        queries, comparator, distances = batch.vectors, self.model.comparator, outputs.abs()
+        error, norms = (16 + queries.shape[1] / 4) * torch.finfo(torch.float32).eps, queries.norm(dim=1)
+        stretch = self._projection(batch.relation_row).norm() if self.model.projection_table else None
+        if comparator is Comparator.DOT:
+            return torch.zeros_like(norms), error * norms * (1 if stretch is None else stretch)
+        slopes = torch.zeros_like(norms) + (0 if stretch is None else error * stretch * queries.shape[1] ** 0.5)
+        if comparator is Comparator.L2:  # Its square comes from products of rows, which can be far longer than it.
+            in_square = 2 * error * (2 * norms + distances).square()
+            return in_square / torch.maximum(distances, in_square.sqrt()).clamp(min=1e-300) + 1e-14, slopes
+        return error * (distances + queries.abs().sum(1) / 8) + 1e-12, slopes
 
     def _compare(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         self.kernels.compare(self.model.comparator, queries, candidates, out)
-        if self.model.config.score_clamp:
-            out.nan_to_num_(torch.nan, torch.nan, torch.nan)  # The clamp would hide an infinity.
-        self.model.finish(out)
+
+    def _compare_pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        return formulas.compare(self.model.comparator, queries, candidates)
+
+    def _projection(self, relation_row: int) -> Tensor:
+        assert self.model.projection_table is not None
+        return self.rows(self.model.projection_table.name, slice(relation_row, relation_row + 1))
 
     def _projected(self, entities: Tensor, relation_row: int) -> Tensor:
-        if not (projections := self.model.projection_table):
+        if not self.model.projection_table:
             return entities
-        return self.model.project(entities, self.rows(projections.name, slice(relation_row, relation_row + 1)))
+        return self.model.project(entities, self._projection(relation_row).to(entities.dtype))
 
-    def _batches(self, queries: Queries, which: np.ndarray, answers: np.ndarray | None, size: int) -> Iterator[_Batch]:
+    def batches(self, queries: Queries, which: np.ndarray, answers: np.ndarray | None) -> Iterator[QueryBatch]:
+        """The queries at the positions `which`, as vectors."""
         model, table = self.model, self.model.relation_table
-        shared = [self.rows(each.name, np.arange(each.fixed_rows)) for each in model.shared_tables]
+        shared = [self.rows(each.name, np.arange(each.fixed_rows)).double() for each in model.shared_tables]
         rows = model.relation_rows(torch.tensor(queries.relations[which]), torch.tensor(queries.head_side[which]))
         relation_rows, edges = rows.numpy(), [0, len(which)]
         if model.one_relation_per_chunk:
@@ -133,12 +166,12 @@ class Scorer:
             which, relation_rows = which[order], relation_rows[order]
             edges[1:1] = np.flatnonzero(np.diff(relation_rows)) + 1
         for first, last in pairwise(edges):
-            for start in range(first, last, size):
-                part = slice(start, min(start + size, last))
+            for start in range(first, last, self.sizes.queries):
+                part = slice(start, min(start + self.sizes.queries, last))
                 chosen, relation_row = which[part], int(relation_rows[start])
-                relations = self.rows(table.name, relation_rows[part][: 1 if table.is_per_chunk else None])
-                anchors = self._projected(self.rows("entity", queries.anchors[chosen])[None], relation_row)
+                relations = self.rows(table.name, relation_rows[part][: 1 if table.is_per_chunk else None]).double()
+                anchors = self._projected(self.rows("entity", queries.anchors[chosen]).double()[None], relation_row)
                 head_side = self.tensor(queries.head_side[chosen])[None]
-                vectors = model.query(anchors, model.relation_operand(relations[None], *shared), head_side).contiguous()
+                vectors = model.query(anchors, model.relation_operand(relations[None], *shared), head_side)
                 answer_rows = None if answers is None else self.rows("entity", answers[chosen])
-                yield _Batch(chosen, vectors, answer_rows, relation_row)
+                yield QueryBatch(chosen, vectors[0].contiguous(), relation_row, answer_rows)

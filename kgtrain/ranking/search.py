@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -39,13 +40,21 @@ class Hits(NamedTuple):
         return hits.take(hits.ranks <= top)
 
 
-def _best_in_rows(scores: Tensor, top: int) -> tuple[np.ndarray, np.ndarray]:
-    """The (n, k) best scores in each row, and their columns. Of equal scores, the first columns are chosen."""
-    best, positions = scores.topk(min(top + 1, scores.shape[1]))
-    values, columns = best.cpu().numpy(), positions.cpu().numpy()
-    for row in np.flatnonzero(values[:, top] == values[:, top - 1]) if values.shape[1] > top else ():
-        columns[row, :top] = np.argsort(-scores[int(row)].cpu().numpy(), kind="stable")[:top]
-    return values[:, :top], columns[:, :top]
+def _contenders(scores: Tensor, top: int, margins: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """The (k, 2) cells that could be among the best `top` of their rows, if it were not for rounding.
+
+    `margins` says how far below each row's last hit another may lie, given its (n,) scores and columns.
+    """
+    best, columns = scores.topk(min(top + 1, scores.shape[1]))
+    rows = torch.arange(len(scores), device=scores.device)
+    is_kept, close = best[:, :top] > -torch.inf, rows.new_empty(0, 2)
+    if best.shape[1] > top:
+        floors = (best[:, top - 1] - margins(best[:, top - 1], columns[:, top - 1])).float()
+        is_close = (best[:, top] >= floors) & (best[:, top] > -torch.inf)
+        is_kept, crowded = is_kept & ~is_close[:, None], is_close.nonzero()[:, 0]
+        close = (scores[crowded] >= floors[crowded, None]).nonzero()
+        close[:, 0] = crowded[close[:, 0]]
+    return torch.cat([torch.stack([rows[:, None].expand_as(is_kept), columns[:, :top]], dim=2)[is_kept], close])
 
 
 @dataclass
@@ -102,19 +111,28 @@ class Search:
         self, scorer: Scorer, block: ScoreBlock, first: int, run: int, excluded: KnownAnswers | None
     ) -> list[np.ndarray]:
         """The cells of a block that could be hits: their queries' numbers, their candidates' positions, and scores."""
-        scores, piece, numbers = block.scores, block.candidates, first + block.queries
+        (batch, piece, rows, scores), numbers = block, first + block.batch.queries
         if not (scores.sum().isfinite() or scores.isfinite().all()):
             raise NonFiniteScoreError
+        if bound := scorer.model.config.score_clamp:
+            scores.clamp_(-bound - scorer.model.offset, bound - scorer.model.offset)
         if excluded:
-            rows, columns = excluded.pairs(block.queries, piece.start, piece.stop)
-            scores.view(-1).index_fill_(0, scorer.tensor(rows * scores.shape[1] + columns), -torch.inf)
-        cells = []
+            which, columns = excluded.pairs(batch.queries, piece.start, piece.stop)
+            scores.view(-1).index_fill_(0, scorer.tensor(which * scores.shape[1] + columns), -torch.inf)
+
+        def margins(outputs: Tensor, which: Tensor | slice, columns: Tensor | slice) -> Tensor:
+            fixed, slopes = scorer.rounding(batch._replace(vectors=batch.vectors[which]), outputs.double())
+            return 4 * (fixed + slopes * rows[columns].norm(dim=1))
+
+        def of_each_candidate(start: int, stop: int) -> Tensor:
+            found = _contenders(scores[start:stop].T, self.top, lambda last, at: margins(last, start + at, slice(None)))
+            return torch.stack([start + found[:, 1], found[:, 0]], dim=1)
+
         if CANDIDATE in self.per:
-            for rows in np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(numbers // run)) + 1):
-                values, chosen = _best_in_rows(scores[rows[0] : rows[-1] + 1].T, self.top)
-                cells.append((numbers[rows[chosen]], np.arange(piece.start, piece.stop)[:, None], values))
+            edges = [0, *(np.flatnonzero(np.diff(numbers // run)) + 1).tolist(), len(numbers)]
+            cells = torch.cat([of_each_candidate(*group) for group in pairwise(edges)])
         else:
-            values, chosen = _best_in_rows(scores, self.top)
-            cells.append((numbers[:, None], piece.start + chosen, values))
-        kept = ([part[cell[2] > -np.inf] for part in np.broadcast_arrays(*cell)] for cell in cells)
-        return [np.concatenate(parts) for parts in zip(*kept, strict=True)]
+            cells = _contenders(scores, self.top, lambda last, at: margins(last, slice(None), at))
+        exact = scorer.finished(scorer.exact(batch, cells[:, 0], rows, cells[:, 1]))
+        which, columns = cells.cpu().numpy().T
+        return [numbers[which], piece.start + columns, exact]

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from kgtrain.console import progress
 from kgtrain.data.known import KnownAnswers, Queries
-from kgtrain.ranking.scorer import Scorer
+from kgtrain.kernels.hashing import random_bits
+from kgtrain.kernels.types import Band
+from kgtrain.ranking.scorer import FLOAT64_GAIN, QueryBatch, ScoreBlock, Scorer
 
 Poll = Callable[[], None]
 
@@ -48,21 +50,62 @@ class RankingTask(NamedTuple):
             for which, candidates in self.candidate_sets:
                 total = self.entities if candidates is None else len(candidates)
                 excluded = self.excluded if candidates is None else self.excluded.among(candidates)
+                described = None
                 for block in scorer.blocks(self.queries.take(which), candidates, self.answers[which]):
-                    queries, piece = which[block.queries], block.candidates
+                    queries, piece = which[block.batch.queries], block.candidates
+                    if piece != described:
+                        described, norms, keys = piece, block.rows.norm(dim=1), _row_keys(block.rows)
                     known = map(scorer.tensor, excluded.pairs(queries, piece.start, piece.stop))
-                    counts[queries] += _count_ahead(scorer, block.scores, block.lead, *known)
+                    counts[queries] += _count_ahead(scorer, block, norms, keys, *known)
                     bar.update(len(queries) * (piece.stop - piece.start) / total)
                     poll()
         return counts
 
 
-def _count_ahead(scorer: Scorer, scores: Tensor, lead: int, known_rows: Tensor, known_columns: Tensor) -> np.ndarray:
-    answer_scores = scores[:, :lead].diagonal().clone()
-    known_cells = known_rows * scores.shape[1] + known_columns + lead
+class Thresholds:
+    """What the candidates of a batch's queries are set against: each answer's exact output."""
+
+    def __init__(self, scorer: Scorer, batch: QueryBatch) -> None:
+        outputs, offset, bound = scorer.exact_answers(batch), scorer.model.offset, scorer.model.config.score_clamp
+        self._is_finite = outputs.float().isfinite()
+        lowest, highest = (sign * (bound or torch.inf) - offset for sign in (-1, 1))
+        self._is_lowest, self._is_highest = outputs <= lowest, outputs >= highest
+        self.centres = outputs.clamp(lowest, highest)
+        self.fixed, self.slopes = scorer.rounding(batch, self.centres)
+
+    def count_exact(self, which: Tensor, outputs: Tensor, norms: Tensor) -> Tensor:
+        """(n, 3) counts, for (k,) exact outputs of the queries `which` with rows of these norms."""
+        gaps = outputs - self.centres[which]
+        widths = FLOAT64_GAIN * (self.fixed[which] + self.slopes[which] * norms)
+        tests = torch.stack([gaps > widths, gaps.abs() <= widths, ~outputs.float().isfinite()], dim=1)
+        return which.new_zeros(len(self.centres), 3).index_add_(0, which, tests.long())
+
+    def clamped(self, counts: Tensor, competitors: Tensor) -> np.ndarray:
+        """The final (n, 3) counts. An answer whose score is clamped is level with every candidate past that bound."""
+        above, level, not_finite = counts.unbind(1)
+        level = torch.where(self._is_lowest, competitors - above, level + above * self._is_highest)
+        return torch.stack([above * ~self._is_highest, level, not_finite + ~self._is_finite], dim=1).cpu().numpy()
+
+
+def _row_keys(rows: Tensor) -> Tensor:
+    """(n,) a hash of each of (n, width) rows."""
+    factors = random_bits(0, torch.arange(rows.shape[1], device=rows.device)).int() | 1
+    parts = (part.contiguous().view(torch.int32) for part in rows.split(max(1, 2**18 // rows.shape[1])))
+    return torch.cat([(bits >> 16).bitwise_xor_(bits).mul_(factors).sum(1, dtype=torch.int32) for bits in parts])
+
+
+def _count_ahead(
+    scorer: Scorer, block: ScoreBlock, norms: Tensor, keys: Tensor, known_rows: Tensor, known_columns: Tensor
+) -> np.ndarray:
+    (batch, _, rows, scores), thresholds = block, Thresholds(scorer, block.batch)
+    known_cells = known_rows * scores.shape[1] + known_columns
     # Zero times a known score keeps a NaN or an infinity visible, and the lowest float puts any other out of the race.
     lowest = scores.view(-1).index_select(0, known_cells) * 0 + torch.finfo(torch.float32).min
     scores.view(-1).index_copy_(0, known_cells, lowest)
-    counts = scorer.kernels.count_ahead(scores, lead, answer_scores)
-    counts[:, 2] += ~answer_scores.isfinite()
-    return counts.cpu().numpy()
+    assert batch.answers is not None
+    centres, fixed, slopes = (part.float() for part in (thresholds.centres, thresholds.fixed, thresholds.slopes))
+    band = Band(centres, fixed, slopes, norms, _row_keys(batch.answers), keys)
+    counts, in_doubt = scorer.kernels.count_ahead(scores, band)
+    which, columns = in_doubt.unbind(1)
+    counts = counts + thresholds.count_exact(which, scorer.exact(batch, which, rows, columns), norms[columns])
+    return thresholds.clamped(counts, len(rows) - known_rows.bincount(minlength=len(scores)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.errors import DivergedError
-from kgtrain.runs.folder import DamagedRunError, map_array, reading
+from kgtrain.runs.integrity import DamagedRunError, map_array, reading
 from kgtrain.tables.store import row_blocks
 
 # By array: its "shape", and its "crc32", or under "shards" that of each of its shards.
@@ -49,13 +49,22 @@ def as_tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array)
 
 
+def map_table(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    if (array := map_array(path)).shape != shape or array.dtype != np.float32 or not array.flags.c_contiguous:
+        raise DamagedRunError(path, f"it should hold float32 values of shape {shape}")
+    return array
+
+
+def check_table(path: Path, table: np.ndarray, crc32: int) -> None:
+    if zlib.crc32(table.data) != crc32:
+        raise DamagedRunError(path, "its checksum is wrong")
+
+
 def read_blocks(path: Path, shape: tuple[int, int], crc32: int, size: int) -> Iterator[np.ndarray]:
     """Blocks of `size` rows, read and not mapped so that they leave memory again. The last waits for the checksum."""
     with reading(path), path.open("rb") as stream:
-        array, checksum = map_array(path), 0
-        if array.shape != shape or array.dtype != np.float32:
-            raise DamagedRunError(path, f"it should hold float32 values of shape {shape}")
-        stream.seek(-array.nbytes, 2)
+        stream.seek(-map_table(path, shape).nbytes, 2)
+        checksum = 0
         for rows in row_blocks(*shape, size * shape[1]):
             block = np.empty((rows.stop - rows.start, shape[1]), np.float32)
             stream.readinto(block.data)

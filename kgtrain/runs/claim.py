@@ -3,13 +3,13 @@
 import errno
 import fcntl
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from kgtrain.console import log
 from kgtrain.errors import InputError
-from kgtrain.files import PARTIAL_SUFFIX, PathLike
-from kgtrain.runs.folder import RunFolder
+from kgtrain.files import PathLike, is_partial
+from kgtrain.runs.folder import MANIFEST, RunFolder
 
 LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")
@@ -31,8 +31,11 @@ def numbered_folder(parent: Path, prefix: str = "", digits: int = 1, first: int 
 
 def run_of_launch(out: Path | None, agents: Collection[str]) -> Path | None:
     """The run that one of these torchrun agents began, before it restarted its ranks."""
-    folders = map(RunFolder, [out] if out else sorted(DEFAULT_PARENT.glob("*")))
-    return next((run.path for run in folders if run.is_run() and {*run.manifest.get("agents", ())} & {*agents}), None)
+    for path in [out] if out else sorted(DEFAULT_PARENT.glob("*")):
+        with suppress(InputError):
+            if {*RunFolder(path).manifest.get("agents", ())} & {*agents}:
+                return path
+    return None
 
 
 class Claim(ExitStack):
@@ -49,9 +52,12 @@ class Claim(ExitStack):
         # The run to continue, if there is one.
         self.previous: RunFolder | None = None
         if self.path and (folder := self._existing_run(self.path)):
-            self._lock(self.path)
-            if resume and folder.manifest["status"] != "starting":
-                self.previous = folder
+            with ExitStack() as on_failure:
+                on_failure.callback(self.close)
+                self._lock(self.path)
+                if resume and folder.manifest["status"] != "starting":
+                    self.previous = folder
+                on_failure.pop_all()
 
     def take(self) -> RunFolder:
         try:
@@ -63,7 +69,7 @@ class Claim(ExitStack):
             self._lock(self.path)
             if self._existing_run(self.path):
                 raise InputError(f"another run has just been started in {self.path}. Choose another --out.")
-        folder = RunFolder(self.path)
+        folder = self.previous or RunFolder(self.path)
         folder.remove_partial_files()
         return folder
 
@@ -72,10 +78,13 @@ class Claim(ExitStack):
             return None
         if not path.is_dir():
             raise InputError(f"--out {path} is a file. Choose a new or empty folder.")
-        if all(entry.name == LOCK or entry.name.endswith(PARTIAL_SUFFIX) for entry in path.iterdir()):
+        if all(entry.name in (LOCK, "lost+found") or is_partial(entry) for entry in path.iterdir()):
             return None
         if not RunFolder(path).is_run():
-            raise InputError(f"--out {path} holds files and is not a run folder. Choose a new or empty folder.")
+            raise InputError(
+                f"--out {path} holds files and is not a run folder: it has no {MANIFEST} that kgtrain wrote. "
+                "Choose a new or empty folder. If it was a run, restore that file."
+            )
         if not (self._resume or self._overwrite):
             raise InputError(
                 f"--out {path} already holds a run. Add --resume to continue it or --overwrite to replace it, "
@@ -93,7 +102,6 @@ class Claim(ExitStack):
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
-                self.close()
                 raise InputError(f"{path} is locked: another run is using it. Wait, or choose another --out.") from None
             log.warning("%s cannot be locked (%s). Do not start a second run in it.", path, error.strerror)
         self._is_locked = True

@@ -15,13 +15,15 @@ from kgtrain.config.schema import ModelConfig
 from kgtrain.console import log
 from kgtrain.data.dglke_names import MODEL_NAMES, WRITTEN_MAPS
 from kgtrain.data.graph import KnowledgeGraph, pieces
-from kgtrain.data.writing import write_lines
+from kgtrain.data.writing import formulas, warn_of_formulas, write_lines
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, write_text
 from kgtrain.runs.arrays import write_array
 from kgtrain.tables.store import row_blocks
 
 _SIMPLE_BOUND = 20.0
+# Its readers split lines at tabs, and trim all that Python takes for white space.
+_UNFIT_FOR_A_MAP = r"[\t\r\n\x00]|^[\pZ\x0b\x0c\x1c-\x1f\x85\x{feff}]|[\pZ\x0b\x0c\x1c-\x1f\x85\x{feff}]$"
 # The keys of the 0.1.2 release that have other names in the development tree.
 _RELEASE_KEYS = {"model": "model_name", "emb_size": "hidden_dim", "max_train_step": "max_step", "emap_file": "emp_file"}
 
@@ -96,6 +98,7 @@ def write_model(
 ) -> None:
     """The arrays, the maps and a config.json that has the keys of both schemas."""
     write_maps(folder, graph)
+    warn_of_formulas(formulas(graph.entities) | formulas(graph.relations))
     for table, values in tables.items():
         with atomic(Shape.of(flags).file(folder, table)) as partial:
             write_array(partial, values.shape, (values[rows] for rows in row_blocks(len(values), values.shape[1])))
@@ -124,7 +127,7 @@ def write_dglke(
 ) -> None:
     """An export, with the triples as ids. `vectors` are as in `export.vector_sets`; `final` is for the user's eyes."""
     for names in (graph.entities, graph.relations):
-        if len(unfit := names.filter(pc.match_substring_regex(names, r"[\t\r\n]|^\s|\s$"))):
+        if len(unfit := names.filter(pc.match_substring_regex(names, _UNFIT_FOR_A_MAP))):
             raise InputError(f"DGL-KE's maps cannot hold the name {unfit[0].as_py()!r}. Choose another --format.")
     tables = {"entity": vectors["entities"], "relation": vectors["relations"]}
     tables |= {"projection": vectors["projections"]} if "projections" in vectors else {}

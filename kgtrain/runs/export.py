@@ -1,10 +1,8 @@
 """Writing a model's vectors, with their names, in formats that other tools read."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +12,10 @@ from torch import Tensor
 
 from kgtrain.console import counted, log
 from kgtrain.data.graph import KnowledgeGraph, names_array
-from kgtrain.data.writing import BREAKS_A_TSV, quoted, write_lines
+from kgtrain.data.readers.vectors import as_word
+from kgtrain.data.writing import NEEDS_QUOTES, formulas, quoted, warn_of_formulas, write_lines
 from kgtrain.errors import InputError, check_choice
-from kgtrain.files import new_output
+from kgtrain.files import new_folder, new_output
 from kgtrain.models import Model
 from kgtrain.models.tables import Index
 from kgtrain.runs.arrays import write_array
@@ -24,7 +23,6 @@ from kgtrain.runs.dglke_layout import write_dglke
 from kgtrain.tables.store import row_blocks
 
 _BLOCK_FLOATS = 2**20
-_BREAKS_WORD2VEC = re.compile(r"[\s%]")
 
 
 class VectorSet(NamedTuple):
@@ -81,8 +79,9 @@ def _write_tsv(stream: IO[bytes], vectors: VectorSet, *, with_values: bool = Tru
     if with_values:
         columns += [f"v{n}" for n in range(vectors.shape[1])]
     stream.write("\t".join(columns).encode() + b"\n")
+    warn_of_formulas(formulas(vectors.names if vectors.chosen is None else vectors.names.take(vectors.chosen)))
     for labels, values in vectors.blocks():
-        texts = [quoted(column, rf'{BREAKS_A_TSV}|"|^\s|\s$') for column in labels.values()]
+        texts = [quoted(column, rf'{NEEDS_QUOTES}|"|^\s|\s$') for column in labels.values()]
         write_lines(stream, [*texts, _as_text(values, "\t")] if with_values else texts)
 
 
@@ -103,7 +102,7 @@ def _write_word2vec(stream: IO[bytes], vectors: VectorSet) -> None:
     escaped = 0
     for labels, values in vectors.blocks():
         names = labels["name"].to_pylist()
-        words = [_BREAKS_WORD2VEC.sub(lambda match: quote(match[0]), name) for name in names]
+        words = list(map(as_word, names))
         escaped += sum(map(str.__ne__, names, words))
         write_lines(stream, [names_array(words), _as_text(values, " ")], " ")
     if escaped:
@@ -114,10 +113,9 @@ def _write_word2vec(stream: IO[bytes], vectors: VectorSet) -> None:
 
 
 def _write_npy(folder: Path, sets: Mapping[str, VectorSet]) -> None:
-    folder.mkdir()
     for name, vectors in sets.items():
         write_array(folder / f"{name}.npy", vectors.shape, (values for _, values in vectors.blocks()))
-        if vectors.names_file:
+        if vectors.names_file and not (folder / vectors.names_file).exists():
             with (folder / vectors.names_file).open("wb") as stream:
                 _write_tsv(stream, vectors, with_values=False)
 
@@ -149,9 +147,8 @@ def export(
         raise InputError("DGL-KE's layout holds a whole model, so it cannot go with --table or --type.")
     if entities is not None and table not in (None, "entities"):
         raise InputError(f"--type selects entities, so it cannot go with --table {table}.")
-    with new_output(out) as partial:
+    with (new_output if format in _FILE_WRITERS else new_folder)(out) as partial:
         if format == "dglke":
-            partial.mkdir()
             write_dglke(partial, out, model.config, graph, {name: vectors.values for name, vectors in sets.items()})
         elif format == "npy":
             _write_npy(partial, {table: sets[table]} if table else sets)

@@ -2,13 +2,13 @@
 
 import json
 import os
-import warnings
-import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import secrets
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,158 +16,213 @@ import pyarrow.parquet as pq
 
 from kgtrain.config.files import config_text, load_config
 from kgtrain.config.schema import Config
+from kgtrain.console import counted, log
 from kgtrain.data.graph import SPLITS, EntityTypes, KnowledgeGraph
-from kgtrain.errors import InputError
-from kgtrain.files import PARTIAL_SUFFIX, PathLike, atomic, remove, write_json, write_text
+from kgtrain.errors import InputError, RunError
+from kgtrain.files import PathLike, atomic, is_partial, remove, write_json, write_text
+from kgtrain.runs.integrity import (
+    FORMAT,
+    DamagedRunError,
+    changed_setting,
+    checksum,
+    map_array,
+    read_manifest,
+    reading,
+    sealed,
+)
 from kgtrain.version import __version__
 
-FORMAT = 1
 MANIFEST, CONFIG, GRAPH, LOG, RESULTS = "run.json", "config.yaml", "graph", "log.jsonl", "results.json"
-BEST, CHECKPOINTS, FROZEN, REPORT = "best", "checkpoints", "frozen.npz", "report.html"
+BEST, CHECKPOINTS, ORIGIN, FROZEN, REPORT = "best", "checkpoints", "origin", "frozen.npz", "report.html"
+REPLACED = ".replaced"
+GRAPH_FILES = ("entities.parquet", "relations.parquet", "train.npy", "valid.npy", "test.npy", "weights.npy")
+Result = TypeVar("Result")
 
 
-class DamagedRunError(InputError):
-    def __init__(self, path: Path, problem: object) -> None:
-        super().__init__(f"{path} is damaged or missing: {problem}.")
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[Path]:
-    """Report whatever goes wrong in the block as damage to this file."""
-    try:
-        yield path
-    except (OSError, ValueError, KeyError, TypeError, EOFError, pa.ArrowException, zipfile.BadZipFile) as error:
-        if isinstance(error, InputError):
-            raise
-        raise DamagedRunError(path, getattr(error, "strerror", None) or error) from None
-
-
-def map_array(path: Path) -> np.ndarray:
-    """A .npy file, read only as it is used."""
-    with reading(path), warnings.catch_warnings(action="ignore"):
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+class FolderLostError(RunError):
+    """The folder that a run was writing to is gone, or is another run's now."""
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._manifest: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, path: PathLike, read: Callable[["RunFolder"], Result]) -> Result:
+        """Call `read` on an existing run. If its trainer replaces files meanwhile, it is called again."""
+        while True:
+            before = cls(Path(path))._signature()
+            try:
+                return read(cls.open(path))
+            except InputError:
+                if cls(Path(path))._signature() == before:
+                    raise
+
+    def _signature(self) -> list[object]:
+        parts: list[object] = [(self.path / REPLACED).exists()]
+        with suppress(OSError):
+            parts.append((self.path / MANIFEST).read_bytes())
+            parts += [set(self.path.glob(f"{name}/[0-9]*")) for name in (BEST, CHECKPOINTS)]
+        return parts
 
     @classmethod
     def open(cls, path: PathLike) -> "RunFolder":
         """An existing run that has its settings and its graph."""
         folder = cls(Path(path))
-        if not folder.is_run():
+        if (replaced := cls(folder.path / REPLACED)).is_run():
+            log.warning("the new run in %s has no model yet. This is the model of the run that it replaces.", path)
+            folder = replaced
+        if not (folder.is_run() or (folder.path / GRAPH / GRAPH_FILES[0]).exists()):
             found = f"it has no {MANIFEST} that kgtrain wrote" if folder.path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run folder: {found}. Pass the folder that `kgtrain train` printed.")
         if folder.manifest["status"] == "starting":
-            raise InputError(f"{path} holds no model: its run has not begun to train.")
+            raise InputError(f"{path} holds no model: its run has not begun to train. Wait for it, or train again.")
         return folder
 
     def is_run(self) -> bool:
-        try:
-            return json.loads((self.path / MANIFEST).read_bytes())["tool"] == "kgtrain"
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+        return self._on_disk().get("tool") == "kgtrain"
+
+    def _on_disk(self) -> dict[str, Any]:
+        """The manifest as it is now, unchecked."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / MANIFEST).read_bytes()))
+        return {}
 
     @property
     def manifest(self) -> dict[str, Any]:
-        with reading(self.path / MANIFEST) as path:
-            manifest = json.loads(path.read_bytes())
-            if manifest["format"] > FORMAT:
-                raise InputError(
-                    f"{self.path} has run format {manifest['format']}, from kgtrain {manifest.get('version')}. "
-                    f"This is kgtrain {__version__}, which reads formats up to {FORMAT}. Upgrade kgtrain."
-                )
-            return manifest
+        """It is read once, so that all other files are checked against one version of it."""
+        self._manifest = self._manifest or read_manifest(self.path / MANIFEST)
+        return self._manifest
+
+    @property
+    def id(self) -> str | None:
+        """What ties snapshots and the log to this run. One that began in format 1 has none."""
+        return self.manifest.get("id")
+
+    def take_over(self, manifest: Mapping[str, Any], config: Config) -> None:
+        """Become the run's only writer, with this manifest and these settings."""
+        own = {"tool": "kgtrain", "format": FORMAT, "version": __version__, "writer": secrets.token_hex(8)}
+        self._write_manifest({**manifest, **own, "settings": config.flat(), "results_crc32": None})
+        write_text(self.path / CONFIG, config_text(config))
+        self.record(earlier_settings=None)
+
+    def check_writer(self) -> None:
+        """Before each write. The lock cannot help once its file has been removed."""
+        if self._on_disk().get("writer") != self.manifest["writer"]:
+            raise FolderLostError(
+                f"{self.path} is no longer this run's folder: it was removed, moved or taken by another run. "
+                "This run stops, and writes nothing more there."
+            )
 
     def record(self, **fields: Any) -> None:
-        write_json(self.path / MANIFEST, self.manifest | fields)
+        self.check_writer()
+        self._write_manifest(self.manifest | fields)
 
-    def start(self, config: Config, graph: KnowledgeGraph, **fields: Any) -> None:
-        """Make this a new run. An earlier run's files go, and anyone else's stay."""
-        manifest = {"tool": "kgtrain", "format": FORMAT, "version": __version__, "status": "starting"}
-        write_json(self.path / MANIFEST, manifest | fields)
-        for name in (RESULTS, BEST, CHECKPOINTS, GRAPH, LOG, FROZEN, REPORT):
-            remove(self.path / name)
-        self.save_config(config)
-        with atomic(self.path / GRAPH) as partial:
-            _write_graph(partial, graph)
-        self.record(status="running", digests=graph.digests)
+    def _write_manifest(self, manifest: dict[str, Any]) -> None:
+        write_json(self.path / MANIFEST, manifest := sealed(manifest))
+        self._manifest = manifest
 
     def remove_partial_files(self) -> None:
         """What a killed process was writing. Only the holder of the lock may call this."""
-        for folder in (self.path, self.path / BEST, self.path / CHECKPOINTS):
-            for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        for name in (".", GRAPH, BEST, CHECKPOINTS, ORIGIN):
+            for path in filter(is_partial, (self.path / name).glob(".*")):
                 remove(path)
 
-    def save_config(self, config: Config) -> None:
-        write_text(self.path / CONFIG, config_text(config))
-
     def config(self) -> Config:
-        return load_config(self.path / CONFIG)
+        try:
+            config = load_config(self.path / CONFIG)
+        except InputError as error:
+            raise DamagedRunError(self.path / CONFIG, error) from None
+        with reading(self.path / MANIFEST):
+            change = changed_setting(config, self.manifest)
+        if change:
+            raise DamagedRunError(self.path / CONFIG, change)
+        return config
+
+    def save_graph(self, graph: KnowledgeGraph) -> None:
+        (folder := self.path / GRAPH).mkdir(exist_ok=True)
+        entities = {"name": graph.entities}
+        if graph.types is not None:
+            entities["type"] = pa.array(graph.types.names, pa.large_string()).take(graph.types.ids)
+        for name, columns in (("entities", entities), ("relations", {"name": graph.relations})):
+            with atomic(folder / f"{name}.parquet") as partial, partial.open("wb") as stream:
+                pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
+        for name, array in (graph.splits | {"weights": graph.weights}).items():
+            if array is not None:
+                with atomic(folder / f"{name}.npy") as partial, partial.open("wb") as stream:
+                    np.save(stream, array)
 
     def graph(self) -> KnowledgeGraph:
         """With its triples mapped from disk."""
-        folder = self.path / GRAPH
-        entities, relations = (_read_table(folder / f"{name}.parquet") for name in ("entities", "relations"))
-        types = EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None
-        graph = KnowledgeGraph(
-            entities["name"].cast(pa.large_string()).combine_chunks(),
-            relations["name"].cast(pa.large_string()).combine_chunks(),
-            weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
-            types=types,
-            **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
-        )
-        if changed := [part for part, digest in self.manifest["digests"].items() if graph.digests[part] != digest]:
-            raise DamagedRunError(folder, f"the checksum of {changed[0]} is wrong")
+        with reading(self.path / GRAPH) as folder:
+            entities, relations = (_read_table(folder / f"{name}.parquet") for name in ("entities", "relations"))
+            graph = KnowledgeGraph(
+                entities["name"].cast(pa.large_string()).combine_chunks(),
+                relations["name"].cast(pa.large_string()).combine_chunks(),
+                weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
+                types=EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None,
+                **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
+            )
+            if changed := [part for part, digest in self.manifest["digests"].items() if graph.digests[part] != digest]:
+                raise ValueError(f"the checksum of {changed[0]} is wrong")
+            is_sound = all(each.dtype == np.int32 and each.shape[1:] == (3,) for each in graph.splits.values())
+            if not is_sound or (graph.weights is not None and graph.weights.dtype != np.float32):
+                raise ValueError("an array has the wrong type or shape")
         return graph
 
     def save_frozen(self, masks: Mapping[str, np.ndarray]) -> None:
+        self.record(frozen_crc32=_checksums(masks))
         with atomic(self.path / FROZEN) as partial, partial.open("wb") as stream:
             np.savez(stream, allow_pickle=False, **masks)
 
     def frozen(self) -> dict[str, np.ndarray]:
         """By table, a (rows,) mask of those that never change."""
-        with reading(self.path / FROZEN) as path, np.load(path) as masks:
-            return dict(masks)
+        with reading(self.path / FROZEN) as path, np.load(path) as file:
+            masks = dict(file)
+            if self.manifest.get("frozen_crc32", _checksums(masks)) != _checksums(masks):
+                raise ValueError("its checksum is wrong")
+            return masks
 
     def log(self, event: str, **fields: Any) -> None:
-        line = json.dumps({"event": event, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), **fields})
+        self.check_writer()
+        entry = {"event": event, "time": datetime.now(UTC).isoformat(timespec="milliseconds"), **fields}
+        line = json.dumps(entry | {"crc32": checksum([self.id, entry])})
         with (self.path / LOG).open("ab+") as stream:
             # A kill may have cut the last line short.
             is_cut = stream.tell() > 0 and os.pread(stream.fileno(), 1, stream.tell() - 1) != b"\n"
             stream.write((b"\n" if is_cut else b"") + line.encode() + b"\n")
 
     def events(self) -> list[dict[str, Any]]:
-        """The log, less any line that a kill cut short."""
-        events = []
-        for line in (self.path / LOG).read_bytes().splitlines() if (self.path / LOG).exists() else ():
-            with suppress(ValueError):
-                events.append(json.loads(line))
+        """The log, less any line that is cut short or is not this run's."""
+        events, lines = [], (self.path / LOG).read_bytes().splitlines() if (self.path / LOG).exists() else []
+        for line in lines:
+            with suppress(ValueError, TypeError, KeyError):
+                entry = dict(json.loads(line))
+                stated = entry.pop("crc32", None)
+                if entry["event"] and (stated == checksum([self.id, entry]) or stated is self.id is None):
+                    events.append(entry)
+        if left_out := len(lines) - len(events):
+            log.warning("%s has %s, left out.", self.path / LOG, counted(left_out, "damaged line"))
         return events
 
     def results(self) -> dict[str, Any]:
         with reading(self.path / RESULTS) as path:
-            return json.loads(path.read_bytes())
+            results = json.loads(path.read_bytes())
+            if self.manifest.get("results_crc32") not in (None, checksum(results)) or results["status"] != "finished":
+                raise ValueError("its checksum is wrong")
+            return results
 
     def finish(self, results: dict[str, Any]) -> None:
+        self.check_writer()
         write_json(self.path / RESULTS, results)
-        self.record(status="finished")
+        self.record(status="finished", results_crc32=checksum(results))
+
+
+def _checksums(masks: Mapping[str, np.ndarray]) -> dict[str, int]:
+    return {name: zlib.crc32(mask.tobytes()) for name, mask in masks.items()}
 
 
 def _read_table(path: Path) -> pa.Table:
     with reading(path), path.open("rb") as stream:
         return pq.ParquetFile(stream).read()
-
-
-def _write_graph(folder: Path, graph: KnowledgeGraph) -> None:
-    folder.mkdir()
-    entities = {"name": graph.entities}
-    if graph.types is not None:
-        entities["type"] = pa.array(graph.types.names, pa.large_string()).take(graph.types.ids)
-    for name, columns in (("entities", entities), ("relations", {"name": graph.relations})):
-        with (folder / f"{name}.parquet").open("wb") as stream:
-            pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
-    for name, array in (graph.splits | {"weights": graph.weights}).items():
-        if array is not None:
-            np.save(folder / f"{name}.npy", array)

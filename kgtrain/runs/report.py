@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from kgtrain.config.files import config_text
+from kgtrain.config.schema import Config
 from kgtrain.console import counted, printable
 from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.ranking.baselines import BASELINE_TITLES
 from kgtrain.ranking.evaluation import METRICS, metric_cells
 from kgtrain.runs import charts
 from kgtrain.runs.folder import RunFolder
@@ -42,10 +44,12 @@ def _metrics_table(title: str, rows: dict[str, dict[str, Any]]) -> str:
 
 
 def _curves(folder: RunFolder) -> str:
-    sections = []
+    sections, logged = [], folder.events()
     for title, kind, key in (("Loss", "progress", "loss"), ("Validation MRR", "validation", "mrr")):
         # A resumed run repeats the steps after its checkpoint, and the later ones count.
-        by_step = {event["step"]: event for event in folder.events() if event["event"] == kind}
+        fields = key, "step", "epoch"
+        whole = (event for event in logged if all(isinstance(event.get(name), int | float) for name in fields))
+        by_step = {event["step"]: event for event in whole if event["event"] == kind}
         events = [by_step[step] for step in sorted(by_step)]
         sections.append(
             f"<div><h2>{title}</h2>{charts.curve(events, key, title) if events else '<p>None logged.'}</div>"
@@ -59,9 +63,11 @@ def _command(words: list[str]) -> str:
     return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *words[1:]])
 
 
-def page(folder: RunFolder, graph: KnowledgeGraph, vectors: np.ndarray, ranking: dict[str, Any] | None) -> str:
+def page(
+    folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.ndarray, ranking: dict[str, Any] | None
+) -> str:
     """`ranking` is a result by relation, with its protocol as a sentence under "description"."""
-    config, manifest, name = folder.config(), folder.manifest, _text(folder.path.resolve().name)
+    manifest, name = folder.manifest, _text(folder.path.resolve().name)
     facts = [
         f"{config.model.name} with {config.model.dim} floats a row",
         counted(len(graph.entities), "entity", "entities"),
@@ -71,7 +77,8 @@ def page(folder: RunFolder, graph: KnowledgeGraph, vectors: np.ndarray, ranking:
     ]
     parts = [f"<h1>{name}</h1><p>{_text(' · '.join(facts))}"]
     if ranking:
-        overall = {"this model": ranking} | ({"by degree alone": ranking["baseline"]} if "baseline" in ranking else {})
+        overall = {"this model": ranking}
+        overall |= {title: ranking[key] for key, title in BASELINE_TITLES.items() if key in ranking}
         parts += [f"<h2>Ranking the {ranking['protocol']['split']} triples</h2>", _metrics_table("", overall)]
         parts.append(f"<p>{_text(ranking['description'])}.")
     mapped = counted(min(len(graph.entities), charts.MAPPED_ENTITIES), "entity", "entities")

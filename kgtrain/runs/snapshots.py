@@ -1,9 +1,10 @@
 """Saved tables: the best model, and checkpoints. Each is a numbered folder that appears whole or not at all."""
 
 import json
+import re
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ import torch
 from torch import Tensor
 
 from kgtrain.console import log
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
-from kgtrain.files import PARTIAL_SUFFIX, atomic, remove
-from kgtrain.runs.arrays import Descriptions, as_tensor, read_blocks, shard_suffix
-from kgtrain.runs.folder import BEST, CHECKPOINTS, DamagedRunError, RunFolder, map_array, reading
+from kgtrain.files import atomic, discard, remove
+from kgtrain.models import Model
+from kgtrain.runs.arrays import Descriptions, as_tensor, check_table, map_table, read_blocks, shard_suffix
+from kgtrain.runs.folder import BEST, CHECKPOINTS, CONFIG, ORIGIN, RunFolder
+from kgtrain.runs.integrity import DamagedRunError, checksum, reading
 from kgtrain.tables.store import BLOCK_FLOATS, TableData
 
 DESCRIPTION = "snapshot.json"
@@ -33,14 +37,29 @@ def arrays_of(tables: Mapping[str, TableData]) -> dict[str, Tensor]:
 
 
 class Snapshot:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, run_id: str | None) -> None:
         self.path = path
         with reading(path / DESCRIPTION) as description:
             content = json.loads(description.read_bytes())
             self.state: dict[str, Any] = content["state"]
             self._arrays: Descriptions = content["arrays"]
-            if content["state_crc32"] != _state_checksum(self.state):
-                raise DamagedRunError(description, "its checksum is wrong")
+            # Format 1 has a checksum of the state alone.
+            stated = content.pop("crc32") if run_id or "crc32" in content else None
+            if content["state_crc32"] != checksum(self.state) or stated not in (None, checksum(content)):
+                raise ValueError("its checksum is wrong")
+            if content.get("run") != run_id:
+                raise ValueError("it belongs to another run")
+            self._shapes = {name: tuple(array["shape"]) for name, array in self._arrays.items()}
+
+    def check_shapes(self, model: Model, graph: KnowledgeGraph) -> None:
+        for name, table in model.tables.items():
+            if self._shapes.get(name) != table.shape(len(graph.entities), len(graph.relations)):
+                raise DamagedRunError(self.path.parents[1] / CONFIG, f"it does not fit the {name} table in {self.path}")
+
+    def check_values(self) -> None:
+        for name in self._arrays:
+            for _ in self.blocks(name):
+                pass
 
     def trained_name(self, table: str) -> str:
         """The array that holds a table as training had it."""
@@ -67,18 +86,20 @@ class Snapshot:
         fill_tables(tables, lambda name: map(torch.from_numpy, self.blocks(self.trained_name(name))))
 
     def load(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """Verified, read-only tensors that are mapped from the files."""
-        return {name: self._mapped(name) for name in names}
+        """Verified, read-only tensors. All are mapped before any is read, since a trainer may soon remove the files."""
+        with reading(self.path / DESCRIPTION):
+            files = {name: self.path / f"{name}.npy" for name in names}
+            whole = [name for name in files if "shards" not in self._arrays[name]]
+            tables = {name: map_table(files[name], self._shapes[name]) for name in whole}
+            for name, table in tables.items():
+                check_table(files[name], table, self._arrays[name]["crc32"])
+        return {name: as_tensor(tables[name] if name in tables else self._joined(name)) for name in files}
 
-    def _mapped(self, name: str) -> Tensor:
-        if "shards" in self._arrays.get(name, ()):
-            with tempfile.TemporaryFile() as stream:
-                stream.writelines(block.data for block in self.blocks(name))
-                stream.flush()
-                return as_tensor(np.memmap(stream, np.float32, "r", shape=tuple(self._arrays[name]["shape"])))
-        for _ in self.blocks(name):
-            pass
-        return as_tensor(map_array(self.path / f"{name}.npy"))
+    def _joined(self, name: str) -> np.ndarray:
+        with tempfile.TemporaryFile() as stream:
+            stream.writelines(block.data for block in self.blocks(name))
+            stream.flush()
+            return np.memmap(stream, np.float32, "r", shape=self._shapes[name])
 
 
 def fill_rows(target: Tensor, blocks: Iterable[Tensor]) -> None:
@@ -93,78 +114,83 @@ def fill_tables(tables: Mapping[str, TableData], blocks_of: Callable[[str], Iter
         fill_rows(table.weights, blocks_of(name))
 
 
-def _state_checksum(state: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+def own_files(snapshot: Path) -> list[Path]:
+    """A user may have put others beside them."""
+    names = ".*"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        names = "|".join(map(re.escape, json.loads((snapshot / DESCRIPTION).read_bytes())["arrays"]))
+    pattern = re.compile(rf"({names})(\.\d+-of-\d+)?\.npy|{re.escape(DESCRIPTION)}")
+    return [path for path in snapshot.glob("*") if pattern.fullmatch(path.name)]
 
 
 class Snapshots:
     """A series of which the newest counts."""
 
-    def __init__(self, path: Path, keep: int) -> None:
-        self.path, self.keep = path, keep
+    def __init__(self, run: RunFolder, name: str, keep: int) -> None:
+        self.run, self.path, self.keep = run, run.path / name, keep
 
-    def paths(self) -> list[Path]:
-        """Newest first."""
-        numbered = [path for path in self.path.glob("*") if path.name.isdecimal()]
+    def _numbered(self) -> list[Path]:
+        numbered = [path for path in self.path.glob("*") if re.fullmatch("[0-9]{6,}", path.name)]
         return sorted(numbered, key=lambda path: -int(path.name))
 
+    def paths(self) -> list[Path]:
+        """Newest first. A user's own folder is none, even if its name is a number."""
+        return [path for path in self._numbered() if (path / DESCRIPTION).exists() or any(path.glob("entity*.npy"))]
+
     def newest(self) -> Snapshot | None:
-        return next(map(Snapshot, self.paths()), None)
+        return next((Snapshot(path, self.run.id) for path in self.paths()), None)
 
     def save(self, write: Callable[[Path], Descriptions], state: Mapping[str, Any]) -> None:
         """The newest snapshot stays until this one is whole. Older ones go first, so at most two are ever on disk."""
+        self.run.check_writer()
         self.path.mkdir(exist_ok=True)
-        earlier = self.paths()
-        self.discard(earlier[1:])
-        with atomic(self.path / f"{int(earlier[0].name) + 1 if earlier else 1:06}") as partial:
+        number = 1 + max((int(path.name) for path in self._numbered()), default=0)
+        self.discard(self.paths()[1:])
+        with atomic(self.path / f"{number:06}") as partial:
             partial.mkdir()
-            content = {"state": state, "state_crc32": _state_checksum(state), "arrays": write(partial)}
-            (partial / DESCRIPTION).write_text(json.dumps(content, indent=2) + "\n")
+            content = {"run": self.run.id, "state": state, "state_crc32": checksum(state), "arrays": write(partial)}
+            (partial / DESCRIPTION).write_text(json.dumps(content | {"crc32": checksum(content)}, indent=2) + "\n")
+            self.run.check_writer()
         self.discard(self.paths()[self.keep :])
 
     @staticmethod
     def discard(paths: Iterable[Path]) -> None:
         for path in paths:
-            # Renamed first, so that a kill cannot leave half a snapshot under a valid name.
-            remove(path.rename(path.with_name(f".{path.name}{PARTIAL_SUFFIX}")))
+            if len(own := own_files(path)) == len(list(path.glob("*"))):
+                discard(path)
+            for file in own:
+                remove(file)
 
 
 def best_models(folder: RunFolder) -> Snapshots:
-    return Snapshots(folder.path / BEST, keep=1)
+    return Snapshots(folder, BEST, keep=1)
 
 
 def checkpoints(folder: RunFolder) -> Snapshots:
     """The one before the last is kept in case the last turns out damaged."""
-    return Snapshots(folder.path / CHECKPOINTS, keep=2)
+    return Snapshots(folder, CHECKPOINTS, keep=2)
 
 
-def saved_model(folder: RunFolder) -> Snapshot:
-    """The best model, or the last checkpoint of a run that has not got as far as that."""
-    snapshot, status = best_models(folder).newest() or checkpoints(folder).newest(), folder.manifest["status"]
-    if snapshot is None:
-        raise InputError(f"{folder.path} holds no model: none was saved, and its status is {status!r}.")
-    if status != "finished":
-        log.warning(
-            "%s is not finished (%s). This is its model of step %d.", folder.path, status, snapshot.state["step"]
+def origins(folder: RunFolder) -> Snapshots:
+    """The entity rows that a warm start began with."""
+    return Snapshots(folder, ORIGIN, keep=1)
+
+
+def saved_model(folder: RunFolder, model: Model, graph: KnowledgeGraph) -> Snapshot:
+    """The best model, or else the last checkpoint."""
+    best, status = best_models(folder).newest(), folder.manifest["status"]
+    if (snapshot := best or checkpoints(folder).newest()) is None:
+        if status == "finished":
+            raise DamagedRunError(folder.path / BEST, "there is no model in it, and no checkpoint either")
+        raise InputError(
+            f"{folder.path} holds no model: none was saved, and its status is {status!r}. "
+            "Wait for it, or continue it with --resume."
         )
+    snapshot.check_shapes(model, graph)
+    step = snapshot.state["step"]
+    if status != "finished":
+        what = "best model so far" if best else "last checkpoint"
+        log.warning("%s is not finished (%s). This is its %s, of step %d.", folder.path, status, what, step)
+    elif not best:
+        log.warning("the best model is missing from %s. This is the last checkpoint, of step %d.", folder.path, step)
     return snapshot
-
-
-def restore(folder: RunFolder, tables: Mapping[str, TableData]) -> dict[str, Any] | None:
-    """Fill the tables from the newest sound checkpoint and give its state, or None where there is no checkpoint."""
-    series, targets, problems = checkpoints(folder), arrays_of(tables), []
-    for position, path in enumerate(paths := series.paths()):
-        try:
-            snapshot = Snapshot(path)
-            for name, target in targets.items():
-                fill_rows(target, map(torch.from_numpy, snapshot.blocks(name)))
-        except DamagedRunError as error:
-            problems.append(str(error))
-            continue
-        if problems:
-            log.warning("%s Resuming from the checkpoint before it, at step %d.", problems[0], snapshot.state["step"])
-            series.discard(paths[:position])
-        return snapshot.state
-    if problems:
-        raise InputError(f"{problems[0]} No earlier checkpoint is sound. Restore it, or start again with --overwrite.")
-    return None

@@ -56,7 +56,7 @@ def with_defaults(given: Config, graph: KnowledgeGraph, card: Card | None = None
     """Each rule sees the user's settings and the choices of the rules before it."""
     facts, config = Facts.of(graph, card), given
     rules: list[Callable[[Config, Model, Facts, KnowledgeGraph], dict[str, Any]]] = [
-        lambda config, model, facts, graph: model.preferred_settings,
+        lambda config, model, facts, graph: dict(model.preferred_settings),
         _loss,
         _shape_on_a_card,
         _shape,
@@ -68,6 +68,8 @@ def with_defaults(given: Config, graph: KnowledgeGraph, card: Card | None = None
         config = config.updated({"negatives.by_relation": True})
     for rule in rules:
         choices = rule(config, build_model(config), facts, graph)
+        if "model.dim" in choices and config.encoder.name == "gat":
+            choices["model.dim"] += -choices["model.dim"] % math.lcm(2, config.encoder.heads)
         taken = config.flat(given_only=True)
         config = config.updated({key: value for key, value in choices.items() if key not in taken})
     return config
@@ -145,7 +147,7 @@ def _shape(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) ->
         "negatives.in_batch": in_batch,
         "negatives.anchors": anchors,
         "negatives.degree_fraction": 0.5 * by_degree,
-        "negatives.typed": is_typed,
+        "negatives.typed": is_typed and not config.negatives.anchors,
     }
 
 

@@ -33,7 +33,7 @@ class Progress:
     step: int = 0
     examples: int = 0
     train_seconds: float = 0.0
-    validated_step: int = 0
+    validated_step: int = 0  # Below 0, a validation is due at once.
     best_mrr: float = -1.0
     validations_since_best: int = 0
     padding: float = 1.0  # that of the plan which counted the steps
@@ -149,7 +149,7 @@ class Loop:
 
     def _validate_if_due(self) -> None:
         state = self.state
-        is_due = state.step % self._validate_every == 0 or state.step == self.total
+        is_due = state.step % self._validate_every == 0 or state.step == self.total or state.validated_step < 0
         if not (self.validate and is_due and state.step > state.validated_step):
             return
         result, self._is_dismissed = self.validate(self._poll)

@@ -23,8 +23,8 @@ from kgtrain.training.compatibility import is_built_in, is_importable
 _SECONDS_PER_WORKER = 10
 # Workers miss each other's latest updates. That is harmless while they hold a small share of an epoch between them.
 _STEPS_PER_WORKER_AND_EPOCH = 16
-# A lone updater needs over a millisecond a step, which would hold a card up. A worker and an updater share 4 files.
-_UPDATERS_PER_GPU, _MOST_PAIRS = 4, 128
+# A lone updater needs over a millisecond a step, which would hold a card up.
+_UPDATERS_PER_GPU = 4
 SMALLER_TABLES = "Lower model.dim, or use train.optimizer=row_adagrad"
 SMALLER_STEPS = "Lower train.batch_size or negatives.count, or raise negatives.chunk"
 
@@ -142,11 +142,14 @@ def _on_ranks(config: Config, sizes: costs.Sizes, on_gpu: bool) -> tuple[dict[st
     devices = gpus_of(config)
     shares_cards = launch().local_ranks > len(set(devices))  # Which NCCL refuses.
     if parallel.table == "device" and shares_cards:
-        raise InputError("parallel.table=device needs a GPU for each rank. Start fewer ranks, or set it to host.")
+        raise InputError(
+            "parallel.table=device needs a GPU for each rank. Start fewer ranks, or set it to host. "
+            "If the launcher shows each rank only its own GPU, set LOCAL_WORLD_SIZE=1."
+        )
     if parallel.table == "auto":
         fits = _whole_run_on_gpu(sizes) <= accelerator().card(devices[0]).free_bytes
         choices["table"] = "device" if fits and not shares_cards else "host"
-    return choices | {"devices": devices[: launch().local_ranks]}, reason
+    return choices | {"devices": devices}, reason  # Another machine may have more ranks than this one.
 
 
 def _on_cores(config: Config, model: Model, graph: KnowledgeGraph, total_steps: int) -> tuple[dict[str, Any], str]:
@@ -174,7 +177,7 @@ def _on_gpus(config: Config, model: Model, sizes: costs.Sizes) -> tuple[dict[str
         return {"devices": devices[:1], "workers": 1, "updaters": 0, "table": "device"}, f"the whole run takes {fit}"
     workers = parallel.workers if "workers" in given else len(devices) if listed or is_importable(model) else 1
     can_queue = config.negatives.count != "all" and is_importable(model)
-    enough = min(_UPDATERS_PER_GPU * workers, _MOST_PAIRS // workers, usable_cores() - workers)
+    enough = min(_UPDATERS_PER_GPU * workers, usable_cores() - workers)
     updaters = parallel.updaters if "updaters" in given else max(workers, enough) * can_queue
     if len(set(devices[:workers])) > 1 and need <= free:
         log.warning(
@@ -219,6 +222,7 @@ def needs(config: Config, model: Model, graph: KnowledgeGraph) -> Needs:
     # Two checkpoints, the best model, and its successor while that is written.
     is_validated = bool(config.eval.every or config.eval.every_steps)
     tables = (2 + (parallel.table == "disk")) * sizes.tables + (sizes.weights + sizes.encoded) * (1 + is_validated)
+    tables += sizes.weights if config.init.run or config.init.vectors else 0  # The rows that it begins with.
     return Needs(memory, gpu_memory, sizes.graph + parallel.ranks * tables)
 
 
@@ -226,11 +230,11 @@ def check_fit(config: Config, model: Model, graph: KnowledgeGraph, out: Path) ->
     """Refuse a run that needs more than the machine has. Files already in `out` are its own, and count as room."""
     need, sizes, parallel = needs(config, model, graph), costs.sizes(config, model, graph), config.parallel
     smaller = SMALLER_STEPS if sizes.step > sizes.tables or parallel.table == "disk" else SMALLER_TABLES
-    # The graph and this process are in memory already.
-    free = usable_memory() + sizes.graph + costs.PROCESS_BYTES
+    # The graph and the processes of this machine's ranks are in memory already.
+    free = usable_memory() + sizes.graph + costs.PROCESS_BYTES * launch().local_ranks
     less_memory = f"{smaller}, or set parallel.table=disk" if smaller == SMALLER_TABLES else smaller
     limits = [("memory", need.memory, free, less_memory)]
-    for number in gpus_of(config):
+    for number in gpus_of(config)[: launch().local_ranks if parallel.ranks > 1 else None]:
         options = f"Set parallel.table=host. {smaller}" if parallel.table == "device" else SMALLER_STEPS
         limits.append((f"memory on GPU {number}", need.gpu_memory, accelerator().card(number).free_bytes, options))
     existing = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())

@@ -8,6 +8,7 @@ from torch import Tensor
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.errors import InputError
 from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
@@ -17,6 +18,8 @@ from kgtrain.training.examples import example_groups, steps_per_epoch
 from kgtrain.training.placement import TablePlacement, gpus_of, place
 from kgtrain.training.recipe import build_model
 from kgtrain.training.shares import Division
+
+_MOST_STEPS = 10**18
 
 
 @dataclass
@@ -42,8 +45,8 @@ class Plan:
     def steps_per_validation(self) -> int:
         """0 for a run that is never validated."""
         schedule = self.config.eval
-        steps = schedule.every_steps or (schedule.every and max(1, round(schedule.every * self.steps_per_epoch)))
-        return int(steps) if len(self.graph.valid) else 0
+        steps = schedule.every_steps or (schedule.every and max(1, schedule.every * self.steps_per_epoch))
+        return round(min(steps, self.total_steps)) if len(self.graph.valid) else 0
 
     def initial_blocks(self, table: str) -> Iterator[Tensor]:
         return self.model.tables[table].initial_blocks(self.placements[table].rows, self.config.train.seed)
@@ -63,7 +66,9 @@ def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
 
 
 def _total_steps(config: Config, per_epoch: int) -> int:
-    return config.train.steps or max(1, round((config.train.epochs or 1) * per_epoch))
+    if (steps := config.train.steps or (config.train.epochs or 1) * per_epoch) > _MOST_STEPS:
+        raise InputError(f"train.epochs or train.steps gives more than {_MOST_STEPS:.0e} steps. Lower it.")
+    return max(1, round(steps))
 
 
 def _whole_chunks(config: Config) -> Config:

@@ -1,4 +1,4 @@
-"""Requests to stop a run early: Ctrl-C, SIGTERM and the time limit."""
+"""Requests to stop a run early: Ctrl-C, other signals and the time limit."""
 
 import math
 import signal
@@ -7,6 +7,8 @@ import time
 from contextlib import ExitStack
 from types import FrameType
 from typing import Self
+
+from kgtrain.signals import signals_to_handle
 
 
 class StopRequested(Exception):
@@ -24,7 +26,7 @@ class StopRequest(ExitStack):
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in signals_to_handle():
                 self.callback(signal.signal, number, signal.signal(number, self._on_signal))
         return self
 

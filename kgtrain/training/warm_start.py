@@ -1,7 +1,7 @@
 """Taking over, by name, the rows of an earlier run or of a file of vectors. Neither is ever changed."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +13,17 @@ from torch import Tensor
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import KnowledgeGraph, find_ids
+from kgtrain.data.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
+from kgtrain.data.loading import SPLIT_SETTINGS, entity_types
 from kgtrain.data.readers.vectors import read_vectors
 from kgtrain.errors import InputError
-from kgtrain.models.tables import Index
+from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
-from kgtrain.runs.folder import DamagedRunError, RunFolder
+from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import Snapshot, checkpoints, saved_model
-from kgtrain.tables.store import row_blocks
+from kgtrain.tables.store import TableData, row_blocks
 from kgtrain.training.plan import Plan
+from kgtrain.training.recipe import build_model
 
 # What an old row means depends on these.
 _LAYOUT = (
@@ -32,6 +34,7 @@ _RECIPE = ("model.", "encoder.", "loss.", "penalty.", "negatives.")
 _OPTIMISER = tuple(
     f"train.{key}" for key in ("batch_size", "lr", "matrix_lr_share", "optimizer", "repeats", "schedule")
 )
+_SPLITTING = tuple(f"data.{key}" for key in SPLIT_SETTINGS)
 _SHARE_OF_EPOCHS = 0.25
 
 
@@ -48,15 +51,37 @@ class Source(NamedTuple):
         return torch.from_numpy(positions), torch.from_numpy(self.rows[rows][positions])
 
 
+class OldRun(NamedTuple):
+    config: Config
+    graph: KnowledgeGraph
+    is_imported: bool
+    weights: dict[str, Tensor]
+    accumulators: dict[str, Tensor]  # none without a checkpoint
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "OldRun":
+        config, graph, is_imported = folder.config(), folder.graph(), "imported" in folder.manifest
+        names = list((model := build_model(config)).tables)
+        snapshot, last = saved_model(folder, model, graph), checkpoints(folder).newest()
+        weights = dict(zip(names, snapshot.load(map(snapshot.trained_name, names)).values(), strict=True))
+        if last:
+            last.check_shapes(model, graph)
+            sums = last.load(f"{name}.accumulators" for name in names).values()
+            return cls(config, graph, is_imported, weights, dict(zip(names, sums, strict=True)))
+        if not is_imported:
+            log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
+        return cls(config, graph, is_imported, weights, {})
+
+
 class WarmStart:
     def __init__(self, given: Config, out: Path | None) -> None:
         init = given.init
-        self._run = RunFolder.open(init.run) if init.run else None
-        if self._run and out and out.resolve().is_relative_to(self._run.path.resolve()):
-            raise InputError(f"--out {out} would change the run that --init-from reads. Choose another folder.")
-        self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
-        if self._run and self._vectors:
+        if init.run and init.vectors:
             raise InputError("--init-from and --init-vectors cannot go together. Keep one.")
+        if init.run and out and out.resolve().is_relative_to(Path(init.run).resolve()):
+            raise InputError(f"--out {out} would change the run that --init-from reads. Choose another folder.")
+        self._run = RunFolder.read(init.run, OldRun.of) if init.run else None
+        self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
 
     def inherit(self, given: Config) -> Config:
         """The given settings over the old run's recipe, or over the width of the vectors."""
@@ -64,15 +89,16 @@ class WarmStart:
         if self._vectors:
             recipe["model.dim"] = self._vectors.values.shape[1]
         if self._run:
-            old, manifest = self._run.config().flat(), self._run.manifest
+            old, is_imported = self._run.config.flat(), self._run.is_imported
             # An imported model says what its rows mean, but nothing of how to train them here.
-            keys = ("model.", "encoder.name") if "imported" in manifest else (*_RECIPE, *_OPTIMISER)
+            keys = ("model.", "encoder.name") if is_imported else (*_RECIPE, *_OPTIMISER, *_SPLITTING)
             recipe = {key: value for key, value in old.items() if key.startswith(keys) and key != "negatives.typed"}
             if old["negatives.count"] == "all":  # Which may not suit the new graph, or the new machine.
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
-            if given.data.types or given.data.type_separator:
+            gains_types = self._run.graph.types is None and (given.data.types or given.data.type_separator)
+            if gains_types or given.negatives.typed:
                 recipe.pop("negatives.anchors", None)
-            if old["train.epochs"] and "imported" not in manifest:
+            if old["train.epochs"] and not is_imported:
                 is_warm = old["init.run"] is not None
                 recipe["train.epochs"] = old["train.epochs"] * (1 if is_warm else _SHARE_OF_EPOCHS)
         for key in _LAYOUT:
@@ -83,14 +109,32 @@ class WarmStart:
                 )
         return Config().updated(recipe).updated({key: value for key, value in now.items() if value is not None})
 
-    @cached_property
-    def _old_graph(self) -> KnowledgeGraph:
-        assert self._run is not None
-        return self._run.graph()
+    def keep_types(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
+        """With the old run's types and the ways in which it used them, unless the settings name types of their own."""
+        if self._run is None or (old_types := self._run.graph.types) is None or graph.types is not None:
+            return settings, graph
+        old, rows = self._run.config, find_ids(graph.entities, self._run.graph.entities)
+        kept: dict[str, Any] = {}
+        if (rows >= 0).all() and not old.data.type_separator:
+            types = EntityTypes.of(names_array(old_types.names).take(old_types.ids[rows]))
+        else:
+            kept = {"data.type_separator": old.data.type_separator, "data.types": old.data.types}
+            try:
+                if (found := entity_types(graph.entities, settings.updated(kept).data)) is None:
+                    raise InputError("it has none for the new entities. Set data.types.")
+            except InputError as error:
+                log.warning("the old run's types are not kept, so metrics are against all entities: %s", error)
+                return settings, graph
+            types = found
+        if not (self._run.is_imported or settings.negatives.anchors):
+            kept |= {"negatives.typed": old.negatives.typed}
+        kept |= {} if self._run.is_imported else {"eval.typed": old.eval.typed}
+        given = settings.flat(given_only=True)
+        return settings.updated({key: kept[key] for key in kept if key not in given}), replace(graph, types=types)
 
     def match(self, plan: Plan) -> "Inheritance":
-        graph = plan.graph
-        old_names = self._vectors.names if self._vectors else self._old_graph.entities
+        graph, run, vectors = plan.graph, self._run, self._vectors
+        old_names: pa.Array = run.graph.entities if run else vectors and vectors.names_for(graph.entities)
         entities = find_ids(graph.entities, old_names)
         if not (entities >= 0).any():
             raise InputError(
@@ -98,49 +142,37 @@ class WarmStart:
                 f"as {graph.entities[0].as_py()!r}, and that has {old_names[0].as_py()!r}."
             )
         counts = {"entities": _counts(entities, old_names)}
-        if self._vectors:
-            return Inheritance(plan, {"entity": Source(entities, as_tensor(self._vectors.values))}, counts)
-        relations = find_ids(graph.relations, self._old_graph.relations)
-        counts["relations"] = _counts(relations, self._old_graph.relations)
-        self._warn_of_leaks(graph, entities, relations)
-        return Inheritance(plan, self._sources(plan, entities, relations), counts)
+        if run is None:
+            assert vectors is not None
+            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts)
+        relations = find_ids(graph.relations, run.graph.relations)
+        counts["relations"] = _counts(relations, run.graph.relations)
+        _warn_of_leaks(graph, run.graph.train, entities, relations)
+        return Inheritance(plan, _sources(plan, run, entities, relations), counts)
 
-    def _sources(self, plan: Plan, entities: np.ndarray, relations: np.ndarray) -> dict[str, Source]:
-        assert self._run is not None
-        config, snapshot = self._run.config(), saved_model(self._run)
-        both_ways = np.where(relations[:, None] >= 0, 2 * relations[:, None] + [0, 1], -1).ravel()
-        old_rows = {Index.ENTITY: entities, Index.RELATION: relations, Index.DIRECTED_RELATION: both_ways}
-        # A gradient is a mean over the batch, so its square goes with the batch's size.
-        scale = (config.train.batch_size / plan.config.train.batch_size) ** 2
-        sources = {}
-        for name, table in plan.model.tables.items():
-            (weights,) = snapshot.load([snapshot.trained_name(name)]).values()
-            accumulators = self._accumulators(name)
-            if accumulators is not None and scale != 1:
-                accumulators = accumulators * scale
-            sources[name] = Source(old_rows.get(table.indexed_by, np.arange(table.fixed_rows)), weights, accumulators)
-        return sources
 
-    def _accumulators(self, table: str) -> Tensor | None:
-        assert self._run is not None
-        try:
-            last = checkpoints(self._run).newest()
-            return last.load([f"{table}.accumulators"]).popitem()[1] if last else None
-        except DamagedRunError as error:
-            log.warning("%s Its rows start with fresh accumulators.", error)
-            return None
+def _sources(plan: Plan, run: OldRun, entities: np.ndarray, relations: np.ndarray) -> dict[str, Source]:
+    both_ways = np.where(relations[:, None] >= 0, 2 * relations[:, None] + [0, 1], -1).ravel()
+    old_rows = {Index.ENTITY: entities, Index.RELATION: relations, Index.DIRECTED_RELATION: both_ways}
+    # A gradient is a mean over the batch, so its square goes with the batch's size.
+    scale = (run.config.train.batch_size / plan.config.train.batch_size) ** 2
+    sums = {name: each if scale == 1 else each * scale for name, each in run.accumulators.items()}
+    return {
+        name: Source(old_rows.get(table.indexed_by, np.arange(table.fixed_rows)), run.weights[name], sums.get(name))
+        for name, table in plan.model.tables.items()
+    }
 
-    def _warn_of_leaks(self, graph: KnowledgeGraph, entities: np.ndarray, relations: np.ndarray) -> None:
-        for split in ("valid", "test"):
-            heads, kinds, tails = graph.splits[split].T
-            old = np.stack([entities[heads], relations[kinds], entities[tails]], axis=1)
-            old = old[(old >= 0).all(1)].astype(np.int32)
-            if len(old) and len(self._old_graph.train) and (leaks := int(occur_in(old, self._old_graph.train).sum())):
-                log.warning(
-                    "the old run trained on %s of the %s, so the metrics on those are too high.",
-                    f"{leaks:,}",
-                    counted(len(heads), f"{split} triple"),
-                )
+
+def _warn_of_leaks(graph: KnowledgeGraph, trained: np.ndarray, entities: np.ndarray, relations: np.ndarray) -> None:
+    for split in ("valid", "test"):
+        heads, kinds, tails = graph.splits[split].T
+        old = np.stack([entities[heads], relations[kinds], entities[tails]], axis=1)
+        old = old[(old >= 0).all(1)].astype(np.int32)
+        if len(old) and len(trained) and (leaks := int(occur_in(old, trained).sum())):
+            log.warning(
+                "the old run trained on %s of the %s, so the metrics on those are too high.",
+                *(f"{leaks:,}", counted(len(heads), f"{split} triple")),
+            )
 
 
 def _counts(ids: np.ndarray, old_names: pa.Array) -> dict[str, int]:
@@ -182,14 +214,20 @@ class Inheritance:
                 block[positions] = history.mean(1, keepdim=True) if block.shape[1] == 1 else history
             yield block
 
-    def report(self, model: Snapshot) -> dict[str, Any]:
-        """The counts, and how far the entities' rows have moved from their old selves."""
-        source, start, cosines, moved, size = self._sources["entity"], 0, [], 0.0, 0.0
-        for block in map(torch.from_numpy, model.blocks(model.trained_name("entity"))):
-            positions, old = source.taken(slice(start, start := start + len(block)))
-            now, before = block[positions], source.weights.index_select(0, old)
-            cosines.append(torch.cosine_similarity(now, before))
-            moved, size = moved + float((now - before).square().sum()), size + float(before.square().sum())
-        every, distance = torch.cat(cosines), (moved / size) ** 0.5 if size else 0.0
-        drift = {"mean_cosine": float(every.mean()), "least_cosine": float(every.min()), "relative_distance": distance}
-        return {**self.counts, "drift": drift}
+    def origin(self, tables: Mapping[str, TableData]) -> dict[str, Tensor]:
+        """What `report_drift` needs of the filled tables."""
+        is_kept = torch.from_numpy(self._sources[ENTITY].rows >= 0)
+        return {ENTITY: tables[ENTITY].weights, "kept": is_kept.float()[:, None]}
+
+
+def report_drift(origin: Snapshot, model: Snapshot) -> dict[str, Any]:
+    """The counts of what was taken over, and how far those entities' rows have moved."""
+    is_kept, start, cosines, moved, size = origin.load(["kept"])["kept"][:, 0] > 0, 0, [], 0.0, 0.0
+    for blocks in zip(model.blocks(model.trained_name(ENTITY)), origin.blocks(ENTITY), strict=True):
+        now, before = (torch.from_numpy(block)[is_kept[start : start + len(block)]] for block in blocks)
+        cosines.append(torch.cosine_similarity(now, before))
+        moved, size = moved + float((now - before).square().sum()), size + float(before.square().sum())
+        start += len(blocks[0])
+    every, distance = torch.cat(cosines), (moved / size) ** 0.5 if size else 0.0
+    drift = {"mean_cosine": float(every.mean()), "least_cosine": float(every.min()), "relative_distance": distance}
+    return {**origin.state, "drift": drift}

@@ -62,10 +62,6 @@ def known_roles(fields: Sequence[str]) -> int:
     return sum(bool(_best_matches(fields, role)) for role in ROLES)
 
 
-def is_column_word(name: str) -> bool:
-    return len(name) < 40 and (known_roles([name]) > 0 or _plain(name) in set("".join(_INITIALS)))
-
-
 def named_columns(config: DataConfig) -> list[str]:
     """The header names that the settings refer to."""
     return [column for column in config.columns if not column.isdecimal()] if len(config.columns) == 3 else []

@@ -10,7 +10,7 @@ from pyarrow import csv
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.readers.columns import ROLES
-from kgtrain.data.readers.dialect import Dialect, delimiter_name, detect_dialect, is_comment
+from kgtrain.data.readers.dialect import Dialect, delimiter_name, detect_dialect, is_comment, is_own_output
 from kgtrain.data.readers.fields import PADDING, Row, split_rows
 from kgtrain.data.readers.rows import Batches, FileReport, NamedRows, are_weights, parse_weight
 from kgtrain.data.readers.text import MAX_LINE_BYTES, TextBlock, count_lines
@@ -33,6 +33,8 @@ def read_delimited(blocks: Iterator[TextBlock], config: DataConfig, report: File
             break
     else:
         return
+    if config.quoting is None and is_own_output(first.data[:100].decode(errors="ignore")):
+        config = config.model_copy(update={"quoting": True})
     report.detected |= {
         "format": "delimited",
         "delimiter": delimiter_name(dialect.delimiter),
@@ -135,7 +137,7 @@ class _Parser:
                 rest = TextBlock(text[row.start :].encode(), row.line)
                 break
             if not row.fields or is_comment(row.fields):
-                self.report.count("comment lines skipped" if row.fields else "blank lines skipped")
+                self.report.count("comment lines skipped" if row.fields else "blank lines skipped", row.lines)
             elif dialect.header and row.fields == dialect.header.fields:
                 self.report.count("repeated headers skipped")
             else:

@@ -36,6 +36,11 @@ def is_comment(fields: list[str]) -> bool:
     return len(fields) == 1 and fields[0].startswith("#")
 
 
+def is_own_output(text: str) -> bool:
+    """`predict`, `score` and `eval --ranks` quote the few names that need it."""
+    return bool(re.match(r"head\trelation\ttail\t(score(\trank|\thead_label|[\r\n])|side\trank)", text))
+
+
 def _sample(text: str, delimiter: str, quoting: bool, line: int) -> list[Row]:
     rows = split_rows(text, delimiter, quoting, line)
     return list(islice((row for row in rows if row.fields and not is_comment(row.fields)), _SAMPLE_ROWS))
@@ -106,10 +111,11 @@ def _find_header(path: Path, rows: list[Row], config: DataConfig) -> int | None:
 def detect_dialect(path: Path, text: str, line: int, config: DataConfig, *, needs_weight: bool) -> Dialect | None:
     """`text` starts at `line`. None if it holds no row."""
     hint = _EXCEL_HINT.match(text)
-    delimiter = config.delimiter or (hint[1] if hint else _detect_delimiter(path, text, line, config))
+    stated = hint[1] if hint else "\t" if is_own_output(text) else None
+    delimiter = config.delimiter or stated or _detect_delimiter(path, text, line, config)
     quoting = config.quoting
     if quoting is None:
-        quoting = delimiter != "\t" or _is_all_quoted(_sample(text, delimiter, True, line))
+        quoting = delimiter != "\t" or is_own_output(text) or _is_all_quoted(_sample(text, delimiter, True, line))
     rows = [row for row in _sample(text, delimiter, quoting, line) if not (hint and row.line == line)]
     if not rows:
         return None

@@ -16,6 +16,7 @@ class Row(NamedTuple):
     padded: int  # how many of its fields were trimmed
     quoted: int = 0  # how many of its fields were in quotes
     is_open: bool = False  # a quote is not closed by the end of the text
+    lines: int = 1  # A run of blank lines, or of comments, is one row.
 
 
 def _trimmed(fields: list[str]) -> list[str]:
@@ -31,8 +32,15 @@ def split_rows(text: str, delimiter: str, quoting: bool, line: int = 1) -> Itera
     opening = rf'{lead}"((?:[^"]++|"")*+)'
     field = re.compile(rf'(?:{opening}"{padding}|{lead}([^{separator}\r\n]*+))({separator}|\r\n?|\n|\Z)')
     unclosed = re.compile(opening + r"\Z")
+    comment = rf'#[^{separator}"\r\n]*+'
+    runs = re.compile(rf"(?:[{PADDING}{separator}]*+(?:\r\n?|\n)){{2,}}+|(?:{comment}(?:\r\n?|\n)){{2,}}+")
     position = 0
     while position < len(text):
+        if run := runs.match(text, position):
+            count = run[0].count("\n") + run[0].count("\r") - run[0].count("\r\n")
+            yield Row(["#"] if "#" in run[0].replace(delimiter, "") else [], line, position, 0, lines=count)
+            position, line = run.end(), line + count
+            continue
         end = _LINE_END.search(text, position)
         whole = text[position : end.start() if end else len(text)]
         if not (quoting and '"' in whole):

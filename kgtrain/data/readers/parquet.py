@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.readers.columns import choose_layout
 from kgtrain.data.readers.rows import Batches, FileReport, NamedRows, are_weights, parse_weight
+from kgtrain.data.readers.text import MAX_LINE_BYTES
 from kgtrain.errors import InputError
 
 _BATCH_ROWS = 2**17
@@ -25,6 +26,12 @@ def read_parquet(stream: IO[bytes], config: DataConfig, report: FileReport, need
         report.count("other columns ignored", len(header) - len(columns))
         for batch in file.iter_batches(_BATCH_ROWS, columns=list(columns.values())):
             heads, relations, tails = (_names(batch, header[position], report) for position in layout[:3])
+            sizes = sum(pc.binary_length(names).to_numpy() for names in (heads, relations, tails))
+            if len(too_long := np.flatnonzero(sizes > MAX_LINE_BYTES)):
+                raise InputError(
+                    f"{report.path}, row {report.triples + too_long[0] + 1}: the triple is longer than the limit of "
+                    f"{MAX_LINE_BYTES // 2**20} MiB. Check data.columns."
+                )
             yield NamedRows(
                 heads, relations, tails, _weights(batch, columns["weight"], report) if "weight" in columns else None
             )

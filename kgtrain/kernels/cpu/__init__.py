@@ -6,13 +6,14 @@ from numpy import float32
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kgtrain.jit import targets
 from kgtrain.kernels.cpu import comparators, distances, losses, products, queries, rows
 from kgtrain.kernels.cpu.lanes import LANES
 from kgtrain.kernels.cpu.lookup import NO_ROWS, NumbaLookup, arrays
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.processor import has_bf16, is_amd
+from kgtrain.kernels.processor import is_amd
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
+from kgtrain.kernels.types import Band, Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
 
 
 def _padded(rows: Tensor, parts: int) -> Tensor:
@@ -84,7 +85,7 @@ class CpuKernels(Kernels):
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         # torch's MKL is the fastest on Intel, but leaves AMD's wide vector units unused.
-        if is_amd() and has_bf16() and torch.get_num_threads() == 1:
+        if is_amd() and targets("avx512bf16") and torch.get_num_threads() == 1:
             products.multiply(left, right, out, self.buffers, bf16=self.bf16)
         elif self.bf16 or not is_amd():
             super().matmul(left, right, out)
@@ -148,7 +149,8 @@ class CpuKernels(Kernels):
             shape = kind.name == "hinge", kind.pairwise, float32(kind.margin), float32(kind.temperature)
             self.add_to_tally(losses.per_negative(*shape, *common, *arrays(scratch)))
 
-    def count_ahead(self, scores: Tensor, first: int, thresholds: Tensor) -> Tensor:
-        counts = torch.empty(len(scores), 3, dtype=torch.int64)
-        comparators.count_ahead(scores.numpy(), first, thresholds.contiguous().numpy(), counts.numpy())
-        return counts
+    def count_ahead(self, scores: Tensor, band: Band) -> tuple[Tensor, Tensor]:
+        counts = np.empty((len(scores), 4), np.int64)
+        comparators.count_ahead(*(arguments := (scores.numpy(), tuple(arrays(*band)), counts)))
+        comparators.cells_in_doubt(*arguments, cells := np.empty((counts[:, 3].sum(), 2), np.int64))
+        return torch.from_numpy(counts[:, :3]), torch.from_numpy(cells)

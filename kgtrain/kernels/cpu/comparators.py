@@ -1,5 +1,7 @@
 """numba kernels for the comparators. Queries are (C, S, width), candidates (C, N, width) and scores (C, S, N)."""
 
+from functools import partial
+
 import numpy as np
 from numpy import float32, ndarray
 
@@ -161,13 +163,32 @@ def pairs_backward(
         pair_backward(comparator, queries[i], answers[i], grads[i], d_queries[i], d_answers[i])
 
 
-@kernel
-def count_ahead(scores: ndarray, first: int, thresholds: ndarray, counts: ndarray) -> None:
+# Without fast maths, so that both passes round alike.
+@partial(kernel, fastmath=False)
+def count_ahead(scores: ndarray, band: tuple[ndarray, ...], counts: ndarray) -> None:
+    """The last of the (n, 4) counts is that of the cells in doubt."""
+    centres, fixed, slopes, norms, row_keys, column_keys = band
     for i in range(len(scores)):
-        row, threshold = scores[i, first:], thresholds[i]
-        above = equal = finite = np.int32(0)
+        row, centre, least, slope, key = scores[i], centres[i], fixed[i], slopes[i], row_keys[i]
+        above = within = level = finite = np.int32(0)
         for j in range(len(row)):
-            above = np.int32(above + (row[j] > threshold))
-            equal = np.int32(equal + (row[j] == threshold))
+            gap, width = row[j] - centre, least + slope * norms[j]
+            above = np.int32(above + (gap > width))
+            within = np.int32(within + (abs(gap) <= width))
+            level = np.int32(level + ((abs(gap) <= width) & ((column_keys[j] == key) | (width == 0))))
             finite = np.int32(finite + (abs(row[j]) < float32(np.inf)))
-        counts[i, 0], counts[i, 1], counts[i, 2] = above, equal, len(row) - finite
+        counts[i, 0], counts[i, 1], counts[i, 2], counts[i, 3] = above, level, len(row) - finite, within - level
+
+
+@partial(kernel, fastmath=False)
+def cells_in_doubt(scores: ndarray, band: tuple[ndarray, ...], counts: ndarray, cells: ndarray) -> None:
+    """List those that `count_ahead` has counted, in (k, 2) `cells`."""
+    (centres, fixed, slopes, norms, row_keys, column_keys), found = band, 0
+    for i in range(len(scores)):
+        last = found + counts[i, 3]
+        for j in range(scores.shape[1]):
+            if found == last:
+                break
+            gap, width = scores[i, j] - centres[i], fixed[i] + slopes[i] * norms[j]
+            if abs(gap) <= width and column_keys[j] != row_keys[i] and width != 0:
+                cells[found, 0], cells[found, 1], found = i, j, found + 1

@@ -11,10 +11,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from kgtrain.jit import call_llvm
-from kgtrain.kernels.processor import vector_lanes
+from kgtrain.jit import call_llvm, targets
 
-LANES = vector_lanes()
+# Floats in a vector register. Narrower processors split the eight.
+LANES = 16 if targets("avx512f") else 8
 _VECTOR, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 # Such a value exists only in compiled code.
 Lanes = Any
@@ -64,7 +64,7 @@ def twice_sign(typing_context: Any, values: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         twos, zeros = _VECTOR([2.0] * LANES), _VECTOR(None)
-        if LANES == 8 and "+avx2" in context.codegen().magic_tuple()[2]:
+        if LANES == 8 and targets("avx2"):
             # Negating the bits of 2.0 as an integer gives those of -2.0, so one instruction does it all.
             words = (builder.bitcast(vector, _WORDS) for vector in (twos, arguments[0]))
             return builder.bitcast(call_llvm(builder, "llvm.x86.avx2.psign.d", _WORDS, *words), _VECTOR)

@@ -1,6 +1,9 @@
 """The process groups of a torchrun launch, and the small messages that ranks exchange through them."""
 
 import os
+import secrets
+import socket
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,8 +17,9 @@ from kgtrain.machine import Launch
 
 # Ranks also wait while one of them reads the input or writes a shard, which may take far longer than a step.
 _PATIENCE_FOR_FILES = 12
-_START_SECONDS = 600
+_START_SECONDS, _LONGEST_WAIT_SECONDS = 600, 10**7
 _NETWORK_WORDS = ("gloo", "nccl", "connection", "timed out")
+_LOST_PEER_WORDS = ("by peer", "closed", "broken pipe", "refused", "remote process exit", "ncclremoteerror")
 
 
 class Order(NamedTuple):
@@ -42,27 +46,63 @@ def _reporting_lost_ranks(rank: int) -> Iterator[None]:
         is_network = isinstance(error, dist.DistError) or any(word in text for word in _NETWORK_WORDS)
         if isinstance(error, KgtrainError) or not is_network:
             raise
-        cause = "did not answer in time (parallel.stall_seconds)" if "timed out" in text else "has died or failed"
-        detail = str(error).partition("\n")[0].partition(". This is typically")[0]
+        # NCCL's first line is the same for every failure, and the cause follows "Last error:".
+        summary, _, last = (part.strip() for part in str(error).partition("Last error:"))
+        detail = " ".join([summary.partition("\n")[0].partition(". This is typically")[0], *last.splitlines()[:1]])
+        if "timed out" in text:
+            cause = "another rank did not answer in time (parallel.stall_seconds)"
+        elif any(words in text for words in _LOST_PEER_WORDS):
+            cause = "another rank has died or failed"
+        else:
+            cause = "it cannot talk to the others. Check the room in /dev/shm, and the network interfaces"
         raise RankLostError(
-            f"rank {rank} stops, because another rank {cause}. The run is not finished, and continues from its last "
-            f"checkpoint with --resume or torchrun's --max-restarts. torch reports: {detail}"
+            f"rank {rank} stops, because {cause}. The run is not finished, and continues from its last checkpoint "
+            f"with --resume or torchrun's --max-restarts. torch reports: {detail}"
         ) from None
+
+
+def _attempt_name(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
+    """A new name that all ranks of this attempt agree on.
+
+    The agents' store outlives a restart, and still has the addresses of ranks that are gone. Their restart counts are
+    no help, since each agent counts alone. So each rank asks under a random key, which no earlier attempt can answer.
+    """
+    token = secrets.token_hex(8)
+    if launch.rank:
+        store.set(f"kgtrain/asks/{launch.rank}", token)
+        name = store.get(f"kgtrain/answers/{token}").decode()
+        store.set(f"kgtrain/{name}/joined/{launch.rank}", "")
+        return name
+    waiting, deadline = range(1, launch.ranks), time.monotonic() + timeout.total_seconds()
+    while missing := [rank for rank in waiting if not store.check([f"kgtrain/{token}/joined/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"timed out waiting for rank {missing[0]} to start")
+        for rank in missing:
+            store.set(f"kgtrain/answers/{store.get(f'kgtrain/asks/{rank}').decode()}", token)
+        time.sleep(0.02)
+    return token
 
 
 class Ranks:
     """Messages here are pickled, and like all of torch.distributed they are not authenticated."""
 
     def __init__(self, launch: Launch, stall_seconds: float) -> None:
-        self.launch, self.rank, self.size = launch, launch.rank, launch.ranks
-        self._stall = timedelta(seconds=stall_seconds)
+        self.rank, self.size = launch.rank, launch.ranks
+        self._stall = timedelta(seconds=min(stall_seconds, _LONGEST_WAIT_SECONDS))
         patience = _PATIENCE_FOR_FILES * self._stall
         self.can_talk = True
         with self.in_step():
-            store, _, _ = next(dist.rendezvous("env://", timeout=max(patience, timedelta(seconds=_START_SECONDS))))
-            # The agent's store outlives a restart, and would hand out the addresses of the ranks that are gone.
-            store = dist.PrefixStore(f"kgtrain {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            to_start = max(patience, timedelta(seconds=_START_SECONDS))
+            store, _, _ = next(dist.rendezvous("env://", timeout=to_start))
+            store = dist.PrefixStore(f"kgtrain/{_attempt_name(store, launch, to_start)}", store)
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience)
+            self._find_neighbours()
+
+    def _find_neighbours(self) -> None:
+        """Set what torchrun would, where another launcher does not say which ranks see the same GPUs."""
+        places = self.gather((socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")))
+        os.environ.setdefault("LOCAL_RANK", str(places[: self.rank].count(places[self.rank])))
+        os.environ.setdefault("LOCAL_WORLD_SIZE", str(places.count(places[self.rank])))
 
     @contextmanager
     def in_step(self) -> Iterator[None]:

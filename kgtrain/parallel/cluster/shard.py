@@ -14,6 +14,7 @@ from kgtrain.errors import RunError, describe_failure
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import zeros
 from kgtrain.kernels.devices import CPU, using
+from kgtrain.machine import launch
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.cluster.ranks import Ranks
@@ -63,7 +64,7 @@ class Shard(ExitStack):
         """Rank 0 alone has the `jobs`, and sends each rank its own."""
         super().__init__()
         self._ranks, job = ranks, ranks.scatter(jobs)
-        self._device = worker_device(job.config, ranks.launch.local_rank)
+        self._device = worker_device(job.config, launch().local_rank)
         home = self._device if job.placements[ENTITY].is_on_device else CPU
         self._host_group = ranks.fast_group(CPU)
         self._group = self._host_group if home == CPU else ranks.fast_group(home)

@@ -1,4 +1,4 @@
-"""Two uses of the scoring routine without a trained model: the similarity of vectors, and ranking by popularity."""
+"""The similarity of vectors, through the scoring routine."""
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from kgtrain.errors import check_choice
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
-from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.scorer import QueryBatch, Scorer
 
 METRICS = {"cosine": "DOT", "dot": "DOT", "l1": "L1", "l2": "L2", "ext_jaccard": "DOT"}
 
@@ -17,11 +17,6 @@ METRICS = {"cosine": "DOT", "dot": "DOT", "l1": "L1", "l2": "L2", "ext_jaccard":
 class _Itself(Model):
     def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
         return head
-
-
-class _Constant(Model):
-    def tail_query(self, head: Tensor, relation: Tensor) -> Tensor:
-        return torch.ones_like(head)
 
 
 class SimilarityScorer(Scorer):
@@ -44,8 +39,14 @@ class SimilarityScorer(Scorer):
             left, right = (torch.linalg.vector_norm(rows, dim=-1).square() for rows in (queries, candidates))
             out.div_((left[:, :, None] + right[:, None]).sub_(out).clamp_(min=1e-30))
 
+    def _compare_pairs(self, queries: Tensor, candidates: Tensor) -> Tensor:
+        out = super()._compare_pairs(queries, candidates)
+        if self._metric == "ext_jaccard":
+            return out / (queries.square().sum(1) + candidates.square().sum(1) - out).clamp(min=1e-30)
+        return out
 
-def degree_scorer(degrees: np.ndarray, relations: int, kernels: Kernels) -> Scorer:
-    """Whatever the query, an entity's score is its number of training triples."""
-    model, counts = _Constant(ModelConfig(dim=1)), torch.tensor(degrees, dtype=torch.float32)[:, None]
-    return Scorer(model, {"entity": counts, model.relation_table.name: torch.zeros(2 * relations, 1)}, kernels)
+    def rounding(self, batch: QueryBatch, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        fixed, slopes = super().rounding(batch, outputs)
+        if self._metric == "ext_jaccard":  # Its values are at most 1, whatever the rows' norms.
+            return 4 * slopes / batch.vectors.norm(dim=1).clamp(min=1e-30), fixed
+        return fixed, slopes

@@ -1,0 +1,49 @@
+"""Rankings that need no model: by an entity's degree, and by how often it answers the query's relation."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
+from kgtrain.data.known import Queries
+
+_TRIPLES_AT_ONCE = 2**23
+
+
+class Popularity(NamedTuple):
+    """One order of the entities, for some queries."""
+
+    queries: np.ndarray  # ascending positions
+    scores: np.ndarray  # (entities,) counts; valid until the next is asked for
+    counted: np.ndarray  # the ascending ids of those whose count is not 0
+
+
+def by_degree(graph: KnowledgeGraph, queries: Queries) -> Iterator[Popularity]:
+    yield Popularity(np.arange(len(queries.anchors)), graph.degrees, np.flatnonzero(graph.degrees))
+
+
+def by_relation(graph: KnowledgeGraph, queries: Queries) -> Iterator[Popularity]:
+    """An entity's score is its number of training triples with the query's relation, on the side that is asked for."""
+    scores, order = np.zeros(len(graph.entities), np.int64), np.argsort(queries.relations, kind="stable")
+    relations, starts = np.unique(queries.relations[order], return_index=True)
+    for triples, asking in zip(_triples_of(graph, relations), np.split(order, starts[1:]), strict=True):
+        for head_side, column in ((False, TAIL), (True, HEAD)):
+            counted, counts = np.unique(triples[:, column], return_counts=True)
+            scores[counted] = counts
+            yield Popularity(asking[queries.head_side[asking] == head_side], scores, counted)
+            scores[counted] = 0
+
+
+def _triples_of(graph: KnowledgeGraph, relations: np.ndarray) -> Iterator[np.ndarray]:
+    """The training triples of each of the ascending relations. Only a few relations' are copied at a time."""
+    rounds = graph.relation_counts[relations].cumsum() // _TRIPLES_AT_ONCE
+    for some in np.split(relations, np.flatnonzero(np.diff(rounds)) + 1):
+        is_wanted = np.isin(np.arange(len(graph.relations)), some)
+        triples = np.concatenate([piece[is_wanted[piece[:, RELATION]]] for piece in pieces(graph.train)])
+        yield from np.split(triples[np.argsort(triples[:, RELATION])], graph.relation_counts[some].cumsum()[:-1])
+
+
+# By their fields in the results.
+BASELINES = {"baseline": by_degree, "relation_baseline": by_relation}
+BASELINE_TITLES = {"baseline": "by degree alone", "relation_baseline": "by the relation's counts alone"}

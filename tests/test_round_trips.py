@@ -1,0 +1,86 @@
+"""What one command writes, the command that takes that kind of file reads back unchanged, for any names."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import train, write_tsv
+
+import kgtrain
+from kgtrain.data.loading import load_graph
+
+PIECES = [*'\t\n\r"",,;| \xa0\ufeff\u3000\x0b\x85#%=\\', "%20", "a", "b", "007", "nan", "head", "tail", "東", "<a>"]
+LOOKALIKES = {
+    "header": ("head", "relation", "tail"),
+    "n-triples": ("<a>", "<b>", "<c> ."),
+    "bz2": ("BZh91AY&SY", "r", "b"),
+    "excel": ("sep=", "r", "b"),
+    "rows in a name": ("a,b,c\nd,e,f", "r", "b"),
+    "zero": ("a\0b", "r", "b"),
+}
+
+
+def write_parquet(triples):
+    pq.write_table(pa.table(list(zip(*triples, strict=True)), names=["head", "relation", "tail"]), "graph.parquet")
+    return "graph.parquet"
+
+
+def random_graph(seed):
+    chance = random.Random(seed)
+    names = sorted({"".join(chance.choices(PIECES, k=chance.randint(1, 4))) for _ in range(14)})
+    triples = {(chance.choice(names), chance.choice(names[:3]), chance.choice(names)) for _ in range(80)}
+    return write_parquet(sorted(triples))
+
+
+def named_splits(path):
+    graph = load_graph(kgtrain.load_config(None, (), path).data, 0)
+    return [[names.to_pylist() for names in graph.names_of(triples)] for triples in graph.splits.values()]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_names(cli, seed):
+    graph = random_graph(seed)
+    cli("split", graph, "--out", "split")
+    assert named_splits("split") == named_splits(graph)
+
+    train(graph, "run", "train.steps=2", "eval.every=0")
+    model = kgtrain.load("run")
+    Path("predicted.tsv").write_bytes(cli("predict", "run", "--top", 300).out.encode())
+    Path("scored.tsv").write_bytes(cli("score", "run", "predicted.tsv").out.encode())
+    assert model.score("scored.tsv") == model.predict(top=300).drop_columns("rank")
+    result = model.evaluate(ranks="ranks.tsv")
+    assert model.evaluate(triples="ranks.tsv")["mrr"] == pytest.approx(result["mrr"])
+
+    for format in ("npy", "tsv", "parquet", "word2vec"):
+        model.export(format, format)
+        train(
+            graph, f"from {format}", f"init.vectors={format}", "init.freeze=entities", "train.steps=1", "eval.every=0"
+        )
+        np.testing.assert_array_equal(kgtrain.load(f"from {format}").entity_vectors(), model.entity_vectors())
+
+
+@pytest.mark.parametrize("kind", LOOKALIKES)
+def test_a_split_whose_first_triple_looks_like_something_else(cli, kind):
+    graph = write_parquet([LOOKALIKES[kind], *((f"e{a}", "r", f"e{b}") for a in range(7) for b in range(7))])
+    cli("split", graph, "--out", "split")
+    assert named_splits("split") == named_splits(graph)
+
+
+def test_parquet_has_the_limit_of_a_line(cli):
+    assert (
+        "row 2: the triple is longer" in cli("inspect", write_parquet(["arb", ("x" * 2**20, "r", "b")]), status=2).err
+    )
+
+
+def test_names_that_a_spreadsheet_would_run_are_kept_and_counted(cli):
+    names = ["=1+1", "@SUM(A1)", "-7", "plain"]
+    graph = write_tsv("graph.tsv", [(a, "r", b) for a in names for b in names])
+    train(graph, "run", "train.steps=2")
+    printed = cli("predict", "run", "--known", "keep", "--top", 16)
+    assert "\n=1+1\t" in printed.out
+    exports = (cli("export", "run", "--format", format, "--out", format) for format in ("tsv", "npy", "dglke"))
+    for finished in (printed, cli("split", graph, "--out", "split"), *exports):
+        assert finished.err.count("a spreadsheet would run 2 names") == 1
