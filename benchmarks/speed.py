@@ -3,18 +3,26 @@
 import json
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 import numba
 import numpy as np
 import torch
 import workload
-from common import KGTRAIN, ONE_WORKER, ROOT, best_times, data, dglke_train, main, peer, report, run, train
+from common import KGTRAIN, NO_RANKING, ONE_WORKER, ROOT, best_times, data, dglke_train, main, peer, report, run, train
 
 import kgtrain
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.loading import load_graph
 from kgtrain.kernels import select_kernels
 from kgtrain.kernels.cpu.lanes import LANES, splat, total
 from kgtrain.kernels.processor import has_bf16, threads
+from kgtrain.ranking.evaluation import Evaluation, Protocol
+from kgtrain.ranking.scorer import Scorer
+from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.snapshots import saved_model
+from kgtrain.training.recipe import build_model
 
 CPU = torch.device("cpu")
 # Enough for some seconds of DGL-KE.
@@ -174,6 +182,24 @@ def ranking() -> None:
     )
 
 
+def ties() -> None:
+    """Ranking against its bare products on one core, with distinct rows and with all entities alike."""
+    graph = load_graph(DataConfig(path=str(data("fb15k-237"))), 0)
+    evaluation = Evaluation(graph, graph.test, "test", Protocol(sample=1024))
+    for name, width in (("complex", 400), ("complex", 100), ("transe_l2", 200)):
+        chosen = f"model.name={name}", f"model.dim={width}", "train.steps=400", *NO_RANKING, *ONE_WORKER
+        train("--data", data("fb15k-237"), *chosen)
+        model = build_model((folder := RunFolder.open("run")).config())
+        tables = saved_model(folder, model, graph).load(model.tables)
+        for rows, entities in (("trained", tables["entity"]), ("equal", tables["entity"][:1].repeat(14541, 1))):
+            scorer, ranked, bare = Scorer(model, tables | {"entity": entities}, select_kernels(CPU)), [], []
+            with threads(1):
+                for _ in range(4):  # They take turns, so that a noisy spell meets both.
+                    ranked += best_times(partial(evaluation.count_ahead, scorer), repeats=1)
+                    bare.append(_products(1, 2048, len(entities), backward=False, width=width, repeats=1))
+            report(f"{name} at {width}, {rows} rows", seconds=min(ranked), over_products=min(ranked) / min(bare))
+
+
 def start_up() -> None:
     """The sample from command to metrics, with the kernels compiled, and `--help`."""
     train("--data", "geo")
@@ -189,4 +215,4 @@ def start_up() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, dglke, biggraph, limits, ranking, start_up)
+    main(__doc__, dglke, biggraph, limits, ranking, ties, start_up)

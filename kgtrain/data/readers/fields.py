@@ -33,7 +33,7 @@ def split_rows(text: str, delimiter: str, quoting: bool, line: int = 1) -> Itera
     field = re.compile(rf'(?:{opening}"{padding}|{lead}([^{separator}\r\n]*+))({separator}|\r\n?|\n|\Z)')
     unclosed = re.compile(opening + r"\Z")
     comment = rf'#[^{separator}"\r\n]*+'
-    runs = re.compile(rf"(?:[{PADDING}{separator}]*+(?:\r\n?|\n)){{2,}}+|(?:{comment}(?:\r\n?|\n)){{2,}}+")
+    runs = re.compile(rf"[{PADDING}{separator}\r\n]+(?<=[\r\n])|(?:{comment}(?:\r\n?|\n)){{2,}}+")
     position = 0
     while position < len(text):
         if run := runs.match(text, position):
