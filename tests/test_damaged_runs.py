@@ -66,7 +66,7 @@ def outcomes(monkeypatch, capsys, data):
         assert exited.value.code == 0 or (exited.value.code == 2 and re.search(REMEDY, err)), (name, err)
         if exited.value.code == 0 and name == "extend" and "the checkpoint before it" in err:
             continue  # Its steps are taken again, at the rates of the longer run.
-        if exited.value.code == 0:
+        if exited.value.code == 0 and "drift is not reported" not in err:
             results[name] = re.sub(r'"\w*second\w*": [\d.e-]+|"resumed_from_step": \d+', "", out)
     return results
 
@@ -110,6 +110,22 @@ def test_an_edited_config_is_refused(cli, format, old, new):
     config.write_text(re.sub(old, new, text))
     for command in (["eval", "run"], ["export", "run", "--format", "npy", "--out", "x"], ["report", "run"]):
         assert re.search(r"config\.yaml is damaged .* Restore it", cli(*command, status=2).err)
+
+
+@pytest.mark.parametrize("change", [{"test": {"mrr": 0.5}}, {"steps": None}])
+def test_results_of_format_1_that_disagree_with_the_log_are_worked_out_again(cli, change):
+    path = Path(shutil.copytree(ROOT / "tests/stored_runs/format-1", "run"), "results.json")
+    right = json.loads(path.read_text())
+    assert "finished already" in cli("train", "--out", "run", "--resume").err
+    path.write_text(json.dumps(right | change))
+    assert cli("train", "--out", "run", "--resume", "--json").json["test"]["mrr"] == right["test"]["mrr"]
+
+
+def test_the_remedy_for_a_lost_manifest_works(cli, small_data):
+    train(small_data, "run")
+    Path("run/run.json").unlink()
+    assert "--overwrite" in cli("eval", "run", status=2).err
+    assert train(small_data, "run", overwrite=True)["test"]["mrr"] == kgtrain.load("run").evaluate()["mrr"]
 
 
 def test_a_report_leaves_out_a_log_that_is_not_its_own(cli, runs):

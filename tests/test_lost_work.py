@@ -54,7 +54,7 @@ def test_overwriting_keeps_other_files_and_the_old_model_until_there_is_a_new_on
     old = train(small_data, "run")
     snapshot = next(Path("run/best").iterdir())
     names = "best/notes", "best/202401/a.npy", "checkpoints/7/entity.npy", "graph/my.tsv", "report.html"
-    mine = [*(Path("run", name) for name in names), snapshot / "mine.npy"]
+    mine = [*(Path("run", name) for name in names), snapshot / "entity_normalised.npy"]
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("keep")

@@ -67,11 +67,13 @@ def test_a_warm_start_needs_nothing_outside_its_folder(weeks, freeze, fate):
 
 
 @pytest.mark.parametrize("source", ["data.type_separator=::", "data.types=types.tsv"])
-def test_the_types_and_the_way_of_splitting_are_kept(cli, weeks, source):
+def test_the_types_are_kept(cli, weeks, source):
     write_tsv("types.tsv", [(f"g{group}::{n}", f"g{group}") for group in range(12) for n in range(5)])
     train(write_tsv("all.tsv", planted_triples(groups=10)), "old", source, "data.test_share=0.2")
-    grown = train(write_tsv("grown.tsv", planted_triples()), "grown", "init.run=old")
-    assert (grown["test"]["protocol"]["typed"], grown["test"]["protocol"]["triples"]) == (True, 240)
+    grown = write_tsv("grown.tsv", planted_triples())
+    finished = cli("train", "--data", grown, "--init-from", "old", "train.steps=2", "--out", "grown", "--json")
+    assert finished.json["test"]["protocol"]["typed"]
+    assert "the old run had data.test_share=0.2" in finished.err
     assert cli("predict", "grown", "--head", "g0::0", "--type", "g11").out.count("\tg11::") == 10
     Path("types.tsv").unlink()
     assert train("all.tsv", "same", "init.run=old")["test"]["protocol"]["typed"]

@@ -9,7 +9,6 @@ from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, find_remains
-from kgtrain.runs.snapshots import origins
 from kgtrain.training.loop import Progress
 from kgtrain.training.plan import Plan
 
@@ -80,8 +79,6 @@ def resumable_remains(plan: Plan, run: RunFolder) -> Remains:
     checkpoint, lost_best = remains = find_remains(run, plan.model, plan.graph)
     if checkpoint and plan.config.init.freeze != "none":
         run.frozen()
-    if checkpoint and (origin := origins(run).newest()):
-        origin.check_values()
     if not (checkpoint and lost_best):
         return remains
     saved = Progress(**checkpoint.state)

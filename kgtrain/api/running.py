@@ -19,8 +19,9 @@ from kgtrain.parallel.cluster.ranks import Ranks
 from kgtrain.ranking.evaluation import warn_if_no_better
 from kgtrain.runs.arrays import write_arrays
 from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.integrity import DamagedRunError
 from kgtrain.runs.recovery import Remains
-from kgtrain.runs.snapshots import Snapshots, arrays_of, best_models, checkpoints, fill_rows, origins
+from kgtrain.runs.snapshots import Snapshot, Snapshots, arrays_of, best_models, checkpoints, fill_rows, origins
 from kgtrain.runs.starting import drop_replaced_run
 from kgtrain.training.loop import Journal, Progress
 from kgtrain.training.plan import Plan
@@ -152,6 +153,14 @@ class Run(Journal):
                     self.folder.log("final", **results[split])
         best = series.newest()
         assert best is not None
-        origin = origins(self.folder).newest()
-        warm_start = {"init": report_drift(origin, best)} if origin else {}
-        return {"best_step": best.state["step"], **warm_start, **results}
+        return {"best_step": best.state["step"], **self._drift(best), **results}
+
+    def _drift(self, best: Snapshot) -> dict[str, Any]:
+        try:
+            if origin := origins(self.folder).newest():
+                return {"init": report_drift(origin, best)}
+            if self.plan.config.init.run or self.plan.config.init.vectors:
+                log.warning("the run does not have the rows that it began with, so the drift is not reported.")
+        except DamagedRunError as error:
+            log.warning("%s So the drift is not reported.", error.problem)
+        return {}

@@ -171,7 +171,7 @@ def _plan(config: Config, previous: RunFolder | None, out: Path | None, ranks: i
         graph = resuming.resumed_graph(config, settings, previous)
     else:
         settings = warm_start.inherit(config) if warm_start else config
-        graph = load_graph(settings.data, config.train.seed)
+        graph = load_graph(config.data, config.train.seed)
         if warm_start:
             settings, graph = warm_start.keep_types(settings, graph)
         for warning in (*(() if config.data.columns else column_warnings(graph)), *type_warnings(graph, settings.data)):

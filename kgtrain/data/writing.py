@@ -12,13 +12,12 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.graph import SPLITS, KnowledgeGraph, names_array, offsets_and_text
 from kgtrain.data.readers.columns import ROLES
-from kgtrain.data.readers.fields import PADDING
+from kgtrain.data.readers.fields import NEEDS_QUOTES
 from kgtrain.data.readers.rows import FileReport
 from kgtrain.data.readers.triples import read_rows
 from kgtrain.errors import InputError
 
 _LINES = 2**18
-NEEDS_QUOTES = rf'[\t\r\n]|^["{PADDING}]|[{PADDING}]$'
 _FORMULA, _NUMBER = r"^\s*[=+@-].", r"^\s*[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
 
 

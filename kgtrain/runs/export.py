@@ -12,8 +12,9 @@ from torch import Tensor
 
 from kgtrain.console import counted, log
 from kgtrain.data.graph import KnowledgeGraph, names_array
+from kgtrain.data.readers.fields import NEEDS_QUOTES
 from kgtrain.data.readers.vectors import as_word
-from kgtrain.data.writing import NEEDS_QUOTES, formulas, quoted, warn_of_formulas, write_lines
+from kgtrain.data.writing import formulas, quoted, warn_of_formulas, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_folder, new_output
 from kgtrain.models import Model

@@ -55,7 +55,7 @@ class RunFolder:
             before = cls(Path(path))._signature()
             try:
                 return read(cls.open(path))
-            except InputError:
+            except (InputError, OSError):
                 if cls(Path(path))._signature() == before:
                     raise
 
@@ -73,7 +73,7 @@ class RunFolder:
         if (replaced := cls(folder.path / REPLACED)).is_run():
             log.warning("the new run in %s has no model yet. This is the model of the run that it replaces.", path)
             folder = replaced
-        if not (folder.is_run() or (folder.path / GRAPH / GRAPH_FILES[0]).exists()):
+        if not folder.is_run():
             found = f"it has no {MANIFEST} that kgtrain wrote" if folder.path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run folder: {found}. Pass the folder that `kgtrain train` printed.")
         if folder.manifest["status"] == "starting":
@@ -81,13 +81,11 @@ class RunFolder:
         return folder
 
     def is_run(self) -> bool:
-        return self._on_disk().get("tool") == "kgtrain"
-
-    def _on_disk(self) -> dict[str, Any]:
-        """The manifest as it is now, unchecked."""
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / MANIFEST).read_bytes()))
-        return {}
+        """A run whose manifest is damaged is known by its snapshots."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if json.loads((self.path / MANIFEST).read_bytes())["tool"] == "kgtrain":
+                return True
+        return (self.path / GRAPH).is_dir() and any(self.path.glob("*/[0-9]*/snapshot.json"))
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -109,7 +107,13 @@ class RunFolder:
 
     def check_writer(self) -> None:
         """Before each write. The lock cannot help once its file has been removed."""
-        if self._on_disk().get("writer") != self.manifest["writer"]:
+        try:
+            writer = json.loads((self.path / MANIFEST).read_bytes())["writer"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            writer = None
+        except OSError:  # A passing fault of the file system must not end the run.
+            return
+        if writer != self.manifest["writer"]:
             raise FolderLostError(
                 f"{self.path} is no longer this run's folder: it was removed, moved or taken by another run. "
                 "This run stops, and writes nothing more there."

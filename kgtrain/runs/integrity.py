@@ -19,6 +19,7 @@ FORMAT = 2
 _STATUSES = ("starting", "running", "interrupted", "failed", "finished")
 # The fields that every format has, once a run has started.
 _FIELDS = {"command": list, "given": dict, "total_steps": int, "digests": dict}
+_DECISIVE = ("model.", "encoder.", "eval.", "negatives.typed", "data.type_separator")
 
 
 class DamagedRunError(InputError):
@@ -72,6 +73,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
         for name, kind in _FIELDS.items() if status != "starting" else ():
             if not isinstance(manifest[name], kind):
                 raise ValueError(f"its {name} should be a {kind.__name__}")
+        if status != "starting" and {type(word) for word in manifest["command"]} - {str}:
+            raise ValueError("its command should be a list of words")
         return manifest
 
 
@@ -90,11 +93,12 @@ def changed_setting(config: Config, manifest: Mapping[str, Any]) -> str | None:
 
 
 def _implied(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 has only the settings that were given. These are what those say about the meaning of the rows."""
-    given = {key: value for key, value in manifest["given"].items() if key.startswith(("model.", "encoder.")) and value}
+    """Format 1 has only the settings that were given. These are what those say about scores and metrics."""
+    given = {key: value for key, value in manifest["given"].items() if key.startswith(_DECISIVE) and value is not None}
     if "imported" in manifest:
         name = str(manifest["imported"]["model_name"]).lower()
         return {"model.name": "transe_l2" if name == "transe" else name}
     if manifest["given"].get("init.run"):
         return given
-    return {key: KEYS[key].default for key in ("model.name", "model.score_clamp", "encoder.name")} | given
+    defaults = {key: KEYS[key].default for key in ("model.name", "model.score_clamp", "encoder.name")}
+    return defaults | {"model.phase_scale": 10.0 if given.get("model.name") == "rotate" else 1.0} | given

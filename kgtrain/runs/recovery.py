@@ -6,8 +6,8 @@ from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.models import Model
-from kgtrain.runs.folder import BEST, CHECKPOINTS, RunFolder
-from kgtrain.runs.integrity import DamagedRunError
+from kgtrain.runs.folder import BEST, CHECKPOINTS, RESULTS, RunFolder
+from kgtrain.runs.integrity import DamagedRunError, reading
 from kgtrain.runs.snapshots import Snapshot, best_models, checkpoints
 
 
@@ -21,10 +21,22 @@ def finished_results(run: RunFolder) -> dict[str, Any] | None:
     if run.manifest["status"] != "finished" or _problem_with_best(run, is_expected=True):
         return None
     try:
-        return run.results()
+        results = run.results()
+        if "results_crc32" not in run.manifest:
+            _check_against_log(run, results)
+        return results
     except DamagedRunError as error:
         log.warning("%s It is written again.", error.problem)
         return None
+
+
+def _check_against_log(run: RunFolder, results: dict[str, Any]) -> None:
+    """Format 1 has no checksum of the results."""
+    with reading(run.path / RESULTS):
+        logged = [event.get("mrr") for event in run.events() if event["event"] == "final"]
+        is_logged = all(results[split]["mrr"] in logged for split in ("valid", "test") if results[split])
+        if not (is_logged and results["best_step"] <= results["steps"] <= run.manifest["total_steps"]):
+            raise ValueError("it does not agree with the log")
 
 
 def find_remains(run: RunFolder, model: Model, graph: KnowledgeGraph) -> Remains:

@@ -59,7 +59,7 @@ def _curves(folder: RunFolder) -> str:
 
 def _command(words: list[str]) -> str:
     """The program by its name alone. It is a user's script where the run came from the Python API."""
-    program = PurePath(words[0])
+    program = PurePath(words[0] if words else "")
     return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *words[1:]])
 
 

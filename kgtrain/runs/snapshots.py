@@ -115,8 +115,8 @@ def fill_tables(tables: Mapping[str, TableData], blocks_of: Callable[[str], Iter
 
 
 def own_files(snapshot: Path) -> list[Path]:
-    """A user may have put others beside them."""
-    names = ".*"
+    """A user may have put others beside them. Without a description, only the entity table is known to be ours."""
+    names = r"entity|entity\.accumulators"
     with suppress(OSError, ValueError, KeyError, TypeError):
         names = "|".join(map(re.escape, json.loads((snapshot / DESCRIPTION).read_bytes())["arrays"]))
     pattern = re.compile(rf"({names})(\.\d+-of-\d+)?\.npy|{re.escape(DESCRIPTION)}")
@@ -135,7 +135,7 @@ class Snapshots:
 
     def paths(self) -> list[Path]:
         """Newest first. A user's own folder is none, even if its name is a number."""
-        return [path for path in self._numbered() if (path / DESCRIPTION).exists() or any(path.glob("entity*.npy"))]
+        return [path for path in self._numbered() if own_files(path)]
 
     def newest(self) -> Snapshot | None:
         return next((Snapshot(path, self.run.id) for path in self.paths()), None)

@@ -20,6 +20,7 @@ from kgtrain.errors import InputError
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.integrity import DamagedRunError
 from kgtrain.runs.snapshots import Snapshot, checkpoints, saved_model
 from kgtrain.tables.store import TableData, row_blocks
 from kgtrain.training.plan import Plan
@@ -34,7 +35,6 @@ _RECIPE = ("model.", "encoder.", "loss.", "penalty.", "negatives.")
 _OPTIMISER = tuple(
     f"train.{key}" for key in ("batch_size", "lr", "matrix_lr_share", "optimizer", "repeats", "schedule")
 )
-_SPLITTING = tuple(f"data.{key}" for key in SPLIT_SETTINGS)
 _SHARE_OF_EPOCHS = 0.25
 
 
@@ -62,15 +62,17 @@ class OldRun(NamedTuple):
     def of(cls, folder: RunFolder) -> "OldRun":
         config, graph, is_imported = folder.config(), folder.graph(), "imported" in folder.manifest
         names = list((model := build_model(config)).tables)
-        snapshot, last = saved_model(folder, model, graph), checkpoints(folder).newest()
+        snapshot, sums = saved_model(folder, model, graph), {}
         weights = dict(zip(names, snapshot.load(map(snapshot.trained_name, names)).values(), strict=True))
-        if last:
-            last.check_shapes(model, graph)
-            sums = last.load(f"{name}.accumulators" for name in names).values()
-            return cls(config, graph, is_imported, weights, dict(zip(names, sums, strict=True)))
-        if not is_imported:
-            log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
-        return cls(config, graph, is_imported, weights, {})
+        try:
+            if last := checkpoints(folder).newest():
+                last.check_shapes(model, graph)
+                sums = dict(zip(names, last.load(f"{name}.accumulators" for name in names).values(), strict=True))
+            elif not is_imported:
+                log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
+        except DamagedRunError as error:
+            raise InputError(f"{error.problem} Restore that checkpoint, or remove it to start without it.") from None
+        return cls(config, graph, is_imported, weights, sums)
 
 
 class WarmStart:
@@ -91,8 +93,11 @@ class WarmStart:
         if self._run:
             old, is_imported = self._run.config.flat(), self._run.is_imported
             # An imported model says what its rows mean, but nothing of how to train them here.
-            keys = ("model.", "encoder.name") if is_imported else (*_RECIPE, *_OPTIMISER, *_SPLITTING)
+            keys = ("model.", "encoder.name") if is_imported else (*_RECIPE, *_OPTIMISER)
             recipe = {key: value for key, value in old.items() if key.startswith(keys) and key != "negatives.typed"}
+            for key in (f"data.{name}" for name in SPLIT_SETTINGS):
+                if key not in now and old[key] != Config().flat()[key]:
+                    log.warning("the old run had %s=%s. To split in the same way, give it again.", key, old[key])
             if old["negatives.count"] == "all":  # Which may not suit the new graph, or the new machine.
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
             gains_types = self._run.graph.types is None and (given.data.types or given.data.type_separator)

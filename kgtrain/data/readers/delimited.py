@@ -10,7 +10,7 @@ from pyarrow import csv
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.readers.columns import ROLES
-from kgtrain.data.readers.dialect import Dialect, delimiter_name, detect_dialect, is_comment, is_own_output
+from kgtrain.data.readers.dialect import Dialect, delimiter_name, detect_dialect, is_comment
 from kgtrain.data.readers.fields import PADDING, Row, split_rows
 from kgtrain.data.readers.rows import Batches, FileReport, NamedRows, are_weights, parse_weight
 from kgtrain.data.readers.text import MAX_LINE_BYTES, TextBlock, count_lines
@@ -33,12 +33,10 @@ def read_delimited(blocks: Iterator[TextBlock], config: DataConfig, report: File
             break
     else:
         return
-    if config.quoting is None and is_own_output(first.data[:100].decode(errors="ignore")):
-        config = config.model_copy(update={"quoting": True})
     report.detected |= {
         "format": "delimited",
         "delimiter": delimiter_name(dialect.delimiter),
-        "quoting": dialect.quoting,
+        "quoting": dialect.quoting is True,
         "header": dialect.header and dialect.header.fields,
         "columns": {role: column + 1 for role, column in dialect.layout._asdict().items() if column is not None},
     }
@@ -66,6 +64,8 @@ class _Parser:
         """None unless the block is so regular that pyarrow is sure to read it as `row_by_row` would."""
         dialect, data = self.dialect, block.data
         has_quotes = dialect.quoting and b'"' in data
+        if has_quotes and dialect.quoting == "needed":
+            return None
         if has_quotes and not pc.match_substring_regex(pa.array([data]), self._regular_quoting)[0].as_py():
             return None
         if (table := self._parse(data)) is None:
@@ -173,4 +173,5 @@ class _Parser:
         raise InputError(f"{self.report.path}, line {row.line}: {problem}.")
 
     def _holds_rows(self, field: str) -> bool:
-        return ("\n" in field or "\r" in field) and field.count(self.dialect.delimiter) >= 2
+        least = self.dialect.width if self.dialect.quoting == "needed" else 2
+        return ("\n" in field or "\r" in field) and field.count(self.dialect.delimiter) >= least

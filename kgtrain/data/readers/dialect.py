@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kgtrain.config.schema import DataConfig
 from kgtrain.config.values import DELIMITER_WORDS
 from kgtrain.data.readers.columns import Columns, choose_layout, known_roles, named_columns
-from kgtrain.data.readers.fields import Row, split_rows
+from kgtrain.data.readers.fields import Quoting, Row, split_rows
 from kgtrain.errors import InputError
 
 _SAMPLE_ROWS = 1000
@@ -19,7 +19,7 @@ _EXCEL_HINT = re.compile(r'"?sep=([^\r\n])"?(?=[\r\n])')
 
 class Dialect(NamedTuple):
     delimiter: str
-    quoting: bool
+    quoting: Quoting
     header: Row | None
     first_line: int  # of the data
     width: int  # fields in a row, without those that are always empty at its end
@@ -36,12 +36,12 @@ def is_comment(fields: list[str]) -> bool:
     return len(fields) == 1 and fields[0].startswith("#")
 
 
-def is_own_output(text: str) -> bool:
+def _is_own_output(text: str) -> bool:
     """`predict`, `score` and `eval --ranks` quote the few names that need it."""
     return bool(re.match(r"head\trelation\ttail\t(score(\trank|\thead_label|[\r\n])|side\trank)", text))
 
 
-def _sample(text: str, delimiter: str, quoting: bool, line: int) -> list[Row]:
+def _sample(text: str, delimiter: str, quoting: Quoting, line: int) -> list[Row]:
     rows = split_rows(text, delimiter, quoting, line)
     return list(islice((row for row in rows if row.fields and not is_comment(row.fields)), _SAMPLE_ROWS))
 
@@ -111,11 +111,12 @@ def _find_header(path: Path, rows: list[Row], config: DataConfig) -> int | None:
 def detect_dialect(path: Path, text: str, line: int, config: DataConfig, *, needs_weight: bool) -> Dialect | None:
     """`text` starts at `line`. None if it holds no row."""
     hint = _EXCEL_HINT.match(text)
-    stated = hint[1] if hint else "\t" if is_own_output(text) else None
+    stated = hint[1] if hint else "\t" if _is_own_output(text) else None
     delimiter = config.delimiter or stated or _detect_delimiter(path, text, line, config)
-    quoting = config.quoting
+    quoting: Quoting | None = config.quoting
     if quoting is None:
-        quoting = delimiter != "\t" or is_own_output(text) or _is_all_quoted(_sample(text, delimiter, True, line))
+        quoting = delimiter != "\t" or _is_all_quoted(_sample(text, delimiter, True, line))
+        quoting = "needed" if _is_own_output(text) else quoting
     rows = [row for row in _sample(text, delimiter, quoting, line) if not (hint and row.line == line)]
     if not rows:
         return None

@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # Around an unquoted field these are not part of the name. A byte order mark starts each file that `cat` joined.
 PADDING = " \t\xa0\u202f\u3000\ufeff"
+# The names that kgtrain quotes in a TSV, since they would not read back otherwise.
+NEEDS_QUOTES = rf'[\t\r\n]|^["{PADDING}]|[{PADDING}]$'
+# With "needed", quotes around any other name are part of it.
+Quoting = bool | Literal["needed"]
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -25,7 +29,7 @@ def _trimmed(fields: list[str]) -> list[str]:
     return fields
 
 
-def split_rows(text: str, delimiter: str, quoting: bool, line: int = 1) -> Iterator[Row]:
+def split_rows(text: str, delimiter: str, quoting: Quoting, line: int = 1) -> Iterator[Row]:
     """A space as the delimiter stands for any run of spaces. A quote that encloses no whole field is a character."""
     separator, padding = re.escape(delimiter), f"[{PADDING.replace(delimiter, '')}]*+"
     lead = f"[{PADDING}]*+" if delimiter == " " else padding
@@ -53,6 +57,8 @@ def split_rows(text: str, delimiter: str, quoting: bool, line: int = 1) -> Itera
         start, fields, padded, quoted, is_open = position, [], 0, 0, False
         while match := field.match(text, position):
             enclosed, plain, ending = match.groups()
+            if quoting == "needed" and enclosed is not None and not re.search(NEEDS_QUOTES, enclosed):
+                enclosed, plain = None, f'"{enclosed}"'
             is_open |= enclosed is None and plain.startswith('"') and bool(unclosed.match(text, position))
             fields.append(plain.strip(PADDING) if enclosed is None else enclosed.replace('""', '"'))
             written = match[0].removesuffix(ending)

@@ -17,6 +17,8 @@ from kgtrain.errors import InputError
 MAX_LINE_BYTES = 2**20
 BLOCK_BYTES = 2**20
 PARQUET_MAGIC = b"PAR1"
+# A name from Parquet can hold a zero byte, and so can the tables that kgtrain writes.
+_OWN_HEADERS = b"head\trelation\ttail\ts", b"name\ttype\tv0", b"name\tv0"
 # For the report, by the class of stream that xopen gives.
 _COMPRESSIONS = {"IGzipFile": "gzip", "GzipFile": "gzip", "BZ2File": "bz2", "LZMAFile": "xz", "ZstdFile": "zstd"}
 
@@ -106,7 +108,7 @@ class TextFile:
         )
 
     def _check(self, data: bytes, line: int) -> None:
-        if (position := data.find(b"\0")) >= 0:
+        if (position := data.find(b"\0")) >= 0 and not self._start.startswith(_OWN_HEADERS):
             raise InputError(
                 f"{self.path}, line {line + count_lines(data[:position])}: a zero byte, so this is not "
                 f"{self.encoding.upper()} text. If it is text in another encoding, set data.encoding."

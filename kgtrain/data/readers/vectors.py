@@ -35,7 +35,7 @@ class NamedVectors(NamedTuple):
 
 
 def as_word(name: str) -> str:
-    return re.sub(r"[\s%]", lambda match: quote(match[0]), name)
+    return re.sub(r"[\s%\0]", lambda match: quote(match[0]), name)
 
 
 def read_vectors(path: Path) -> NamedVectors:
