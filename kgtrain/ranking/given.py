@@ -1,6 +1,7 @@
 """Ranking each answer against candidates that come with its query, as OGB's benchmarks do."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class GivenCandidates(Evaluation):
                 which, rows = scorer.tensor(positions), scorer.rows("entity", listed)
                 own += thresholds.count_exact(which, scorer.exact(batch, which, rows), rows.norm(dim=1))
                 competitors += np.bincount(positions, minlength=len(own))
-            counts[batch.queries] = thresholds.clamped(own, scorer.tensor(competitors))
+            counts[batch.queries] = thresholds.clamped(own, partial(scorer.tensor, competitors))
         return counts
 
     def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:

@@ -35,7 +35,7 @@ class BlockSizes(NamedTuple):
     floats: int  # in a block of candidates, and in the queries that are held while the table streams past
 
 
-_CPU_SIZES = BlockSizes(queries=384, candidates=16384, floats=2**24)
+_CPU_SIZES = BlockSizes(queries=1024, candidates=16384, floats=2**24)
 _GPU_SIZES = BlockSizes(queries=1024, candidates=65536, floats=2**26)
 _PAIR_FLOATS = 2**18
 # How much more precise float64 is than float32.
@@ -90,7 +90,9 @@ class Scorer:
         count = len(self.tables["entity"]) if candidates is None else len(candidates)
         for held in row_blocks(len(queries.anchors), 2 * dim, self.sizes.floats):
             batches = list(self.batches(queries, np.arange(held.start, held.stop), answers))
-            for piece in row_blocks(count, dim, min(self.sizes.floats, self.sizes.candidates * dim)):
+            # Against many queries, few candidates at a time keep the scores in the cache.
+            most = min(self.sizes.candidates, self.sizes.floats // (4 * max(len(batch.queries) for batch in batches)))
+            for piece in row_blocks(count, dim, min(self.sizes.floats, most * dim)):
                 rows = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
                     scores = buffers.get("scores", 1, len(batch.queries), len(rows))

@@ -1,6 +1,6 @@
 """Counting the candidates that outscore each answer. Counts over parts of the entities add up to those over all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from kgtrain.kernels.types import Band
 from kgtrain.ranking.scorer import FLOAT64_GAIN, QueryBatch, ScoreBlock, Scorer
 
 Poll = Callable[[], None]
+_OUT_OF_THE_RACE = -2e38
 
 
 class CandidateSet(NamedTuple):
@@ -50,13 +51,15 @@ class RankingTask(NamedTuple):
             for which, candidates in self.candidate_sets:
                 total = self.entities if candidates is None else len(candidates)
                 excluded = self.excluded if candidates is None else self.excluded.among(candidates)
-                described = None
+                described, thresholds = None, {}
                 for block in scorer.blocks(self.queries.take(which), candidates, self.answers[which]):
                     queries, piece = which[block.batch.queries], block.candidates
                     if piece != described:
                         described, norms, keys = piece, block.rows.norm(dim=1), _row_keys(block.rows)
                     known = map(scorer.tensor, excluded.pairs(queries, piece.start, piece.stop))
-                    counts[queries] += _count_ahead(scorer, block, norms, keys, *known)
+                    if (first := queries[0]) not in thresholds:
+                        thresholds[first] = Thresholds(scorer, block.batch)
+                    counts[queries] += _count_ahead(scorer, block, thresholds[first], norms, keys, known)
                     bar.update(len(queries) * (piece.stop - piece.start) / total)
                     poll()
         return counts
@@ -72,6 +75,11 @@ class Thresholds:
         self._is_lowest, self._is_highest = outputs <= lowest, outputs >= highest
         self.centres = outputs.clamp(lowest, highest)
         self.fixed, self.slopes = scorer.rounding(batch, self.centres)
+        assert batch.answers is not None
+        self._keys, self._is_bounded = _row_keys(batch.answers), bound is not None
+
+    def band(self, norms: Tensor, keys: Tensor) -> Band:
+        return Band(self.centres.float(), self.fixed.float(), self.slopes.float(), norms, self._keys, keys)
 
     def count_exact(self, which: Tensor, outputs: Tensor, norms: Tensor) -> Tensor:
         """(n, 3) counts, for (k,) exact outputs of the queries `which` with rows of these norms."""
@@ -80,11 +88,13 @@ class Thresholds:
         tests = torch.stack([gaps > widths, gaps.abs() <= widths, ~outputs.float().isfinite()], dim=1)
         return which.new_zeros(len(self.centres), 3).index_add_(0, which, tests.long())
 
-    def clamped(self, counts: Tensor, competitors: Tensor) -> np.ndarray:
+    def clamped(self, counts: Tensor, competitors: Callable[[], Tensor]) -> np.ndarray:
         """The final (n, 3) counts. An answer whose score is clamped is level with every candidate past that bound."""
         above, level, not_finite = counts.unbind(1)
-        level = torch.where(self._is_lowest, competitors - above, level + above * self._is_highest)
-        return torch.stack([above * ~self._is_highest, level, not_finite + ~self._is_finite], dim=1).cpu().numpy()
+        if self._is_bounded:
+            level = torch.where(self._is_lowest, competitors() - above, level + above * self._is_highest)
+            above = above * ~self._is_highest
+        return torch.stack([above, level, not_finite + ~self._is_finite], dim=1).cpu().numpy()
 
 
 def _row_keys(rows: Tensor) -> Tensor:
@@ -95,17 +105,13 @@ def _row_keys(rows: Tensor) -> Tensor:
 
 
 def _count_ahead(
-    scorer: Scorer, block: ScoreBlock, norms: Tensor, keys: Tensor, known_rows: Tensor, known_columns: Tensor
+    scorer: Scorer, block: ScoreBlock, thresholds: Thresholds, norms: Tensor, keys: Tensor, known: Iterable[Tensor]
 ) -> np.ndarray:
-    (batch, _, rows, scores), thresholds = block, Thresholds(scorer, block.batch)
-    known_cells = known_rows * scores.shape[1] + known_columns
-    # Zero times a known score keeps a NaN or an infinity visible, and the lowest float puts any other out of the race.
-    lowest = scores.view(-1).index_select(0, known_cells) * 0 + torch.finfo(torch.float32).min
-    scores.view(-1).index_copy_(0, known_cells, lowest)
-    assert batch.answers is not None
-    centres, fixed, slopes = (part.float() for part in (thresholds.centres, thresholds.fixed, thresholds.slopes))
-    band = Band(centres, fixed, slopes, norms, _row_keys(batch.answers), keys)
-    counts, in_doubt = scorer.kernels.count_ahead(scores, band)
+    (batch, _, rows, scores), (known_rows, known_columns) = block, known
+    # This puts a known answer out of the race, and keeps a NaN or an infinity visible.
+    cells = known_rows * scores.shape[1] + known_columns
+    scores.view(-1).index_add_(0, cells, scores.new_full((1,), _OUT_OF_THE_RACE).expand(len(cells)))
+    counts, in_doubt = scorer.kernels.count_ahead(scores, thresholds.band(norms, keys))
     which, columns = in_doubt.unbind(1)
     counts = counts + thresholds.count_exact(which, scorer.exact(batch, which, rows, columns), norms[columns])
-    return thresholds.clamped(counts, len(rows) - known_rows.bincount(minlength=len(scores)))
+    return thresholds.clamped(counts, lambda: len(rows) - known_rows.bincount(minlength=len(scores)))
