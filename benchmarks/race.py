@@ -58,7 +58,7 @@ def draw(curves: dict[str, Points], path: Path) -> None:
         for (name, points), colour in zip(curves.items(), ("#2563a8", "#e07b1a", "#2a9d6f"), strict=False):
             axes.plot(*zip(*points, strict=True), "o-", color=colour, label=f"{name} {points[-1][1]:.3f}")
         axes.legend(loc="lower right", frameon=False)
-        axes.set(xscale="log", xlim=(7, 260), xlabel="seconds of training on one core", ylabel="test MRR on FB15k-237")
+        axes.set(xscale="log", xlim=(7, 330), xlabel="seconds of training on one core", ylabel="test MRR on FB15k-237")
         axes.set_xticks(ticks := [10, 30, 60, 120, 240], labels=map(str, ticks))
         axes.grid(axis="y", color="#e6e6e6")
         figure.savefig(path, metadata={"Date": None, "Creator": None})

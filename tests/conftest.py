@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -22,6 +23,12 @@ def _isolated(tmp_path, monkeypatch):
     yield
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+def pytest_collection_finish():
+    """The libraries' objects would otherwise be searched for garbage again and again."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

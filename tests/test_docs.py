@@ -3,7 +3,6 @@
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,13 +20,14 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
 def test_the_commands_run(cli, page):
-    """A plain kgtrain command runs in this process, which saves its start."""
+    """kgtrain runs in this process, which saves its start. The shell gets the rest of a line."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("kgtrain") and not set(line) & set("|>"):
             assert cli(*shlex.split(line, comments=True)[1:]).out
         else:
-            script = f'kgtrain() {{ {shlex.quote(sys.executable)} -m kgtrain "$@"; }}; {line}'
-            subprocess.run(["bash", "-o", "pipefail", "-c", script], check=True)
+            first, rest = re.fullmatch(r"(kgtrain[^|>]*)?(.*)", line).groups()
+            printed = cli(*shlex.split(first)[1:]).out if first else ""
+            subprocess.run(["bash", "-c", f"cat {rest}" if first else line], input=printed, text=True, check=True)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

@@ -45,13 +45,19 @@ def bf16_pays() -> bool:
     return "amx_bf16" in _description()
 
 
+@cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    """Finding them takes milliseconds. torch has loaded NumPy's by now."""
+    return threadpoolctl.ThreadpoolController()
+
+
 @contextmanager
 def threads(count: int) -> Iterator[None]:
     """Size both thread pools: torch's setting does not reach NumPy's BLAS."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        with threadpoolctl.threadpool_limits(count, user_api="blas"):
+        with _thread_pools().limit(limits=count, user_api="blas"):
             yield
     finally:
         torch.set_num_threads(before)

@@ -90,8 +90,9 @@ class Scorer:
         count = len(self.tables["entity"]) if candidates is None else len(candidates)
         for held in row_blocks(len(queries.anchors), 2 * dim, self.sizes.floats):
             batches = list(self.batches(queries, np.arange(held.start, held.stop), answers))
-            # Against many queries, few candidates at a time keep the scores in the cache.
-            most = min(self.sizes.candidates, self.sizes.floats // (4 * max(len(batch.queries) for batch in batches)))
+            # Counting is fastest on few candidates, whose scores stay in the cache. A search takes a top of each block.
+            cached = self.sizes.floats // (4 * max(len(batch.queries) for batch in batches))
+            most = self.sizes.candidates if answers is None else min(self.sizes.candidates, cached)
             for piece in row_blocks(count, dim, min(self.sizes.floats, most * dim)):
                 rows = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
