@@ -44,14 +44,14 @@ def reading() -> None:
         finished = run([python, "-c", script], 1, DGLBACKEND="pytorch")
         return float(finished.out.split()[-1]), finished.peak_bytes
 
-    imports = "from kgtrain.config.schema import DataConfig as C\nfrom kgtrain.data import loading, splitting"
-    ours = min(timed(sys.executable, imports, f"loading.read_graph(C(path='{file}'))") for _ in range(2))
+    imports = "from kgtrain.config.schema import DataConfig as C\nfrom kgtrain.data import reading, splitting"
+    ours = min(timed(sys.executable, imports, f"reading.read_graph(C(path='{file}'))") for _ in range(2))
     their_work = f"get_dataset('.', 'big', 'raw_udd_hrt', '\\t', ['{file}'])"
     theirs = timed(peer("DGLKE_ENV", "python"), "from dglke.dataloader import get_dataset", their_work)
     report("time", kgtrain=ours[0], dglke=theirs[0], ratio=theirs[0] / ours[0])
     report("memory", kgtrain_gb=ours[1] / 1e9, dglke_gb=theirs[1] / 1e9, share=ours[1] / theirs[1])
     split, _ = timed(
-        sys.executable, f"{imports}\ng = loading.read_graph(C(path='{file}')).graph", "splitting.split_graph(g, C(), 0)"
+        sys.executable, f"{imports}\ng = reading.read_graph(C(path='{file}')).graph", "splitting.split_graph(g, C(), 0)"
     )
     report("splitting", seconds=split, over_reading=split / ours[0])
 

@@ -15,8 +15,8 @@ import pytest
 from support import write_tsv
 
 from kgtrain import InputError, load_config
-from kgtrain.data.loading import read_graph
 from kgtrain.data.readers import fields
+from kgtrain.data.reading import read_graph
 
 NAMES = [
     "nan",

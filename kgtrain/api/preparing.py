@@ -7,7 +7,8 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, printable, table
 from kgtrain.data.inspection import inspect_graph
 from kgtrain.data.leaks import count_leaks
-from kgtrain.data.loading import load_graph, read_graph
+from kgtrain.data.loading import load_graph
+from kgtrain.data.reading import read_graph
 from kgtrain.data.writing import write_splits
 from kgtrain.files import new_folder
 

@@ -20,7 +20,8 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
 _FILE_LISTS = ("data.train", "data.valid", "data.test")
 _LISTS = (*_FILE_LISTS, "data.split_relations")
-PATH_KEYS = ("data.path", *_FILE_LISTS, "data.entities", "data.relations", "data.types", "init.run", "init.vectors")
+_SIDE_FILES = ("data.entities", "data.relations", "data.types", "data.nodes")
+PATH_KEYS = ("data.path", *_FILE_LISTS, *_SIDE_FILES, "init.run", "init.vectors")
 
 
 def load_config(

@@ -53,6 +53,9 @@ class DataConfig(Section):
     columns: Words = automatic(
         (), "The head, relation and tail columns, by header name or by position from 1. Or an order such as `htr`."
     )
+    layout: Annotated[Text, Keyword] | None = automatic(None, "One of the [known layouts](data.md#known-layouts).")
+    relation: Text | None = setting(None, "The relation of every row, for a list of pairs.")
+    truth: Text | None = automatic(None, "The column that marks a row true or false; `none` if all are true.")
     header: bool | None = automatic(None, "Whether the first row names the columns.")
     skip: Natural = setting(0, "Lines to skip at the top of each file.")
     quoting: bool | None = automatic(None, "Whether double quotes enclose fields, as in CSV, or are part of names.")
@@ -66,6 +69,8 @@ class DataConfig(Section):
     ids: bool | None = automatic(None, "Whether the triples hold the maps' ids, or their names.")
     type_separator: Text | None = setting(None, "An entity's type is the part of its name before this, such as `::`.")
     types: Text | None = setting(None, "A file with an entity and its type on each line.")
+    nodes: Text | None = setting(None, "A table of entities: an id, and any of a label and a type.")
+    node_columns: Words = automatic((), "Its id, label and type columns, by header name or by position; `_` for none.")
     split: bool | None = automatic(
         None, "Hold out valid and test triples. On for a single file; off trains on all of `data.path`."
     )

@@ -59,6 +59,7 @@ class KnowledgeGraph:
     test: np.ndarray = field(default_factory=no_triples)
     weights: np.ndarray | None = None  # (len(train),) float32
     types: EntityTypes | None = None
+    labels: pa.LargeStringArray | None = None  # (entities,) for display; empty where an entity has none
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -102,6 +103,7 @@ class KnowledgeGraph:
         parts["weights"] = [] if self.weights is None else [self.weights]
         parts["types"] = [] if self.types is None else [self.types.ids]
         parts["type names"] = [] if self.types is None else offsets_and_text(names_array(self.types.names))
+        parts["labels"] = [] if self.labels is None else offsets_and_text(self.labels)
         digests = {name: hashlib.sha256() for name in parts}
         for name, arrays in parts.items():
             for array in arrays:

@@ -9,7 +9,7 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted
 from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
 from kgtrain.data.leaks import count_leaks, leak_warnings
-from kgtrain.data.loading import Reading
+from kgtrain.data.reading import Reading
 
 _SHOWN = 5
 

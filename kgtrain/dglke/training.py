@@ -11,7 +11,7 @@ from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.dglke_names import WRITTEN_MAPS
 from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.loading import read_graph
+from kgtrain.data.reading import read_graph
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError

@@ -14,8 +14,9 @@ from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
 from kgtrain.data.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
-from kgtrain.data.loading import SPLIT_SETTINGS, entity_types
+from kgtrain.data.loading import SPLIT_SETTINGS
 from kgtrain.data.readers.vectors import read_vectors
+from kgtrain.data.reading import entity_types
 from kgtrain.errors import InputError
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
