@@ -40,14 +40,33 @@ def export() -> None:
         report(model, kgtrain=ours, dglke_eval=_mrr(run(command, DGLBACKEND="pytorch").out))
 
 
-def warm_start() -> None:
+def _write_two_weeks() -> None:
     """Last week's graph lacks a twenty-first of FB15k-237's triples: those of 1% of its entities, and random others."""
-    lines = (data("fb15k-237") / "train.txt").read_text().splitlines()
+    lines = np.array((data("fb15k-237") / "train.txt").read_text().splitlines())
     ends, generator = np.array([line.split("\t")[::2] for line in lines]), np.random.default_rng(0)
     names = np.unique(ends)
     is_new = np.isin(ends, generator.choice(names, len(names) // 100, replace=False)).any(1)
     is_new[generator.choice(np.flatnonzero(~is_new), len(lines) // 21 - is_new.sum(), replace=False)] = True
-    Path("before.tsv").write_text("\n".join(np.array(lines)[~is_new]))
+    Path("before.tsv").write_text("\n".join(lines[~is_new]))
+    Path("new.tsv").write_text("\n".join(lines[is_new]))
+
+
+def update() -> None:
+    """`kgtrain update` after FB15k-237 grows by 5%, against a fresh run on the grown graph. Neither has a config."""
+    _write_two_weeks()
+    held_out = [f"data.{split}={data('fb15k-237') / split}.txt" for split in ("valid", "test")]
+    train("data.train=before.tsv", *held_out, *ONE_WORKER, out="old")
+    fresh = train("--data", data("fb15k-237"), *ONE_WORKER)
+    updated = run([*KGTRAIN, "update", "old", "new.tsv", "--out", "updated", *ONE_WORKER, "--json"])
+    for name, finished in (("fresh", fresh), ("updated", updated)):
+        result = finished.json
+        seconds = {"train_seconds": result["train_seconds"], "whole_command": finished.seconds}
+        report(name, mrr=result["test"]["mrr"], valid=result["valid"]["mrr"], **seconds)
+
+
+def warm_start() -> None:
+    """The same growth with the plain recipe, and `--init-from` on the whole new graph."""
+    _write_two_weeks()
     train(*plain_recipe("before.tsv"), "data.split=false", *ONE_WORKER, out="old")
     for name, how in (("fresh", plain_recipe()), ("warm", ["--data", data("fb15k-237"), "--init-from", "old"])):
         result = train(*how, *ONE_WORKER).json
@@ -61,4 +80,4 @@ def warm_start() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, recipes, export, warm_start)
+    main(__doc__, recipes, export, update, warm_start)

@@ -10,7 +10,7 @@ from kgtrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from kgtrain.api.trained_model import TrainedModel, load
-    from kgtrain.api.training import train
+    from kgtrain.api.training import train, update
     from kgtrain.checking.survey import check
     from kgtrain.config.files import load_config
     from kgtrain.config.schema import Config
@@ -29,6 +29,7 @@ __all__ = [
     "load",
     "load_config",
     "train",
+    "update",
 ]
 # Lightest first: the search stops at the first module that has the name.
 _MODULES = "errors", "config.files", "tables.embedding", "api.trained_model", "api.training", "checking.survey"

@@ -3,7 +3,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import planted_triples, read_tsv, settings, train, write_tsv
+from support import planted_triples, read_tsv, saved, settings, train, write_tsv
 
 from kgtrain import load_config
 from kgtrain.data.loading import load_graph
@@ -90,3 +90,77 @@ def test_no_input_or_request_is_dropped_in_silence(cli, small_data):
     assert "data.test_share has no effect" in cli(*command, "data.test_share=0.3").err
     everything = cli(*command, "data.split=false").json
     assert (len(RunFolder.open(everything["run"]).graph().train), everything["test"]) == (1200, None)
+
+
+def test_data_seed_fixes_the_split_while_train_seed_varies(cli):
+    expected, _ = split(cli, planted_triples(), "--seed", 3)
+    for seed in (0, 1):
+        train("graph.tsv", f"run{seed}", "data.seed=3", f"train.seed={seed}")
+        assert named_splits(RunFolder.open(f"run{seed}").graph()) == expected
+    assert (saved("run0")["entity"] != saved("run1")["entity"]).all()
+    assert split(cli, planted_triples(), "data.seed=3", out="by-setting")[0] == expected
+    assert split(cli, planted_triples(), "data.seed=3", "--seed", 0, out="zero")[0] != expected
+
+
+def folds(cli, triples, count, *options):
+    result = cli("split", write_tsv("graph.tsv", triples), "--out", "out", "--folds", count, *options, "--json").json
+    parts = [[read_tsv(f"{fold['out']}/{name}.tsv") for name in ("train", "valid", "test")] for fold in result["folds"]]
+    assert len(parts) == count
+    assert all(sorted(itertools.chain(*own)) == sorted(triples) for own in parts)
+    return parts
+
+
+def test_folds_test_each_triple_once_and_train_makes_the_same(cli):
+    parts = folds(cli, planted_triples(), 5)
+    assert [list(map(len, own)) for own in parts] == [[900, 60, 240]] * 5
+    assert sorted(triple for own in parts for triple in own[2]) == sorted(planted_triples())
+    train("graph.tsv", "run", "data.folds=5", "data.fold=4")
+    assert named_splits(RunFolder.open("run").graph()) == parts[3]
+    assert (
+        "data.test_share cannot" in cli("split", "graph.tsv", "--out", "b", "--folds", 2, "--test", 0.2, status=2).err
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_in_a_sparse_graph_every_fold_keeps_every_name_in_training(cli, seed):
+    chance, pairs = random.Random(seed), ["--pairs"] * (seed % 2)
+    triples = list(
+        {(f"e{chance.randrange(40)}", f"r{chance.randrange(9)}", f"e{chance.randrange(40)}"): 0 for _ in range(70)}
+    )
+    parts = folds(cli, triples, 3 + seed % 3, "--seed", seed, *pairs)
+    tested = [triple for own in parts for triple in own[2]]
+    assert len(set(tested)) == len(tested)
+    for training, *held_out in parts:
+        assert names_in(training) == names_in(triples)
+        linked = {frozenset(triple[::2]) for triple in training}
+        assert not (pairs and any(frozenset(triple[::2]) in linked for triple in itertools.chain(*held_out)))
+    needed = [triple for triple in triples if names_in(set(triples) - {triple}) != names_in(triples)]
+    assert pairs or len(tested) >= len(triples) - len(needed) - 1
+
+
+@pytest.mark.parametrize("relation", [None, "r1"])
+def test_whole_entities_are_held_out(cli, relation):
+    triples = [*planted_triples(), ("g0::0", "r1", "g0::1"), ("g0::2", "r1", "g0::3")]
+    options = "--type", "g0", "data.type_separator=::", "--valid", 0.2, *(["--relation", relation] if relation else [])
+
+    def seen(part):
+        return {end for triple in part if relation in (None, triple[1]) for end in triple[::2] if end.startswith("g0")}
+
+    tested = []
+    for training, valid, test in folds(cli, triples, 5, *options):
+        (for_test,), (for_valid,) = seen(test) - seen(training + valid), seen(valid) - seen(training)
+        assert all(for_test in triple for triple in test)
+        assert all(for_valid in triple for triple in valid)
+        assert not relation or {triple[1] for triple in valid + test} == {relation}
+        tested.append(for_test)
+    assert sorted(tested) == [f"g0::{n}" for n in range(5)]
+    finished = cli("split", "graph.tsv", "--out", "once", *options, "--test", 0.4)
+    assert len(seen(read_tsv("once/train.tsv"))) == 2
+    assert ("only be ranked by chance" in finished.err) == (not relation)
+    assert "data.nodes" in cli("split", "graph.tsv", "--out", "untyped", "--type", "g0", status=2).err
+
+
+def test_a_folder_is_split_anew_only_into_folds_or_by_entity(cli, small_data):
+    assert "of its own" in cli("split", small_data, "--out", "plain", status=2).err
+    result = cli("split", small_data, "--out", "out", "--folds", 4, "--json").json
+    assert [fold["test"] for fold in result["folds"]] == [300] * 4

@@ -8,14 +8,18 @@ import pyarrow as pa
 
 from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.index import GraphScan
 from kgtrain.data.known import KnownAnswers, Queries
+from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup, warn_of_untrained
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.ranking.search import ANCHOR, CANDIDATE, RELATION, Hits, Search
+from kgtrain.ranking.search import ANCHOR, CANDIDATE, RELATION, Hits, Search, TypeFilter
 
 Names = str | Sequence[str] | None
+# Gathering the rows of some types costs more than scoring all rows where they lie, unless they are fewer than this.
+_FEW_CANDIDATES = 0.2
 
 
 def _check_top(top: int) -> None:
@@ -35,6 +39,7 @@ class Question:
     type: str | None
     best_per_candidate: bool
     skip_unknown: bool
+    untyped: bool
 
     def __post_init__(self) -> None:
         self.ask = self.ask or self._natural_ask()
@@ -56,60 +61,94 @@ class Question:
         open_slots = [slot for slot in order if self.slots[slot] is None]
         return next(iter(open_slots or [slot for slot in order if not isinstance(self.slots[slot], str)]), "tail")
 
-    def search(self, graph: KnowledgeGraph) -> Search:
-        lookup, ids = NameLookup(graph, skip_unknown=self.skip_unknown), {}
-        for slot, names in self.slots.items():
-            if names is not None:
-                ids[slot] = lookup.distinct_ids("relation" if slot == "relation" else "entity", names)
-        lookup.check()
+    def search(self, index: GraphScan) -> Search:
+        graph, ids = index.graph, self._given_ids(index)
         anchor, candidate = ("tail", "head") if self.ask == "head" else ("head", "tail")
-        if self.type:
-            typed = lookup.of_type(self.type)
-            ids[candidate] = ids[candidate][np.isin(ids[candidate], typed)] if candidate in ids else typed
-        if empty := [slot for slot in ids if not len(ids[slot])]:
-            raise InputError(
-                f"no {empty[0]} is left to score. Check the list" + (" and the type." if self.type else ".")
-            )
+        relations, types = ids.get("relation", np.arange(len(graph.relations))), None
+        if graph.types is not None and not self.untyped:
+            allowed = _allowed_types(graph, ids)
+            types = TypeFilter(graph.types.ids, allowed[anchor], allowed[candidate])
+            kinds = types.candidates[relations].any(0)
+            if candidate not in ids and graph.type_counts[kinds].sum() < _FEW_CANDIDATES * len(graph.entities):
+                ids[candidate] = np.flatnonzero(kinds[graph.types.ids])
         roles = {anchor: ANCHOR, "relation": RELATION, candidate: CANDIDATE}
         return Search(
-            ids.get(anchor, np.arange(len(graph.entities))),
-            ids.get("relation", np.arange(len(graph.relations))),
+            ids[anchor] if anchor in ids else np.arange(len(graph.entities)),
+            relations,
             ids.get(candidate),
             self.ask == "head",
             {roles[slot] for slot in self.per or ()},
             self.top,
-            (lambda queries: _known(graph, queries)) if self.known == "exclude" else None,
+            index.known if self.known == "exclude" else None,
+            types,
         )
 
+    def _given_ids(self, index: GraphScan) -> dict[str, np.ndarray]:
+        """Of each slot that is not open."""
+        lookup, ids = NameLookup(index, skip_unknown=self.skip_unknown), {}
+        for slot, names in self.slots.items():
+            if names is not None:
+                ids[slot] = lookup.distinct_ids("relation" if slot == "relation" else "entity", names)
+        lookup.check()
+        if self.type:
+            slot, typed = "head" if self.ask == "head" else "tail", index.graph.entities_of_type(self.type)
+            ids[slot] = ids[slot][np.isin(ids[slot], typed)] if slot in ids else typed
+        if empty := [slot for slot in ids if not len(ids[slot])]:
+            raise InputError(
+                f"no {empty[0]} is left to score. Check the list" + (" and the type." if self.type else ".")
+            )
+        return ids
 
-def _known(graph: KnowledgeGraph, queries: Queries) -> KnownAnswers:
-    return KnownAnswers.find(queries, graph.splits.values(), len(graph.entities))
+
+def _allowed_types(graph: KnowledgeGraph, given: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """(relations, types) for heads and for tails. An entity that is named beside its relation may have any type."""
+    assert graph.types is not None
+    allowed = dict(zip(("head", "tail"), graph.relation_types, strict=True))
+    for end in [end for end in allowed if end in given and "relation" in given]:
+        usual = allowed[end][given["relation"]].any(0)
+        if len(odd := given[end][~usual[graph.types.ids[given[end]]]]):
+            log.warning(
+                "%r is of the type %r, which is never the %s of the given relation in training.",
+                *(graph.entities[odd[0]].as_py(), graph.types.names[graph.types.ids[odd[0]]], end),
+            )
+        allowed[end] = np.ones_like(allowed[end])
+    return allowed
 
 
-def predictions(question: Question, graph: KnowledgeGraph, scorer: Scorer, *, is_typed: bool) -> Iterator[pa.Table]:
-    search = question.search(graph)
-    if is_typed and search.candidates is None:
-        log.warning("this model learned to rank within a type, and other types may score high. Add --type.")
+def predictions(question: Question, index: GraphScan, scorer: Scorer, labels: Labels) -> Iterator[pa.Table]:
+    graph, search = index.graph, question.search(index)
     if search.head_side and scorer.model.config.reciprocal:
         log.info("These are the scores of head queries. `kgtrain score` gives the same with --side head.")
-    found, has_warned = search.run(scorer), False
+    found, has_warned, count = search.run(scorer), False, 0
     if question.best_per_candidate:
         search = replace(search, per={RELATION if question.ask == "relation" else CANDIDATE}, top=1)
         found = iter([Hits.best([hits._replace(groups=hits.groups * 0) for hits in search.run(scorer)], question.top)])
     for hits in found:
         queries = search.queries(hits.queries)
-        triples = np.stack([queries.anchors, queries.relations, hits.candidates], axis=1)
+        triples, count = queries.triples(hits.candidates), count + len(hits.queries)
         has_warned = has_warned or warn_of_untrained(graph, triples[:, ::2], triples[:, 1])
-        table = scored_triples(graph, triples[:, ::-1] if search.head_side else triples, hits.scores)
-        table = table.append_column("rank", pa.array(hits.ranks))
+        table = scored_triples(graph, triples, hits.scores).append_column("rank", pa.array(hits.ranks))
         if question.known == "mark":
-            is_known = _known(graph, queries).contains(np.arange(len(triples)), hits.candidates)
+            is_known = index.known(queries).contains(np.arange(len(triples)), hits.candidates)
             table = table.append_column("known", pa.array(is_known))
-        yield table
+        yield labels.of_triples(table, triples)
+    if search.types and not count:
+        log.warning("no triple is left that has the types of its relation. --untyped ranks all types.")
 
 
 def scored_triples(graph: KnowledgeGraph, triples: np.ndarray, scores: np.ndarray) -> pa.Table:
     return pa.table([*graph.names_of(triples), pa.array(scores)], names=[*ROLES, "score"])
+
+
+def with_other_columns(table: pa.Table, others: pa.Table) -> pa.Table:
+    """A column whose name is taken gets a prefix. A copy of one of the table's labels is left out."""
+    for name, column in zip(others.column_names, others.columns, strict=True):
+        if name in ("head_label", "tail_label") and name in table.column_names and table[name].equals(column):
+            continue
+        while name in table.column_names:
+            name = f"input_{name}"
+        table = table.append_column(name, column)
+    return table
 
 
 def score_triples(scorer: Scorer, triples: np.ndarray, side: str) -> np.ndarray:
@@ -121,13 +160,19 @@ def score_triples(scorer: Scorer, triples: np.ndarray, side: str) -> np.ndarray:
 
 
 def neighbours(
-    scorer: Scorer, names: pa.Array, ids: np.ndarray, candidates: np.ndarray | None, top: int
+    scorer: Scorer, ids: np.ndarray, candidates: np.ndarray | None, top: int, kind: str, labels: Labels
 ) -> Iterator[pa.Table]:
-    """For a `SimilarityScorer`. Nothing is its own neighbour."""
+    """For a `SimilarityScorer` over entities or relations, as `kind` says. Nothing is its own neighbour."""
     _check_top(top)
     if not len(ids) or (candidates is not None and not len(candidates)):
         raise InputError("no name is left to compare. Check the list.")
+    names = labels.graph.entities if kind == "entity" else labels.graph.relations
     search = Search(ids, np.zeros(1, int), candidates, False, {ANCHOR}, top, lambda own: KnownAnswers.only(own.anchors))
     for hits in search.run(scorer):
-        columns = names.take(ids[hits.queries]), names.take(hits.candidates), hits.scores, hits.ranks
-        yield pa.table(list(columns), names=["name", "neighbour", "score", "rank"])
+        pairs = {"name": ids[hits.queries], "neighbour": hits.candidates}
+        table = pa.table(
+            {key: names.take(each) for key, each in pairs.items()} | {"score": hits.scores, "rank": hits.ranks}
+        )
+        for column, each in pairs.items():
+            table = labels.of_column(table, column, kind, each)
+        yield table

@@ -40,11 +40,15 @@ def describe_protocol(result: dict[str, Any]) -> str:
     protocol = result["protocol"]
     triples = counted(protocol["triples"], "triple")
     if protocol["sampled"]:
-        triples = f"a sample of {protocol['triples']:,} of {protocol['triples_in_split']:,} triples"
+        triples = f"a sample of {protocol['triples']:,} of {_chosen_triples(protocol):,} triples"
+    if relations := protocol.get("relations"):
+        triples += f" of {' and '.join(map(repr, relations))}"
     of_type = " of the answer's type" if protocol["typed"] else ""
+    listed = "listed " if protocol.get("among") else ""
     candidates = {
         "all": "all entities of the answer's type" if protocol["typed"] else f"all {protocol['entities']:,} entities",
-        "sampled": f"a sample of {protocol['entities']:,} entities{of_type}",
+        "listed": f"the entities{of_type} in a list of {protocol['entities']:,}",
+        "sampled": f"a sample of {protocol['entities']:,} {listed}entities{of_type}",
         "given": "the given candidates",
     }[protocol["candidates"]]
     sides = "both sides" if protocol["sides"] == "both" else f"{protocol['sides']} side"
@@ -52,8 +56,15 @@ def describe_protocol(result: dict[str, Any]) -> str:
     return f"{triples}, {sides}, against {candidates}, {filtering}, {protocol['ties']} rank for ties"
 
 
+def _chosen_triples(protocol: dict[str, Any]) -> int:
+    """The stored results of a format 1 run know no choice."""
+    return protocol.get("triples_chosen", protocol["triples_in_split"])
+
+
 def describe_ranking(result: dict[str, Any]) -> str:
     lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {describe_protocol(result)}"]
+    if unlisted := result["protocol"].get("unlisted_answers"):
+        lines.append(f"  left out: {counted(unlisted, 'query', 'queries')} whose answer is not in the list")
     if (unseen := result["unseen"])["triples"]:
         lines.append(
             f"  kept: {counted(unseen['triples'], 'triple')} with {counted(unseen['entities'], 'entity', 'entities')} "
@@ -82,6 +93,10 @@ def describe_training(result: dict[str, Any]) -> str:
 
 
 def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:
+    if "triples" in init:
+        yield (
+            "triples: {kept:,} kept, {added:,} added; left out: {known:,} known already, {held_out:,} held out"
+        ).format_map(init["triples"])
     for kind in ("entities", "relations"):
         if kind in init:
             yield "{}: {kept:,} kept, {added:,} added, {dropped:,} dropped".format(kind, **init[kind])

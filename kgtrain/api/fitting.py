@@ -65,7 +65,7 @@ def fit(
 
 
 def prepared(plan: Plan, split: str, sample: int) -> Evaluation:
-    protocol = Protocol(typed=plan.config.eval.typed, sample=sample)
+    protocol = Protocol.of_run(plan.config.eval, plan.graph, sample)
     return Evaluation(plan.graph, plan.graph.splits[split], split, protocol)
 
 

@@ -1,33 +1,54 @@
 """`kgtrain inspect` and `kgtrain split`, which need no model and so no torch."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.console import counted, printable, table
+from kgtrain.console import counted, log, printable, table
+from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.inspection import inspect_graph
-from kgtrain.data.leaks import count_leaks
-from kgtrain.data.loading import load_graph
+from kgtrain.data.loading import hold_out, pooled
 from kgtrain.data.reading import read_graph
-from kgtrain.data.writing import write_splits
+from kgtrain.data.writing import write_nodes, write_splits
 from kgtrain.files import new_folder
+
+NODES = "nodes.parquet"
 
 
 def inspect(config: DataConfig) -> dict[str, Any]:
     return inspect_graph(read_graph(config), config)
 
 
-def split(config: DataConfig, seed: int, out: Path) -> dict[str, Any]:
-    """The same split as `train` makes with this seed."""
+def split(config: DataConfig, out: Path) -> dict[str, Any]:
+    """The same split as `train` makes with these settings. With `data.folds`, each fold gets a folder."""
     with new_folder(out) as folder:
-        graph = load_graph(config.model_copy(update={"split": True}), seed)
-        write_splits(graph, folder)
-    held_out = {"valid": graph.valid, "test": graph.test}
-    leaks = {name: count_leaks(triples, graph.train) for name, triples in held_out.items() if len(triples)}
-    return {"out": str(out), **{name: len(triples) for name, triples in graph.splits.items()}, "leaks": leaks}
+        whole = pooled(read_graph(config.model_copy(update={"split": True})).graph, config)
+        # Where the input itself says what its entities are, three columns would lose that.
+        is_described = whole.labels is not None or whole.types is not None
+        if is_described and not (config.nodes or config.types or config.type_separator):
+            write_nodes(whole, folder / NODES)
+            log.info("To keep the entities' labels and types, train with data.nodes=%s", shlex.quote(str(out / NODES)))
+        if not config.folds:
+            return {"out": str(out), **_write_split(whole, config, folder)}
+        folds = []
+        for fold in range(1, config.folds + 1):
+            (own := folder / f"fold-{fold}").mkdir()
+            folds.append(
+                {"out": str(out / own.name), **_write_split(whole, config.model_copy(update={"fold": fold}), own)}
+            )
+        return {"out": str(out), "folds": folds}
+
+
+def _write_split(whole: KnowledgeGraph, config: DataConfig, folder: Path) -> dict[str, Any]:
+    graph, leaks = hold_out(whole, config, seed=0)
+    write_splits(graph, folder)
+    return {**{name: len(triples) for name, triples in graph.splits.items()}, "leaks": leaks}
 
 
 def describe_split(result: dict[str, Any]) -> str:
+    if "folds" in result:
+        return "\n".join(map(describe_split, result["folds"]))
     sizes = "{out}: {train:,} train, {valid:,} valid and {test:,} test triples".format_map(result)
     return "\n".join([sizes, *(f"{name}: {text}" for name, text in _describe_leaks(result).items())])
 

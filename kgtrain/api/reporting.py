@@ -8,6 +8,7 @@ from kgtrain.api.trained_model import TrainedModel, model_in
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, new_output
+from kgtrain.ranking.evaluation import Protocol
 from kgtrain.runs.folder import REPORT, RunFolder
 
 
@@ -22,7 +23,8 @@ def write_report(run: str, out: str | None, device: str) -> Path:
     folder, graph, model = RunFolder.read(run, read)
     target = Path(out) if out else Path(run, REPORT)
     with (new_output if out else atomic)(target) as partial:
-        split = next((split for split in ("test", "valid") if len(graph.splits[split])), None)
+        protocol = Protocol.of_run(model.config.eval, graph)
+        split = next((split for split in ("test", "valid") if protocol.asks(graph.splits[split]).any()), None)
         ranking = model.evaluate(split, by=["relation"], sample=model.config.eval.final_sample) if split else None
         ranking = ranking and ranking | {"description": describe_protocol(ranking)}
         partial.write_text(

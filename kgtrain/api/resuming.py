@@ -1,11 +1,14 @@
 """Deciding whether a command continues the run that is already in its folder."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kgtrain.config.schema import KEYS, Config
 from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.growing import holds_all, read_additions
 from kgtrain.data.loading import load_graph
+from kgtrain.data.readers.triples import Triples
 from kgtrain.errors import InputError
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, find_remains
@@ -46,16 +49,24 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
     return Config().updated(kept | free).updated(now_allowed)
 
 
-def resumed_graph(given: Config, settings: Config, run: RunFolder) -> KnowledgeGraph:
+def resumed_graph(
+    given: Config, triples: Mapping[str, Triples] | None, settings: Config, run: RunFolder
+) -> KnowledgeGraph:
     """The data that the command names, if it is unchanged, or the run's own copy where it names none."""
     own, data = run.graph(), settings.data
-    if not any(key.startswith("data.") for key in given.flat(given_only=True)):
+    if triples is None and not any(key.startswith("data.") for key in given.flat(given_only=True)):
+        return own.in_memory()
+    if settings.init.graph:
+        if not holds_all(own, read_additions(data, triples), data):
+            raise InputError(f"cannot resume {run.path}: the input has changed, and holds new triples. {_REMEDY}")
         return own.in_memory()
     if data.split is False and len(own.valid) + len(own.test):  # In format 1, a folder's splits were held out anyway.
         data = data.model_copy(update={"split": None})
-    graph = load_graph(data, settings.train.seed)
-    if graph.types is None:  # A warm start may have taken them from its source.
-        graph = replace(graph, types=own.types)
+    graph = load_graph(data, settings.train.seed, triples)
+    # A warm start may have taken the types and the labels from its source.
+    types = own.types if graph.types is None else graph.types
+    has_own_labels = graph.labels is not None and data.nodes
+    graph = replace(graph, types=types, labels=graph.labels if has_own_labels else own.labels, shortlist=own.shortlist)
     if changed := [part for part, digest in run.manifest["digests"].items() if graph.digests[part] != digest]:
         raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
     return graph

@@ -23,10 +23,10 @@ from kgtrain.runs.integrity import DamagedRunError
 from kgtrain.runs.recovery import Remains
 from kgtrain.runs.snapshots import Snapshot, Snapshots, arrays_of, best_models, checkpoints, fill_rows, origins
 from kgtrain.runs.starting import drop_replaced_run
+from kgtrain.training.inheritance import Inheritance, report_drift
 from kgtrain.training.loop import Journal, Progress
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest
-from kgtrain.training.warm_start import Inheritance, report_drift
 
 
 @dataclass
@@ -140,7 +140,7 @@ class Run(Journal):
     def _judge_best(self, last_step: int) -> dict[str, Any]:
         """The last checkpoint is saved, so the best model can take its place in the tables."""
         plan, series, results = self.plan, best_models(self.folder), {}
-        splits = [split for split in ("valid", "test") if plan.config.eval.final and len(plan.graph.splits[split])]
+        splits = plan.ranked_splits if plan.config.eval.final else []
         best = series.newest() if plan.steps_per_validation else None
         if splits or not best:
             with self._backend.whole_model(None if self._saved_step == last_step else best) as model:

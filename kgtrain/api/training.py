@@ -9,12 +9,11 @@ from typing import Any
 
 from kgtrain.api import resuming
 from kgtrain.api.descriptions import describe_plan
+from kgtrain.api.planning import Data, Request, plan_run
 from kgtrain.api.running import Run
 from kgtrain.checking.first_run import checked
 from kgtrain.config.schema import Config
 from kgtrain.console import log
-from kgtrain.data.inspection import column_warnings, type_warnings
-from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
 from kgtrain.files import PathLike
 from kgtrain.kernels.devices import check_gpus
@@ -27,32 +26,38 @@ from kgtrain.parallel.cluster.ranks import END, Order, Ranks
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, finished_results
-from kgtrain.runs.snapshots import checkpoints
 from kgtrain.runs.starting import start_run
 from kgtrain.training.placement import check_fit, needs
-from kgtrain.training.plan import Plan, make_plan, note_ignored_settings
+from kgtrain.training.plan import note_ignored_settings
 from kgtrain.training.stopping import StopRequest
-from kgtrain.training.warm_start import Inheritance, WarmStart
 
 
 def train(
-    config: Config,
+    config: Config | None = None,
     out: PathLike | None = None,
     *,
+    data: Data | None = None,
     resume: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
 ) -> dict[str, Any]:
     """Train a model into the run folder `out`, and give what `kgtrain train --json` prints.
 
+    `data` replaces the configured input. It is a path, a table or a list of triples, or a dict of those by split.
     Raises `InputError` for bad settings or data, `RunError` if training fails, and `RunInterrupted` if it is stopped.
     """
     options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "dry_run": dry_run}
-    folder = None if out is None else Path(out)
+    request, folder = Request.of(config or Config(), data), None if out is None else Path(out)
     if launch().ranks > 1:
-        return _train_as_rank(config, folder, options)
-    _check_machine(config, may_imagine_ranks=dry_run)
-    return _train(config, folder, None, [], **options)
+        return _train_as_rank(request, folder, options)
+    _check_machine(request.config, may_imagine_ranks=dry_run)
+    return _train(request, folder, None, [], **options)
+
+
+def update(run: PathLike, data: Data, out: PathLike, config: Config | None = None, **options: bool) -> dict[str, Any]:
+    """Add triples to a run's graph, and go on training it in the new folder `out`. The options are those of `train`."""
+    config = (config or Config()).updated({"init.run": str(Path(run).absolute()), "init.graph": True})
+    return train(config, out, data=data, **options)
 
 
 def _check_machine(config: Config, *, may_imagine_ranks: bool = False) -> None:
@@ -66,9 +71,9 @@ def _check_machine(config: Config, *, may_imagine_ranks: bool = False) -> None:
         )
 
 
-def _train_as_rank(config: Config, out: Path | None, options: dict[str, Any]) -> dict[str, Any]:
+def _train_as_rank(request: Request, out: Path | None, options: dict[str, Any]) -> dict[str, Any]:
     """Every rank gives rank 0's result, or raises if that does."""
-    problem = None
+    config, problem = request.config, None
     try:
         _check_machine(config)
     except InputError as error:
@@ -83,13 +88,13 @@ def _train_as_rank(config: Config, out: Path | None, options: dict[str, Any]) ->
             if isinstance(outcome, KgtrainError):
                 raise outcome
             return outcome
-        return _lead(config, out, ranks, agents, options, problem)
+        return _lead(request, out, ranks, agents, options, problem)
     finally:
         ranks.close()
 
 
 def _lead(
-    config: Config, out: Path | None, ranks: Ranks, agents: list[str], options: dict[str, Any], problem: str | None
+    request: Request, out: Path | None, ranks: Ranks, agents: list[str], options: dict[str, Any], problem: str | None
 ) -> dict[str, Any]:
     outcome: dict[str, Any] | KgtrainError
     try:
@@ -98,7 +103,7 @@ def _lead(
         if earlier := run_of_launch(out, agents):
             log.info("torchrun has restarted the ranks of %s.", earlier)
             out, options = earlier, options | {"resume": True, "overwrite": False}
-        outcome = result = _train(config, out, ranks, agents, **options)
+        outcome = result = _train(request, out, ranks, agents, **options)
         return result
     except BaseException as error:
         outcome = ReportedElsewhere(
@@ -112,14 +117,16 @@ def _lead(
 
 
 def _train(
-    config: Config, out: Path | None, ranks: Ranks | None, agents: list[str], *, dry_run: bool, **claiming: bool
+    request: Request, out: Path | None, ranks: Ranks | None, agents: list[str], *, dry_run: bool, **claiming: bool
 ) -> dict[str, Any]:
-    launched = time.time()
+    config, launched = request.config, time.time()
     with Claim(out, **claiming) as claim:
         if (previous := claim.previous) and {*agents} & {*previous.manifest.get("agents", ())}:
             launched = _first_launch(previous, config)
         stop = StopRequest(config.train.time_limit_seconds, time.monotonic() - (time.time() - launched))
-        plan, inheritance = _plan(config, previous, out, ranks.size if ranks else config.parallel.ranks)
+        plan, inheritance, fresh_epochs = plan_run(
+            request, previous, out, ranks.size if ranks else config.parallel.ranks
+        )
         is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
             log.info("%s is finished already.", previous.path)
@@ -144,7 +151,7 @@ def _train(
             earlier = {"status": "running", "launched": launched, "earlier_settings": previous.config().flat()}
             folder.take_over(previous.manifest | fields | earlier, plan.config)
         else:
-            start_run(folder, plan.config, plan.graph, **fields, launched=launched)
+            start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
         log.info("Run folder: %s", folder.path)
         return Run(plan, folder, stop, inheritance, ranks, remains).finish()
 
@@ -159,22 +166,3 @@ def _first_launch(run: RunFolder, config: Config) -> float:
             {},
         )
     return launched
-
-
-def _plan(config: Config, previous: RunFolder | None, out: Path | None, ranks: int) -> tuple[Plan, Inheritance | None]:
-    settings = resuming.resumed_settings(config, previous) if previous else config
-    # Once there is a checkpoint, it holds all that was taken over.
-    has_begun = previous is not None and (checkpoints(previous).paths() or previous.manifest["status"] == "finished")
-    is_warm = (settings.init.run or settings.init.vectors) and not has_begun
-    warm_start = WarmStart(settings, out) if is_warm else None
-    if previous:
-        graph = resuming.resumed_graph(config, settings, previous)
-    else:
-        settings = warm_start.inherit(config) if warm_start else config
-        graph = load_graph(config.data, config.train.seed)
-        if warm_start:
-            settings, graph = warm_start.keep_types(settings, graph)
-        for warning in (*(() if config.data.columns else column_warnings(graph)), *type_warnings(graph, settings.data)):
-            log.warning("%s", warning)
-    plan = make_plan(settings.updated({"parallel.ranks": ranks}), graph)
-    return plan, warm_start.match(plan) if warm_start else None

@@ -18,14 +18,20 @@ labels = click.option("--labels", metavar="FILE", help="A name and its display l
 SLOTS = click.Choice(["head", "relation", "tail"])
 
 
-def _print(tables: Iterable[Any], labels_file: str | None) -> None:
-    from kgtrain.data.readers.lists import read_pairs
-    from kgtrain.data.writing import with_labels, write_tables
+def _print(tables: Iterable[Any], *, as_json: bool = False) -> None:
+    from kgtrain.data.writing import write_json_rows, write_tables
 
-    if labels_file:
-        tables = with_labels(tables, read_pairs(Path(labels_file), "label"))
     with suppress(BrokenPipeError):  # The reader has all that it wants, as `head` soon does.
-        write_tables(sys.stdout.buffer, tables)
+        if as_json:
+            write_json_rows(sys.stdout.buffer, tables, "predictions")
+        else:
+            write_tables(sys.stdout.buffer, tables)
+
+
+def _labels(file: str | None) -> dict[str, str] | None:
+    from kgtrain.data.readers.lists import read_pairs
+
+    return read_pairs(Path(file), "label") if file else None
 
 
 def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[str] | None:
@@ -57,18 +63,23 @@ def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[st
 @click.option("--overall", is_flag=True, help="One list over all queries.")
 @click.option("--best-per-candidate", is_flag=True, help="One list, with each candidate once, at its best score.")
 @of_type
+@click.option("--untyped", is_flag=True, help="Let open slots take any type, and not only the relation's own.")
 @labels
 @options.skip_unknown
 @options.device
-def predict(run: str, device: str, labels: str | None, per: tuple[str, ...], overall: bool, **question: Any) -> None:
+@options.as_json
+def predict(
+    run: str, device: str, labels: str | None, per: tuple[str, ...], overall: bool, as_json: bool, **question: Any
+) -> None:
     """Print the best triples. Each of head, relation and tail is a name, a list, or left open."""
     if per and overall:
         raise click.UsageError("--per and --overall cannot go together.")
     slots = [_names(slot, question.pop(slot), question.pop(f"{slot}s")) for slot in SLOTS.choices]
 
-    from kgtrain.api.trained_model import load
+    from kgtrain.api.trained_model import load_for_command
 
-    _print(load(run, device).predict_batches(*slots, per=() if overall else per or None, **question), labels)
+    question |= {"per": () if overall else per or None, "labels": _labels(labels)}
+    _print(load_for_command(run, device).predict_batches(*slots, **question), as_json=as_json)
 
 
 @click.command(cls=options.Command)
@@ -86,10 +97,12 @@ def predict(run: str, device: str, labels: str | None, per: tuple[str, ...], ove
 @options.device
 @options.overrides
 def score(run: str, file: str, device: str, labels: str | None, overrides: tuple[str, ...], **how: Any) -> None:
-    """Print the score of each triple in a file, in its order."""
-    from kgtrain.api.trained_model import load
+    """Print the score of each triple in a file, in its order and with its other columns."""
+    from kgtrain.api.trained_model import load_for_command
 
-    _print([load(run, device).score(file, reading=options.reading(overrides), **how)], labels)
+    _print(
+        [load_for_command(run, device).score(file, reading=options.reading(overrides), labels=_labels(labels), **how)]
+    )
 
 
 @click.command(cls=options.Command)
@@ -117,9 +130,11 @@ def similar(
     if (wanted := _names("the", names, file)) is None:
         raise click.UsageError("give a name, or a file of names after --names.")
 
-    from kgtrain.api.trained_model import load
+    from kgtrain.api.trained_model import load_for_command
 
-    _print([load(run, device).similar(wanted, among=_names("the", (), among), **how)], labels)
+    _print(
+        [load_for_command(run, device).similar(wanted, among=_names("the", (), among), labels=_labels(labels), **how)]
+    )
 
 
 COMMANDS = [predict, score, similar]

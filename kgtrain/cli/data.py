@@ -1,6 +1,7 @@
 """The commands `inspect` and `split`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,34 +22,27 @@ def inspect(data: str, overrides: tuple[str, ...], as_json: bool) -> None:
 @click.command(cls=options.Command)
 @click.argument("file")
 @click.option("--out", required=True, metavar="DIR", help="A new folder for the three files.")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
-@click.option("--valid", metavar="SHARE", help="Share held out for validation.  [default: 0.05]")
-@click.option("--test", metavar="SHARE", help="Share held out for testing.  [default: 0.05]")
-@click.option("--relation", "relations", multiple=True, metavar="NAME", help="Hold out only this relation. Repeatable.")
-@click.option("--pairs", is_flag=True, help="Keep all triples between two entities in one split.")
+@click.option("--seed", metavar="N", help="The same seed gives the same split.  [default: 0]")
+@click.option("--valid", "valid_share", metavar="SHARE", help="Share held out for validation.  [default: 0.05]")
+@click.option("--test", "test_share", metavar="SHARE", help="Share held out for testing.  [default: 0.05]")
+@click.option(
+    "--relation", "split_relations", multiple=True, metavar="NAME", help="Hold out only this relation. Repeatable."
+)
+@click.option("--pairs", "split_pairs", is_flag=True, help="Keep all triples between two entities in one split.")
+@click.option("--type", "split_type", metavar="TYPE", help="Hold out whole entities of this type.")
+@click.option("--folds", metavar="K", help="Write K folders, whose test triples do not overlap.")
 @options.overrides
 @options.as_json
-def split(
-    file: str,
-    out: str,
-    seed: int,
-    valid: str | None,
-    test: str | None,
-    relations: tuple[str, ...],
-    pairs: bool,
-    overrides: tuple[str, ...],
-    as_json: bool,
-) -> None:
+def split(file: str, out: str, overrides: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Split triples into train, valid and test files.
 
-    Every entity and relation that is held out also stays in training.
+    Every entity and relation that is held out also stays in training, unless --type is given.
     """
     from kgtrain.api import preparing
 
-    flags = {"valid_share": valid, "test_share": test, "split_relations": relations, "split_pairs": pairs}
     changes = {f"data.{key}": value for key, value in flags.items() if value}
     config = options.reading(overrides, file).updated(changes, dict.fromkeys(changes, "command line"))
-    options.show(preparing.split(config.data, seed, Path(out)), preparing.describe_split, as_json)
+    options.show(preparing.split(config.data, Path(out)), preparing.describe_split, as_json)
 
 
 COMMANDS = [inspect, split]

@@ -16,9 +16,9 @@ from kgtrain.cli import options
 @click.option("--type", metavar="TYPE", help="Only the entities of this type.")
 def export(run: str, out: str, **how: Any) -> None:
     """Write a model's vectors with their names."""
-    from kgtrain.api.trained_model import load
+    from kgtrain.api.trained_model import load_for_command
 
-    load(run, "cpu").export(out, **how)
+    load_for_command(run, "cpu").export(out, **how)
     print(out)
 
 

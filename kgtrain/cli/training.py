@@ -1,11 +1,14 @@
-"""The commands `train`, `eval`, `check` and `settings`."""
+"""The commands `train`, `update`, `eval`, `check` and `settings`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kgtrain.cli import options
 from kgtrain.errors import RunError, RunInterrupted
+
+if TYPE_CHECKING:
+    from kgtrain.config.schema import Config
 
 
 @click.command(cls=options.Command)
@@ -26,12 +29,34 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
     Settings that are not given are chosen from the graph. `kgtrain settings` lists them all.
     """
     from kgtrain.config.files import load_config
-    from kgtrain.machine import launch
 
     flags = {"run": run.pop("init_from"), "vectors": run.pop("init_vectors"), "freeze": run.pop("freeze")}
     config = load_config(file, [*overrides, *(f"init.{key}={value}" for key, value in flags.items() if value)], data)
+    _train(config, as_json, **run)
 
+
+@click.command(cls=options.Command)
+@options.run
+@click.argument("file")
+@click.option("--out", required=True, metavar="RUN", help="The new run folder.")
+@click.option("--resume", is_flag=True, help="Start, continue or report the run in --out.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@click.option("--dry-run", is_flag=True, help="Print the resolved settings and what they need, and train nothing.")
+@options.as_json
+@options.overrides
+def update(run: str, file: str, overrides: tuple[str, ...], as_json: bool, **how: Any) -> None:
+    """Add the triples in FILE to a run's graph, and go on training.
+
+    The new run keeps the old one's entities, held-out triples and recipe. The old run is not changed.
+    """
+    from kgtrain.config.files import load_config
+
+    _train(load_config(None, [*overrides, f"init.run={run}", "init.graph=true"], file), as_json, **how)
+
+
+def _train(config: "Config", as_json: bool, **run: Any) -> None:
     from kgtrain.api import descriptions, training
+    from kgtrain.machine import launch
 
     try:
         result = training.train(config, **run)
@@ -48,6 +73,10 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 @options.run
 @click.option("--split", type=click.Choice(["test", "valid", "train"]), default="test", show_default=True)
 @click.option("--triples", metavar="FILE", help="Rank these instead of a split.")
+@click.option("--relation", multiple=True, metavar="NAME", help="Rank only this relation's triples. Repeatable.")
+@click.option("--side", type=click.Choice(["tail", "head", "both"]), help="Ask only for tails, or only for heads.")
+@click.option("--among", metavar="FILE", help="Rank against these entities only, given one on each line.")
+@click.option("--everything", is_flag=True, help="Ignore the relations, side and list that the run validated by.")
 @click.option("--raw", is_flag=True, help="Let other true answers compete, instead of filtering them out.")
 @click.option("--ties", type=click.Choice(["mean", "pessimistic", "optimistic"]), default="mean", show_default=True)
 @click.option("--by", type=click.Choice(["relation", "side"]), multiple=True, help="Add metrics for each of these.")
@@ -71,9 +100,9 @@ def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], *
     reading = options.reading(overrides)
 
     from kgtrain.api.descriptions import describe_ranking
-    from kgtrain.api.trained_model import load
+    from kgtrain.api.trained_model import load_for_command
 
-    options.show(load(run, device).evaluate(reading=reading, **protocol), describe_ranking, as_json)
+    options.show(load_for_command(run, device).evaluate(reading=reading, **protocol), describe_ranking, as_json)
 
 
 @click.command(cls=options.Command)
@@ -102,4 +131,4 @@ def settings() -> None:
     print(settings_reference(), end="")
 
 
-COMMANDS = [train, evaluate, check, settings]
+COMMANDS = [train, update, evaluate, check, settings]

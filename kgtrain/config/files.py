@@ -19,9 +19,9 @@ from kgtrain.files import PathLike
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
 _FILE_LISTS = ("data.train", "data.valid", "data.test")
-_LISTS = (*_FILE_LISTS, "data.split_relations")
+_LISTS = (*_FILE_LISTS, "data.split_relations", "eval.relations")
 _SIDE_FILES = ("data.entities", "data.relations", "data.types", "data.nodes")
-PATH_KEYS = ("data.path", *_FILE_LISTS, *_SIDE_FILES, "init.run", "init.vectors")
+PATH_KEYS = ("data.path", *_FILE_LISTS, *_SIDE_FILES, "init.run", "init.vectors", "eval.among")
 
 
 def load_config(

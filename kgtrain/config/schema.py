@@ -78,6 +78,12 @@ class DataConfig(Section):
     test_share: Share = setting(0.05, "Share held out for testing.")
     split_relations: Texts = setting((), "Hold out triples of these relations only. The shares are then of those.")
     split_pairs: bool = setting(False, "Keep all triples between two entities in one split.")
+    split_type: Text | None = setting(None, "Hold out whole entities of this type. The shares are then of those.")
+    folds: Annotated[Count, Field(ge=2, le=100)] | None = setting(
+        None, "Deal the triples into this many folds, one of which is the test split."
+    )
+    fold: Count = setting(1, "That fold's number, from 1.")
+    seed: Natural | None = setting(None, "Decides the split. It follows `train.seed` unless set.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -89,6 +95,12 @@ class DataConfig(Section):
             raise ValueError("data.entities and data.relations go together: set both")
         if self.valid_share + self.test_share >= 1:
             raise ValueError("data.valid_share and data.test_share leave nothing to train on")
+        if self.folds and self.test_share != DataConfig.model_fields["test_share"].default:
+            raise ValueError("with data.folds, one fold is the test split, so data.test_share cannot be set")
+        if self.folds and self.valid_share + 1 / self.folds >= 1:
+            raise ValueError("data.valid_share and data.folds leave nothing to train on")
+        if self.fold > (self.folds or 1):
+            raise ValueError(f"data.fold={self.fold} needs data.folds of at least that")
         return self
 
 
@@ -134,6 +146,7 @@ class InitConfig(Section):
     """Starting from rows that are trained already."""
 
     run: Text | None = setting(None, "A run whose rows are taken over by name. `--init-from` sets it.")
+    graph: bool = setting(False, "Keep that run's graph too, and add the input to it. `kgtrain update` sets it.")
     vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.")
     freeze: Annotated[Literal["none", "entities", "all"], Keyword] = setting(
         "none", "Which of the rows that were taken over never change. `--freeze` sets it."
@@ -205,7 +218,7 @@ class TrainConfig(Section):
     schedule: Annotated[Literal["constant", "linear", "arch"], Keyword] = automatic(
         "linear", "`linear` falls to 0 at the end. `arch` first rises, to make up for Adagrad's own decay."
     )
-    seed: Natural = setting(0, "Decides the initial values, the batches and any split.")
+    seed: Natural = setting(0, "Decides the initial values, the batches, and a split without `data.seed`.")
     patience: Count | None = setting(None, "Stop after this many validations without a better MRR.")
     optimizer: Annotated[Literal["row_adagrad", "adagrad"], Keyword] = automatic(
         "row_adagrad", "One accumulator a row, or one a coordinate, which doubles the tables' memory."
@@ -256,6 +269,9 @@ class EvalConfig(Section):
         0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all."
     )
     typed: bool = automatic(False, "Rank against the answer's type alone. On where `negatives.typed` is.")
+    relations: Texts = setting((), "Rank the triples of these relations only, in validation and at the end.")
+    side: Annotated[Literal["both", "tail", "head"], Keyword] = setting("both", "Ask for tails or for heads only.")
+    among: Text | None = setting(None, "A file of the only candidates, with one entity on each line.")
     final_sample: Natural = automatic(0, "Like `eval.sample`, for the ranking at the end.")
 
 

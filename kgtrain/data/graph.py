@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kgtrain.errors import InputError, suggestion
+
 SPLITS = ("train", "valid", "test")
 HEAD, RELATION, TAIL = range(3)
 # Work over all triples goes in pieces of this many, so that its temporaries stay small.
@@ -47,6 +49,11 @@ class EntityTypes(NamedTuple):
         encoded = type_of_each.dictionary_encode()
         return cls(encoded.dictionary.to_pylist(), encoded.indices.to_numpy().copy())
 
+    @property
+    def of_each(self) -> pa.LargeStringArray:
+        """(entities,) the name of each one's type."""
+        return names_array(self.names).take(self.ids)
+
 
 @dataclass(frozen=True, eq=False)
 class KnowledgeGraph:
@@ -60,6 +67,7 @@ class KnowledgeGraph:
     weights: np.ndarray | None = None  # (len(train),) float32
     types: EntityTypes | None = None
     labels: pa.LargeStringArray | None = None  # (entities,) for display; empty where an entity has none
+    shortlist: np.ndarray | None = None  # ascending int64 ids of the entities in `eval.among`
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -69,6 +77,24 @@ class KnowledgeGraph:
         """The head, relation and tail names of (n, 3) triples."""
         tables = self.entities, self.relations, self.entities
         return [names.take(ids) for names, ids in zip(tables, triples.T, strict=True)]
+
+    def labels_of(self, entities: np.ndarray) -> pa.LargeStringArray:
+        """An entity without a label stands for itself."""
+        names = self.entities.take(entities)
+        if self.labels is None:
+            return names
+        labels = self.labels.take(entities)
+        return pc.if_else(pc.equal(labels, ""), names, labels)
+
+    def entities_of_type(self, name: str) -> np.ndarray:
+        if (types := self.types) is None:
+            raise InputError(
+                "this graph has no entity types. They come from data.nodes, data.types or data.type_separator."
+            )
+        if name not in types.names:
+            hint = suggestion(name, types.names) or f" The types: {', '.join(types.names[:30])}."
+            raise InputError(f"there is no type {name!r}.{hint}")
+        return np.flatnonzero(types.ids == types.names.index(name))
 
     def with_train(self, train: np.ndarray) -> "KnowledgeGraph":
         """The same graph, with its training triples at another address. What is cached stays valid."""
@@ -96,6 +122,26 @@ class KnowledgeGraph:
         return sum(counts, np.zeros(len(self.relations), np.int64))
 
     @cached_property
+    def type_counts(self) -> np.ndarray:
+        """(types,) how many entities each has."""
+        assert self.types is not None
+        return np.bincount(self.types.ids, minlength=len(self.types.names))
+
+    @cached_property
+    def relation_types(self) -> np.ndarray:
+        """(2, relations, types) whether a relation's heads, and whether its tails, have each type in training.
+
+        Nothing is known of a relation without training triples, so it has every type.
+        """
+        assert self.types is not None
+        found = np.zeros((2, len(self.relations), len(self.types.names)), bool)
+        for piece in pieces(self.train):
+            for end, column in enumerate((HEAD, TAIL)):
+                found[end, piece[:, RELATION], self.types.ids[piece[:, column]]] = True
+        found[:, self.relation_counts == 0] = True
+        return found
+
+    @cached_property
     def digests(self) -> dict[str, str]:
         """A SHA-256 of each part. It follows the content, and not the files' names or dialect."""
         parts: dict[str, Sequence[np.ndarray]] = {name: [triples] for name, triples in self.splits.items()}
@@ -104,6 +150,7 @@ class KnowledgeGraph:
         parts["types"] = [] if self.types is None else [self.types.ids]
         parts["type names"] = [] if self.types is None else offsets_and_text(names_array(self.types.names))
         parts["labels"] = [] if self.labels is None else offsets_and_text(self.labels)
+        parts["shortlist"] = [] if self.shortlist is None else [self.shortlist]
         digests = {name: hashlib.sha256() for name in parts}
         for name, arrays in parts.items():
             for array in arrays:

@@ -22,6 +22,11 @@ class Queries(NamedTuple):
         queries = cls(np.concatenate([heads, tails]), np.tile(relations, 2), np.repeat([False, True], len(triples)))
         return queries, np.concatenate([tails, heads])
 
+    def triples(self, answers: np.ndarray) -> np.ndarray:
+        """(n, 3) the triple that each query makes with its answer."""
+        heads, tails = np.where(self.head_side, [answers, self.anchors], [self.anchors, answers])
+        return np.stack([heads, self.relations, tails], axis=1)
+
     def take(self, which: np.ndarray | slice) -> "Queries":
         return Queries(*(part[which] for part in self))
 
@@ -36,6 +41,12 @@ def positions_in(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
         return np.full(len(values), -1)
     positions = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
     return np.where(ordered[positions] == values, positions, -1)
+
+
+def spans(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The numbers from each start up to its stop, one range after the other."""
+    counts = stops - starts
+    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
 
 
 class KnownAnswers:
@@ -74,10 +85,9 @@ class KnownAnswers:
     def pairs(self, queries: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The known cells of a block of scores: (positions in `queries`, entities less `start`)."""
         sets = self._set_of_query[queries] << 32
-        first = np.searchsorted(self._members, sets | start)
-        counts = np.searchsorted(self._members, sets | stop) - first
-        members = np.arange(counts.sum()) + np.repeat(first - (counts.cumsum() - counts), counts)
-        return np.repeat(np.arange(len(queries)), counts), (self._members[members] & 0xFFFFFFFF) - start
+        first, last = (np.searchsorted(self._members, sets | end) for end in (start, stop))
+        entities = self._members[spans(first, last)] & 0xFFFFFFFF
+        return np.repeat(np.arange(len(queries)), last - first), entities - start
 
     def contains(self, queries: np.ndarray, entities: np.ndarray) -> np.ndarray:
         """(n,) whether each entity is a known answer of its query."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import HEAD, TAIL
+from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph
 
 # From this share on, the metrics say more about the leak than about the model.
 _HEAVY_SHARE = 0.2
@@ -17,6 +17,12 @@ def count_leaks(triples: np.ndarray, train: np.ndarray) -> dict[str, int]:
         "reverses": int(occur_in(others[:, ::-1], train).sum()),
         "reversed_pairs": int(occur_in(others[:, ::-2], train[:, ::2]).sum()),
     }
+
+
+def held_out_leaks(graph: KnowledgeGraph) -> dict[str, dict[str, int]]:
+    """For each held-out split that has triples."""
+    held_out = {"valid": graph.valid, "test": graph.test}
+    return {split: count_leaks(triples, graph.train) for split, triples in held_out.items() if len(triples)}
 
 
 def leak_warnings(split: str, size: int, leaks: dict[str, int]) -> list[str]:

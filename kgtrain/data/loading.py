@@ -1,38 +1,72 @@
-"""The graph to train on: what the files hold, with triples held out where the input has none of its own."""
+"""The graph to train on: what the input holds, with triples held out where it has none of its own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.leaks import count_leaks, leak_warnings
+from kgtrain.data.duplicates import find_repeats, merge_repeats, occur_in
+from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph, no_triples
+from kgtrain.data.leaks import held_out_leaks, leak_warnings
+from kgtrain.data.readers.triples import Triples
 from kgtrain.data.reading import read_graph
 from kgtrain.data.splitting import split_graph
 from kgtrain.errors import InputError
 
-SPLIT_SETTINGS = ("valid_share", "test_share", "split_relations", "split_pairs")
+SPLIT_SETTINGS = ("valid_share", "test_share", "split_relations", "split_pairs", "split_type", "folds", "fold", "seed")
 
 
-def load_graph(config: DataConfig, seed: int) -> KnowledgeGraph:
-    """The graph to train on."""
-    graph, _, _, is_unsplit = read_graph(config)
-    if not (is_unsplit if config.split is None else config.split):
-        if changed := [key for key in SPLIT_SETTINGS if getattr(config, key) != DataConfig.model_fields[key].default]:
-            log.warning("data.%s has no effect, because kgtrain does not split this input.", changed[0])
-        held_out = np.concatenate([graph.valid, graph.test])
-        if len(held_out) and (copies := int(occur_in(held_out, graph.train).sum())):
-            log.warning("%s are also in train, so the metrics are too high.", counted(copies, "held-out triple"))
+def load_graph(config: DataConfig, seed: int, given: Mapping[str, Triples] | None = None) -> KnowledgeGraph:
+    """`seed` is for a split without `data.seed`. `given` has triples by split, in place of the files."""
+    reading = read_graph(config, given)
+    graph = reading.graph
+    if config.split or (config.split is None and (reading.is_unsplit or config.folds or config.split_type)):
+        return hold_out(pooled(graph, config), config, seed)[0]
+    if changed := [key for key in SPLIT_SETTINGS if getattr(config, key) != DataConfig.model_fields[key].default]:
+        log.warning("data.%s has no effect, because kgtrain does not split this input.", changed[0])
+    held_out = np.concatenate([graph.valid, graph.test])
+    if len(held_out) and (copies := int(occur_in(held_out, graph.train).sum())):
+        log.warning("%s are also in train, so the metrics are too high.", counted(copies, "held-out triple"))
+    return graph
+
+
+def pooled(graph: KnowledgeGraph, config: DataConfig) -> KnowledgeGraph:
+    """With all triples in training, ready to be split. The input's own splits give way only to a new kind of split."""
+    if not (len(graph.valid) or len(graph.test)):
         return graph
-    if len(graph.valid) or len(graph.test):
+    if not (config.folds or config.split_type):
         raise InputError("data.split is on, but the input has valid or test triples of its own. Unset data.split.")
-    graph = split_graph(graph, config, seed)
+    if graph.weights is not None:
+        raise InputError(
+            "the input's valid and test triples have no weights, so it cannot be split anew. Pass one file."
+        )
+    log.info("The input's own train, valid and test triples are put together, and split anew.")
+    triples = np.concatenate(list(graph.splits.values()))
+    if config.duplicates == "merge":
+        triples = merge_repeats(triples, None, find_repeats(triples))[0]
+    return replace(graph, train=triples, valid=no_triples(), test=no_triples())
+
+
+def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[KnowledgeGraph, dict[str, dict[str, int]]]:
+    """The split graph, and the leaks of each held-out split."""
+    graph = split_graph(whole, config, seed if config.seed is None else config.seed)
     log.info(
         "Held out %s valid and %s test triples. data.split=false trains on all.",
         f"{len(graph.valid):,}",
         f"{len(graph.test):,}",
     )
-    for split, triples in (("valid", graph.valid), ("test", graph.test)):
-        for warning in leak_warnings(split, len(triples), count_leaks(triples, graph.train)) if len(triples) else ():
+    leaks = held_out_leaks(graph)
+    for split, counts in leaks.items():
+        for warning in leak_warnings(split, len(graph.splits[split]), counts):
             log.warning("%s", warning)
-    return graph
+    if config.split_type:
+        ends = np.unique(np.concatenate([graph.valid, graph.test])[:, [HEAD, TAIL]])
+        if unseen := int((graph.degrees[ends] == 0).sum()):
+            remedy = "" if config.split_relations else " If you name a relation to hold out, their other triples stay."
+            log.warning(
+                "%s in the held-out triples will have no training triple, and can only be ranked by chance.%s",
+                *(counted(unseen, "entity", "entities"), remedy),
+            )
+    return graph, leaks

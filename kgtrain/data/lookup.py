@@ -3,6 +3,7 @@
 import difflib
 import os
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,19 +13,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.console import counted, log
+from kgtrain.console import counted, log, printable
 from kgtrain.data.graph import KnowledgeGraph, find_ids, names_array
+from kgtrain.data.index import GraphScan
 from kgtrain.data.readers.fields import PADDING
 from kgtrain.data.readers.id_maps import are_all_ids
-from kgtrain.data.readers.lists import read_lines
-from kgtrain.data.readers.rows import FileReport, NamedRows
-from kgtrain.data.readers.triples import note_reading, read_rows
-from kgtrain.errors import InputError, suggestion
+from kgtrain.data.readers.lists import read_lines, read_names
+from kgtrain.data.readers.triples import Triples, note_reading, read_triples
+from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 
-Triples = PathLike | Iterable[Sequence[str]]
+_CHOICES_SHOWN = 30
+_REMEDY = "Correct the spelling, or pass --skip-unknown to go on without."
 _SHORTLIST = 2000
 _NAMES_WITH_MATCHES = 20
+
+
+class FoundTriples(NamedTuple):
+    ids: np.ndarray  # (n, 3)
+    others: pa.Table  # the input's other columns, if those were asked for
 
 
 class CandidateLists(NamedTuple):
@@ -59,18 +66,16 @@ def warn_of_untrained(graph: KnowledgeGraph, entities: np.ndarray, relations: np
     return is_found
 
 
-def _is_triple(names: Sequence[str]) -> bool:
-    return not isinstance(names, str) and len(names) == 3 and all(isinstance(name, str) for name in names)
-
-
 class NameLookup:
-    """Collects the unknown names of several lookups, so that one message lists them all."""
+    """Collects the unknown names of several lookups, so that one message lists them all.
 
-    def __init__(self, graph: KnowledgeGraph, *, skip_unknown: bool = False) -> None:
-        self._graph, self._skip = graph, skip_unknown
-        self._names = {"entity": graph.entities, "relation": graph.relations}
+    An entity is found by its name, or else by a label that no other entity has.
+    """
+
+    def __init__(self, graph: KnowledgeGraph | GraphScan, *, skip_unknown: bool = False) -> None:
+        self._index = graph if isinstance(graph, GraphScan) else GraphScan(graph)
+        self._graph, self._skip = self._index.graph, skip_unknown
         self._unknown: dict[tuple[str, str], None] = {}
-        self.header: list[str] = []  # of the last file of triples
 
     def ids(self, kind: str, names: Sequence[str] | pa.LargeStringArray) -> np.ndarray:
         """(n,) with -1 for an unknown name. `kind` is "entity" or "relation"."""
@@ -80,40 +85,61 @@ class NameLookup:
             raise InputError(f"{kind} names must be UTF-8 text: {error}.") from None
         if array.null_count:
             raise InputError(f"{kind} names must be text, and one is None.")
-        ids = find_ids(array, self._names[kind])
+        ids = self.entity_ids(array) if kind == "entity" else find_ids(array, self._graph.relations)
         self._unknown |= dict.fromkeys((kind, name) for name in array.filter(ids < 0).to_pylist())
         return ids
 
+    def entity_ids(self, names: pa.LargeStringArray) -> np.ndarray:
+        """Like `ids`, for a caller to whom an unknown name is no fault."""
+        ids, labels = self._index.named(names), self._graph.labels
+        if labels is None or not len(missing := np.flatnonzero(ids < 0)):
+            return ids
+        wanted = names.take(missing)
+        owners = self._index.labelled(wanted)
+        owners = owners[pc.not_equal(labels.take(owners), "").to_numpy(zero_copy_only=False)]
+        if pc.count_distinct(theirs := labels.take(owners)).as_py() < len(owners):
+            raise self._ambiguity(owners, theirs)
+        ids[missing] = np.append(owners, -1)[find_ids(wanted, theirs)]
+        return ids
+
+    def _ambiguity(self, owners: np.ndarray, labels: pa.LargeStringArray) -> InputError:
+        choices, types = defaultdict(list), self._graph.types
+        for owner, label in zip(owners, labels.to_pylist(), strict=True):
+            of_type = "" if types is None else f" ({printable(types.names[types.ids[owner]])})"
+            choices[label].append(f"{self._graph.entities[owner].as_py()!r}{of_type}")
+        lines = [
+            f"{label!r} is the label of {len(names):,} entities: {', '.join(names[:_CHOICES_SHOWN])}"
+            + (" and others" if len(names) > _CHOICES_SHOWN else "")
+            for label, names in choices.items()
+            if len(names) > 1
+        ]
+        listing = "\n  ".join(lines)
+        return InputError(f"{counted(len(lines), 'ambiguous label')}:\n  {listing}\nGive the entity's id instead.")
+
     def distinct_ids(self, kind: str, names: str | Sequence[str]) -> np.ndarray:
         """The known ones, each at its first place."""
-        ids = self.ids(kind, [names] if isinstance(names, str) else list(dict.fromkeys(names)))
-        return ids[ids >= 0]
+        ids = self.ids(kind, [names] if isinstance(names, str) else list(names))
+        return np.fromiter(dict.fromkeys(ids[ids >= 0].tolist()), np.int64)
 
-    def of_type(self, name: str) -> np.ndarray:
-        if (types := self._graph.types) is None:
-            raise InputError("this run has no entity types. Train with data.type_separator or data.types.")
-        if name not in types.names:
-            hint = suggestion(name, types.names) or f" The types: {', '.join(types.names[:30])}."
-            raise InputError(f"there is no type {name!r}.{hint}")
-        return np.flatnonzero(types.ids == types.names.index(name))
+    def listed(self, entities: PathLike | Iterable[str], remedy: str = _REMEDY) -> np.ndarray:
+        """The ascending ids of the entities in a list, or in a file with one on each line."""
+        is_file = isinstance(entities, str | os.PathLike)
+        ids = self.distinct_ids("entity", read_names(Path(entities)) if is_file else list(entities))  # type: ignore[arg-type]
+        self.check(remedy)
+        return np.sort(ids)
 
-    def triples(self, triples: Triples, config: DataConfig) -> np.ndarray:
-        """(n, 3) of a file or of (head, relation, tail) names, in their order, less those with an unknown name."""
-        if isinstance(triples, str | os.PathLike):
-            batches = list(read_rows(report := FileReport(Path(triples)), config))
-            note_reading([report])
-            self.header = report.detected.get("header") or []
-        else:
-            listed = list(triples)
-            if not all(map(_is_triple, listed)):
-                raise InputError("each triple must be three names: a head, a relation and a tail.")
-            batches = [NamedRows.of(listed)]
+    def triples(self, triples: Triples, config: DataConfig, *, keep_others: bool = False) -> FoundTriples:
+        """Those of a file, a table or a list, in their order, less those with an unknown name."""
+        rows, report = read_triples(triples, config, keep_others=keep_others)
+        batches = list(rows)
+        note_reading([report])
         columns = (pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3))
         ids = np.stack(list(map(self.ids, ("entity", "relation", "entity"), columns)), axis=1)
         self.check()
         if skipped := int((is_unknown := (ids < 0).any(1)).sum()):
             log.warning("Skipped %s of %s.", f"{skipped:,}", counted(len(ids), "triple"))
-        return ids[~is_unknown]
+        others = [rows.others for rows in batches if rows.others is not None and rows.others.num_columns]
+        return FoundTriples(ids[~is_unknown], pa.concat_tables(others).filter(~is_unknown) if others else pa.table({}))
 
     def candidates(self, path: Path, side: str) -> CandidateLists:
         """From lines of tab-separated names, or from an array of integers."""
@@ -146,12 +172,14 @@ class NameLookup:
         log.info("The numbers in %s are taken as rows of the run's graph/entities.parquet.", path.name)
         return array
 
-    def check(self, remedy: str = "Correct the spelling, or pass --skip-unknown to go on without.") -> None:
+    def check(self, remedy: str = _REMEDY) -> None:
         """Refuse the unknown names so far, or say that they are skipped."""
         unknown, self._unknown = list(self._unknown), {}
         lines = []
         for number, (kind, name) in enumerate(unknown):
-            close = close_matches(name, self._names[kind]) if number < _NAMES_WITH_MATCHES and not self._skip else []
+            close = (
+                close_matches(name, self._spellings(kind)) if number < _NAMES_WITH_MATCHES and not self._skip else []
+            )
             hint = f". Did you mean {' or '.join(map(repr, close))}?" if close else ""
             lines.append(f"{kind} {name!r}{hint}")
         listing = f"{counted(len(lines), 'unknown name')}:\n  " + "\n  ".join(lines)
@@ -159,3 +187,9 @@ class NameLookup:
             log.warning("Skipped %s", listing)
         elif lines:
             raise InputError(f"{listing}\n{remedy}")
+
+    def _spellings(self, kind: str) -> pa.LargeStringArray:
+        graph = self._graph
+        if kind == "relation":
+            return graph.relations
+        return graph.entities if graph.labels is None else pa.concat_arrays([graph.entities, graph.labels])

@@ -1,6 +1,7 @@
 """Writing names as text that reads back as the same names."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import json
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -54,29 +55,55 @@ def warn_of_formulas(names: Collection[str]) -> None:
         )
 
 
+def _as_text(column: pa.Array) -> pa.LargeStringArray:
+    """An empty cell is empty text. A user's own column can hold values, such as lists, that Arrow has no text for."""
+    try:
+        return column.cast(pa.large_string()).fill_null("")
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        values = column.to_pylist()
+        return names_array(
+            ["" if value is None else json.dumps(value, ensure_ascii=False, default=str) for value in values]
+        )
+
+
 def write_tables(stream: IO[bytes], tables: Iterable[pa.Table]) -> None:
     """As TSV under one header. Only a name that would not read back is quoted, so that `cut` sees the others as is."""
     found: set[str] = set()
     try:
         for number, table in enumerate(tables):
             if number == 0:
-                stream.write(("\t".join(table.column_names) + "\n").encode())
-            for columns in (batch.columns for batch in table.to_batches(_LINES)):
-                found = found.union(*(formulas(each) for each in columns if each.type == pa.large_string()))
-                write_lines(stream, (quoted(each.cast(pa.large_string()), NEEDS_QUOTES) for each in columns))
+                write_lines(stream, (quoted(names_array([name]), NEEDS_QUOTES) for name in table.column_names))
+            for batch in table.to_batches(_LINES):
+                columns = list(map(_as_text, batch.columns))
+                found = found.union(*map(formulas, columns))
+                write_lines(stream, (quoted(column, NEEDS_QUOTES) for column in columns))
             stream.flush()
     finally:
         warn_of_formulas(found)
 
 
-def with_labels(tables: Iterable[pa.Table], labels: Mapping[str, str]) -> Iterator[pa.Table]:
-    """With a last column of display labels for each column of names. A name without a label stands for itself."""
-    names, texts = names_array(list(labels)), names_array(list(labels.values()))
+def write_json_rows(stream: IO[bytes], tables: Iterable[pa.Table], key: str, **fields: object) -> None:
+    """One JSON object, with the fields and then the rows under `key`. It is written as the rows come."""
+    opening, separator = json.dumps({**fields, key: []}).removesuffix("]}"), ""
     for table in tables:
-        for column in [field.name for field in table.schema if field.type == pa.large_string()]:
-            found = texts.take(pc.index_in(table[column], names))
-            table = table.append_column(f"{column}_label", pc.coalesce(found, table[column]))
-        yield table
+        # Through text, so that a score has the digits that the TSV shows.
+        scores = table["score"].cast(pa.string()).cast(pa.float64())
+        for batch in table.set_column(table.column_names.index("score"), "score", scores).to_batches(_LINES):
+            if rows := json.dumps(batch.to_pylist())[1:-1]:
+                stream.write((opening + separator + rows).encode())
+                opening, separator = "", ", "
+    stream.write(f"{opening}]}}\n".encode())
+    stream.flush()
+
+
+def write_nodes(graph: KnowledgeGraph, path: Path) -> None:
+    """The entities' labels and types, as `data.nodes` reads them."""
+    columns = {"id": graph.entities}
+    if graph.labels is not None:
+        columns["name"] = graph.labels
+    if graph.types is not None:
+        columns["type"] = graph.types.of_each
+    pq.write_table(pa.table(columns), path)
 
 
 def write_splits(graph: KnowledgeGraph, folder: Path) -> None:

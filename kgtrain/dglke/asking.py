@@ -82,7 +82,7 @@ def predict(flags: Flags) -> None:
     ids = _ids(graph, ("entity", "relation", "entity"), lists)
     if flags.score_func == "none":
         config = config.updated({"model.gamma": 0})  # RotatE's phases keep the scale that they were trained with.
-    model = TrainedModel(config, graph, tables, flags.gpu if flags.gpu >= 0 else "cpu")
+    model = TrainedModel(config, graph, tables, flags.gpu if flags.gpu >= 0 else "cpu", is_asked_once=True)
     if flags.exec_mode == "triplet_wise":
         triples = zip(*(column.to_pylist() for column in graph.names_of(_zipped(flags, ids))), strict=True)
         results: Iterable[pa.Table] = [_best_rows(model.score(triples), flags.topK)]

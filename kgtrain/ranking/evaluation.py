@@ -1,15 +1,17 @@
-"""Ranking held-out triples on both sides, and the metrics of those ranks."""
+"""Ranking held-out triples, and the metrics of those ranks."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from kgtrain.config.schema import EvalConfig
 from kgtrain.console import log
 from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.data.known import KnownAnswers, Queries
+from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
 from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
@@ -19,12 +21,13 @@ from kgtrain.tables.store import row_blocks
 # The share of the candidates that tie with an answer which count as ahead of it.
 TIE_SHARES = {"mean": 0.5, "pessimistic": 1.0, "optimistic": 0.0}
 METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
+SIDES = ("both", "tail", "head")
 BREAKDOWNS = ("relation", "side")
 _SAMPLE_SEED = 0
 _QUERIES_AT_ONCE = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Protocol:
     """How triples are ranked. Metrics are comparable only under the same protocol."""
 
@@ -33,9 +36,30 @@ class Protocol:
     typed: bool = False  # rank against the entities of the answer's type alone
     sample: int = 0  # triples; 0 for all
     sample_candidates: int = 0  # entities; 0 for all
+    relations: np.ndarray | None = None  # the ids of those whose triples are ranked; None for all
+    side: str = "both"
+    among: np.ndarray | None = None  # the ascending ids of the only candidates; None for all
 
     def __post_init__(self) -> None:
         check_choice("ties", self.ties, TIE_SHARES)
+        check_choice("the side", self.side, SIDES)
+
+    @classmethod
+    def of_run(cls, config: EvalConfig, graph: KnowledgeGraph, sample: int = 0) -> "Protocol":
+        """The one that a run validates by."""
+        lookup = NameLookup(graph)
+        relations = lookup.distinct_ids("relation", config.relations) if config.relations else None
+        lookup.check("Correct eval.relations.")
+        return cls(typed=config.typed, sample=sample, relations=relations, side=config.side, among=graph.shortlist)
+
+    def asks(self, triples: np.ndarray) -> np.ndarray:
+        """(2, n) whether the tail query, and whether the head query, of each of (n, 3) triples is ranked."""
+        asked = np.tile([[self.side != "head"], [self.side != "tail"]], len(triples))
+        if self.relations is not None:
+            asked &= np.isin(triples[:, RELATION], self.relations)
+        if self.among is not None:
+            asked &= np.isin(triples[:, [TAIL, HEAD]].T, self.among)
+        return asked
 
 
 def metrics(ranks: np.ndarray) -> dict[str, Any]:
@@ -50,6 +74,10 @@ def _sample(population: int, size: int) -> np.ndarray | None:
     return np.sort(np.random.default_rng(_SAMPLE_SEED).choice(population, size, replace=False))
 
 
+def _sampled(ids: np.ndarray, size: int) -> np.ndarray:
+    return ids if (chosen := _sample(len(ids), size)) is None else ids[chosen]
+
+
 class Evaluation:
     """Triples prepared for ranking, once, however many models then rank them."""
 
@@ -57,11 +85,20 @@ class Evaluation:
         if not len(triples):
             raise InputError(f"there are no {split} triples to rank.")
         if protocol.typed and graph.types is None:
-            raise InputError("typed ranking needs entity types. Train with data.type_separator or data.types.")
+            raise InputError("typed ranking needs entity types. Train with data.nodes or data.type_separator.")
         self.graph, self.split, self.protocol, self._all_triples = graph, split, protocol, triples
-        chosen = _sample(len(triples), protocol.sample)
-        self.triples = triples if chosen is None else triples[chosen]
-        self.queries, self.answers = Queries.both_sides(self.triples)
+        asked = protocol.asks(triples)
+        if not len(chosen := np.flatnonzero(asked.any(0))):
+            raise InputError(
+                f"none of the {split} triples has the chosen relation, and an answer among the chosen candidates on "
+                "the chosen side. Choose others, or hold out such triples."
+            )
+        self._chosen_triples = len(chosen)
+        if (sample := _sample(len(chosen), protocol.sample)) is not None:
+            chosen = chosen[sample]
+        self.triples, is_asked = triples[chosen], asked[:, chosen].ravel()
+        queries, answers = Queries.both_sides(self.triples)
+        self.queries, self.answers = queries.take(is_asked), answers[is_asked]
 
     @cached_property
     def task(self) -> RankingTask:
@@ -73,17 +110,15 @@ class Evaluation:
         return RankingTask(self.queries, self.answers, excluded, list(self._candidate_sets()), entities)
 
     def _candidate_sets(self) -> Iterator[CandidateSet]:
-        graph, size = self.graph, self.protocol.sample_candidates
+        graph, size, among = self.graph, self.protocol.sample_candidates, self.protocol.among
         if graph.types is None or not self.protocol.typed:
-            yield CandidateSet(np.arange(len(self.answers)), _sample(len(graph.entities), size))
+            candidates = _sample(len(graph.entities), size) if among is None else _sampled(among, size)
+            yield CandidateSet(np.arange(len(self.answers)), candidates)
             return
         answer_types = graph.types.ids[self.answers]
         for kind in np.unique(answer_types):
-            candidates = np.flatnonzero(graph.types.ids == kind)
-            chosen = _sample(len(candidates), size)
-            yield CandidateSet(
-                np.flatnonzero(answer_types == kind), candidates if chosen is None else candidates[chosen]
-            )
+            ids = np.flatnonzero(graph.types.ids == kind) if among is None else among[graph.types.ids[among] == kind]
+            yield CandidateSet(np.flatnonzero(answer_types == kind), _sampled(ids, size))
 
     def count_ahead(self, scorer: Scorer) -> np.ndarray:
         """As `RankingTask.count_ahead`, for each of `queries`."""
@@ -139,17 +174,23 @@ class Evaluation:
         return result
 
     def _describe_protocol(self) -> dict[str, Any]:
-        protocol, entities = self.protocol, len(self.graph.entities)
+        protocol, among, relations = self.protocol, self.protocol.among, self.protocol.relations
+        entities, candidates = (len(self.graph.entities), "all") if among is None else (len(among), "listed")
+        unlisted = replace(protocol, among=None).asks(self._all_triples).sum() - protocol.asks(self._all_triples).sum()
         return {
             "split": self.split,
             "filtered": protocol.filtered,
             "ties": protocol.ties,
-            "sides": "both",
+            "sides": protocol.side,
+            "relations": None if relations is None else self.graph.relations.take(relations).to_pylist(),
             "typed": protocol.typed,
-            "candidates": "sampled" if 0 < protocol.sample_candidates < entities else "all",
+            "candidates": "sampled" if 0 < protocol.sample_candidates < entities else candidates,
             "entities": min(protocol.sample_candidates or entities, entities),
-            "sampled": len(self.triples) < len(self._all_triples),
+            "among": None if among is None else len(among),
+            "unlisted_answers": int(unlisted),
+            "sampled": len(self.triples) < self._chosen_triples,
             "triples": len(self.triples),
+            "triples_chosen": self._chosen_triples,
             "triples_in_split": len(self._all_triples),
         }
 

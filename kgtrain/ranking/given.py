@@ -23,7 +23,8 @@ class GivenCandidates(Evaluation):
         self, graph: KnowledgeGraph, triples: np.ndarray, split: str, ties: str, lists: Mapping[str, CandidateLists]
     ) -> None:
         """`lists` has those of "tail", "head" or both."""
-        super().__init__(graph, triples, split, Protocol(filtered=False, ties=ties))
+        side = "both" if len(lists) == 2 else next(iter(lists))
+        super().__init__(graph, triples, split, Protocol(filtered=False, ties=ties, side=side))
         self._lists = {side: lists[side] for side in ("tail", "head") if side in lists}
         for side, (starts, _) in lists.items():
             if len(starts) - 1 != len(triples):
@@ -31,8 +32,6 @@ class GivenCandidates(Evaluation):
                     f"there are {len(starts) - 1:,} lists of {side} candidates for {len(triples):,} triples. Give one "
                     "for each triple, in order. A run's splits have duplicates merged, so pass the file as --triples."
                 )
-        is_ranked = np.repeat([side in lists for side in ("tail", "head")], len(triples))
-        self.queries, self.answers = self.queries.take(is_ranked), self.answers[is_ranked]
 
     def _competitors(self, queries: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Up to `most` at a time: the position of each one's query in `queries`, and its entity."""
@@ -68,6 +67,5 @@ class GivenCandidates(Evaluation):
         return counts
 
     def _describe_protocol(self) -> dict[str, Any]:
-        sides = "both" if len(self._lists) == 2 else next(iter(self._lists))
         most = max(int(np.diff(lists.starts).max()) for lists in self._lists.values())
-        return super()._describe_protocol() | {"sides": sides, "candidates": "given", "entities": most}
+        return super()._describe_protocol() | {"candidates": "given", "entities": most}

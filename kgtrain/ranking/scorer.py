@@ -90,15 +90,27 @@ class Scorer:
         count = len(self.tables["entity"]) if candidates is None else len(candidates)
         for held in row_blocks(len(queries.anchors), 2 * dim, self.sizes.floats):
             batches = list(self.batches(queries, np.arange(held.start, held.stop), answers))
-            # Counting is fastest on few candidates, whose scores stay in the cache. A search takes a top of each block.
-            cached = self.sizes.floats // (4 * max(len(batch.queries) for batch in batches))
-            most = self.sizes.candidates if answers is None else min(self.sizes.candidates, cached)
-            for piece in row_blocks(count, dim, min(self.sizes.floats, most * dim)):
+            for piece in row_blocks(count, 1, self._candidates_at_once(batches, are_listed=candidates is not None)):
                 rows = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
                     scores = buffers.get("scores", 1, len(batch.queries), len(rows))
                     self._compare(batch.vectors.float()[None], self._projected(rows[None], batch.relation_row), scores)
                     yield ScoreBlock(batch, piece, rows, scores[0])
+
+    def _candidates_at_once(self, batches: list[QueryBatch], *, are_listed: bool) -> int:
+        sizes, queries = self.sizes, max(len(batch.queries) for batch in batches)
+        held = max(1, sizes.floats // self.model.dim)
+        if batches[0].answers is not None:  # Counting is fastest on few candidates, whose scores stay in the cache.
+            return max(1, min(held, sizes.candidates, sizes.floats // (4 * queries)))
+        # A search has a fixed cost for each block. So few queries meet many candidates, if those need no copy.
+        is_in_place = self.reads_in_place and not are_listed
+        return sizes.candidates * sizes.queries // queries if is_in_place else min(held, sizes.candidates)
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether a block of candidates is compared where it lies in the table."""
+        is_on_device = self.tables["entity"].device == self.device
+        return is_on_device and not self.model.projection_table and self.model.comparator is not Comparator.MODULUS
 
     def exact(self, batch: QueryBatch, which: Tensor, rows: Tensor, chosen: Tensor | None = None) -> Tensor:
         """(k,) float64 outputs for the batch's (k,) queries `which`. Each meets its own row, or its `chosen` one."""

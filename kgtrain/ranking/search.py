@@ -57,6 +57,22 @@ def _contenders(scores: Tensor, top: int, margins: Callable[[Tensor, Tensor], Te
     return torch.cat([torch.stack([rows[:, None].expand_as(is_kept), columns[:, :top]], dim=2)[is_kept], close])
 
 
+class TypeFilter(NamedTuple):
+    """The types that each relation may have in a search."""
+
+    of_entity: np.ndarray  # (entities,) type ids
+    anchors: np.ndarray  # (relations, types) bool
+    candidates: np.ndarray  # (relations, types) bool
+
+    def admits(self, queries: Queries) -> np.ndarray:
+        """(n,) whether each query's anchor fits its relation."""
+        return self.anchors[queries.relations, self.of_entity[queries.anchors]]
+
+    def misfits(self, relations: np.ndarray, candidates: np.ndarray | slice) -> np.ndarray:
+        """(n, m) whether each of m candidates has a type that the relation of each of n queries does not."""
+        return (~self.candidates[relations]).take(self.of_entity[candidates], axis=1)
+
+
 @dataclass
 class Search:
     """Each anchor with each relation is a query. Every combination of the slots in `per` has its own `top` hits."""
@@ -68,6 +84,7 @@ class Search:
     per: Collection[str]
     top: int
     excluded: Callable[[Queries], KnownAnswers] | None = None
+    types: TypeFilter | None = None
 
     def queries(self, numbers: np.ndarray) -> Queries:
         """They are numbered so that those of one group are consecutive."""
@@ -87,15 +104,20 @@ class Search:
         run = (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
         width = count if CANDIDATE in self.per else 1
         size = min(_MOST_QUERIES, run * max(1, _MOST_PENDING // (width * min(self.top, run * count // width))))
-        pending: list[Hits] = []
+        pending = [Hits(*np.empty((3, 0), np.int64), np.empty(0, np.float32))]
         with progress("scoring", total, " queries", delay=1) as bar:
             for start in range(0, total, size):
-                queries = self.queries(np.arange(start, stop := min(total, start + size)))
+                asked = np.arange(start, stop := min(total, start + size))
+                if self.types:
+                    asked = asked[self.types.admits(self.queries(asked))]
+                    bar.update(stop - start - len(asked))
+                queries = self.queries(asked)
                 excluded = self.excluded(queries) if self.excluded else None
                 excluded = excluded.among(ascending) if excluded and ascending is not None else excluded
                 limit, held = _MOST_PENDING, 0
                 for block in scorer.blocks(queries, ascending):
-                    numbers, columns, scores = self._shortlist(scorer, block, start, run, excluded)
+                    self._rule_out(scorer, block, queries, ascending, excluded)
+                    numbers, columns, scores = self._shortlist(scorer, block, asked[block.batch.queries], run)
                     groups = numbers // run * width + (width > 1) * (columns if order is None else order[columns])
                     pending.append(Hits(groups, numbers, columns if ascending is None else ascending[columns], scores))
                     if (held := held + len(scores)) > limit:
@@ -107,11 +129,16 @@ class Search:
                 pending = [hits.take(~is_whole)]
                 yield hits.take(is_whole)
 
-    def _shortlist(
-        self, scorer: Scorer, block: ScoreBlock, first: int, run: int, excluded: KnownAnswers | None
-    ) -> list[np.ndarray]:
-        """The cells of a block that could be hits: their queries' numbers, their candidates' positions, and scores."""
-        (batch, piece, rows, scores), numbers = block, first + block.batch.queries
+    def _rule_out(
+        self,
+        scorer: Scorer,
+        block: ScoreBlock,
+        queries: Queries,
+        candidates: np.ndarray | None,
+        excluded: KnownAnswers | None,
+    ) -> None:
+        """Give known triples, and candidates of the wrong type, a score that is never a hit."""
+        batch, piece, _, scores = block
         if not (scores.sum().isfinite() or scores.isfinite().all()):
             raise NonFiniteScoreError
         if bound := scorer.model.config.score_clamp:
@@ -119,6 +146,14 @@ class Search:
         if excluded:
             which, columns = excluded.pairs(batch.queries, piece.start, piece.stop)
             scores.view(-1).index_fill_(0, scorer.tensor(which * scores.shape[1] + columns), -torch.inf)
+        if self.types:
+            entities = piece if candidates is None else candidates[piece]
+            if (misfits := self.types.misfits(queries.relations[batch.queries], entities)).any():
+                scores.masked_fill_(scorer.tensor(misfits), -torch.inf)
+
+    def _shortlist(self, scorer: Scorer, block: ScoreBlock, numbers: np.ndarray, run: int) -> list[np.ndarray]:
+        """The cells of a block that could be hits: their queries' numbers, their candidates' positions, and scores."""
+        batch, piece, rows, scores = block
 
         def margins(outputs: Tensor, which: Tensor | slice, columns: Tensor | slice) -> Tensor:
             fixed, slopes = scorer.rounding(batch._replace(vectors=batch.vectors[which]), outputs.double())

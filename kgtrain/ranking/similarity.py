@@ -33,6 +33,10 @@ class SimilarityScorer(Scorer):
         rows = super().rows(table, ids)
         return torch.nn.functional.normalize(rows, eps=1e-30) if self._metric == "cosine" else rows
 
+    @property
+    def reads_in_place(self) -> bool:
+        return False
+
     def _compare(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         super()._compare(queries, candidates, out)
         if self._metric == "ext_jaccard":

@@ -94,7 +94,7 @@ def entity_map(axes: Axes, graph: KnowledgeGraph, vectors: np.ndarray) -> None:
     for entry in np.argsort(-graph.degrees[entities], kind="stable"):
         if len(labelled) < _LABELS and not any((np.abs(points[entry] - other) <= room).all() for other in labelled):
             labelled.append(points[entry])
-            name = _short(graph.entities[entities[entry]].as_py(), 22)
+            name = _short(graph.labels_of(entities[[entry]])[0].as_py(), 22)
             axes.annotate(name, tuple(points[entry]), (0, 3), textcoords="offset points", fontsize=8, ha="center")
     shares = np.append(sizes**2 / max(float(np.square(sizes).sum()), 1e-30), [0, 0])
     axes.set(xticks=[], yticks=[], xlabel=f"{shares[0]:.1%} of the variance", ylabel=f"{shares[1]:.1%} of the variance")

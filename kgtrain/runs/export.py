@@ -24,30 +24,43 @@ from kgtrain.runs.dglke_layout import write_dglke
 from kgtrain.tables.store import row_blocks
 
 _BLOCK_FLOATS = 2**20
+_NEEDS_QUOTES = rf'{NEEDS_QUOTES}|"|^\s|\s$'
 
 
 class VectorSet(NamedTuple):
     names: pa.LargeStringArray
     values: np.ndarray  # (all names, width)
-    types: pa.LargeStringArray | None = None
+    types: pa.DictionaryArray | None = None
     chosen: np.ndarray | None = None  # the rows to write; None for all
     names_file: str | None = None  # beside an array; None where the names are only row numbers
+    labels_of: Callable[[np.ndarray], pa.LargeStringArray] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.names if self.chosen is None else self.chosen), self.values.shape[1]
 
-    def blocks(self) -> Iterator[tuple[dict[str, pa.Array], np.ndarray]]:
-        """The name and type columns of some rows, and their values."""
-        labels = {"name": self.names} | ({} if self.types is None else {"type": self.types})
+    def blocks(self) -> Iterator["VectorBlock"]:
         for rows in row_blocks(*self.shape, _BLOCK_FLOATS):
             ids = np.arange(rows.start, rows.stop) if self.chosen is None else self.chosen[rows]
-            yield {key: column.take(ids) for key, column in labels.items()}, self.values[ids]
+            before = {"name": self.names.take(ids)} | (
+                {} if self.types is None else {"type": self.types.take(ids).dictionary_decode()}
+            )
+            yield VectorBlock(before, self.values[ids], {"label": self.labels_of(ids)} if self.labels_of else {})
+
+
+class VectorBlock(NamedTuple):
+    """Some rows of a set, with the columns of text that stand before and after their values."""
+
+    before: dict[str, pa.Array]
+    values: np.ndarray
+    after: dict[str, pa.Array]
 
 
 def vector_sets(model: Model, graph: KnowledgeGraph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
     """Each table with one row a name. Reciprocal rows form a set of their own, and phases are in radians."""
-    types = None if graph.types is None else names_array(graph.types.names).take(graph.types.ids)
+    types = (
+        None if graph.types is None else pa.DictionaryArray.from_arrays(graph.types.ids, names_array(graph.types.names))
+    )
     sets = {}
     for name, table in model.scoring_tables.items():
         if not table.exported_as:
@@ -57,7 +70,8 @@ def vector_sets(model: Model, graph: KnowledgeGraph, tables: Mapping[str, Tensor
         if table.export_scale != 1:
             values = values * np.float32(table.export_scale)
         if table.indexed_by is Index.ENTITY:
-            sets[table.exported_as] = VectorSet(graph.entities, values, types, names_file="entities.tsv")
+            labels_of = None if graph.labels is None else graph.labels_of
+            sets[table.exported_as] = VectorSet(graph.entities, values, types, None, "entities.tsv", labels_of)
         elif table.indexed_by is Index.NOTHING:
             sets[table.exported_as] = VectorSet(names_array([str(row) for row in range(len(values))]), values)
         else:
@@ -79,17 +93,21 @@ def _write_tsv(stream: IO[bytes], vectors: VectorSet, *, with_values: bool = Tru
     columns = ["name"] if vectors.types is None else ["name", "type"]
     if with_values:
         columns += [f"v{n}" for n in range(vectors.shape[1])]
+    if vectors.labels_of:
+        columns.append("label")
     stream.write("\t".join(columns).encode() + b"\n")
-    warn_of_formulas(formulas(vectors.names if vectors.chosen is None else vectors.names.take(vectors.chosen)))
-    for labels, values in vectors.blocks():
-        texts = [quoted(column, rf'{NEEDS_QUOTES}|"|^\s|\s$') for column in labels.values()]
-        write_lines(stream, [*texts, _as_text(values, "\t")] if with_values else texts)
+    found: set[str] = set()
+    for before, values, after in vectors.blocks():
+        found = found.union(*map(formulas, (before | after).values()))
+        first, last = ([quoted(column, _NEEDS_QUOTES) for column in texts.values()] for texts in (before, after))
+        write_lines(stream, [*first, _as_text(values, "\t"), *last] if with_values else [*first, *last])
+    warn_of_formulas(found)
 
 
 def _write_parquet(stream: IO[bytes], vectors: VectorSet) -> None:
     tables = (
-        pa.table(labels | {"vector": pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])})
-        for labels, values in vectors.blocks()
+        pa.table(before | {"vector": pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])} | after)
+        for before, values, after in vectors.blocks()
     )
     first = next(tables)
     with pq.ParquetWriter(stream, first.schema, use_dictionary=["type"]) as writer:
@@ -101,8 +119,8 @@ def _write_parquet(stream: IO[bytes], vectors: VectorSet) -> None:
 def _write_word2vec(stream: IO[bytes], vectors: VectorSet) -> None:
     stream.write("{} {}\n".format(*vectors.shape).encode())
     escaped = 0
-    for labels, values in vectors.blocks():
-        names = labels["name"].to_pylist()
+    for texts, values, _ in vectors.blocks():
+        names = texts["name"].to_pylist()
         words = list(map(as_word, names))
         escaped += sum(map(str.__ne__, names, words))
         write_lines(stream, [names_array(words), _as_text(values, " ")], " ")
@@ -115,7 +133,7 @@ def _write_word2vec(stream: IO[bytes], vectors: VectorSet) -> None:
 
 def _write_npy(folder: Path, sets: Mapping[str, VectorSet]) -> None:
     for name, vectors in sets.items():
-        write_array(folder / f"{name}.npy", vectors.shape, (values for _, values in vectors.blocks()))
+        write_array(folder / f"{name}.npy", vectors.shape, (block.values for block in vectors.blocks()))
         if vectors.names_file and not (folder / vectors.names_file).exists():
             with (folder / vectors.names_file).open("wb") as stream:
                 _write_tsv(stream, vectors, with_values=False)

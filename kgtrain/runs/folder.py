@@ -35,7 +35,15 @@ from kgtrain.version import __version__
 MANIFEST, CONFIG, GRAPH, LOG, RESULTS = "run.json", "config.yaml", "graph", "log.jsonl", "results.json"
 BEST, CHECKPOINTS, ORIGIN, FROZEN, REPORT = "best", "checkpoints", "origin", "frozen.npz", "report.html"
 REPLACED = ".replaced"
-GRAPH_FILES = ("entities.parquet", "relations.parquet", "train.npy", "valid.npy", "test.npy", "weights.npy")
+GRAPH_FILES = (
+    "entities.parquet",
+    "relations.parquet",
+    "train.npy",
+    "valid.npy",
+    "test.npy",
+    "weights.npy",
+    "among.npy",
+)
 Result = TypeVar("Result")
 
 
@@ -148,11 +156,13 @@ class RunFolder:
         (folder := self.path / GRAPH).mkdir(exist_ok=True)
         entities = {"name": graph.entities}
         if graph.types is not None:
-            entities["type"] = pa.array(graph.types.names, pa.large_string()).take(graph.types.ids)
+            entities["type"] = graph.types.of_each
+        if graph.labels is not None:
+            entities["label"] = graph.labels
         for name, columns in (("entities", entities), ("relations", {"name": graph.relations})):
             with atomic(folder / f"{name}.parquet") as partial, partial.open("wb") as stream:
                 pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
-        for name, array in (graph.splits | {"weights": graph.weights}).items():
+        for name, array in (graph.splits | {"weights": graph.weights, "among": graph.shortlist}).items():
             if array is not None:
                 with atomic(folder / f"{name}.npy") as partial, partial.open("wb") as stream:
                     np.save(stream, array)
@@ -161,17 +171,24 @@ class RunFolder:
         """With its triples mapped from disk."""
         with reading(self.path / GRAPH) as folder:
             entities, relations = (_read_table(folder / f"{name}.parquet") for name in ("entities", "relations"))
+            # A run from before these parts has no digest of them, so they could only be another run's.
+            has_labels = "labels" in self.manifest["digests"] and "label" in entities.column_names
+            has_shortlist = "shortlist" in self.manifest["digests"] and (folder / "among.npy").exists()
             graph = KnowledgeGraph(
                 entities["name"].cast(pa.large_string()).combine_chunks(),
                 relations["name"].cast(pa.large_string()).combine_chunks(),
                 weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
                 types=EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None,
+                labels=entities["label"].cast(pa.large_string()).combine_chunks() if has_labels else None,
+                shortlist=map_array(folder / "among.npy") if has_shortlist else None,
                 **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
             )
             if changed := [part for part, digest in self.manifest["digests"].items() if graph.digests[part] != digest]:
                 raise ValueError(f"the checksum of {changed[0]} is wrong")
             is_sound = all(each.dtype == np.int32 and each.shape[1:] == (3,) for each in graph.splits.values())
-            if not is_sound or (graph.weights is not None and graph.weights.dtype != np.float32):
+            for array, kind in ((graph.weights, np.float32), (graph.shortlist, np.int64)):
+                is_sound &= array is None or (array.dtype == kind and array.ndim == 1)
+            if not is_sound:
                 raise ValueError("an array has the wrong type or shape")
         return graph
 

@@ -59,7 +59,7 @@ CONFLICTS = {
     ),
     "typed without types": Conflict(
         lambda case: (case.config.negatives.typed or case.config.eval.typed) and case.graph.types is None,
-        "negatives.typed and eval.typed need entity types. Set data.type_separator or data.types.",
+        "negatives.typed and eval.typed need entity types. Set data.nodes, data.types or data.type_separator.",
     ),
     "typed anchors": Conflict(
         lambda case: case.config.negatives.typed and case.config.negatives.anchors,

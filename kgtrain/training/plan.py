@@ -12,6 +12,7 @@ from kgtrain.errors import InputError
 from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
+from kgtrain.ranking.evaluation import Protocol
 from kgtrain.training.compatibility import Case, refuse_conflicts
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import example_groups, steps_per_epoch
@@ -48,6 +49,12 @@ class Plan:
         steps = schedule.every_steps or (schedule.every and max(1, schedule.every * self.steps_per_epoch))
         return round(min(steps, self.total_steps)) if len(self.graph.valid) else 0
 
+    @property
+    def ranked_splits(self) -> list[str]:
+        """The held-out splits that have a triple of the question which the run is judged by."""
+        protocol = Protocol.of_run(self.config.eval, self.graph)
+        return [split for split in ("valid", "test") if protocol.asks(self.graph.splits[split]).any()]
+
     def initial_blocks(self, table: str) -> Iterator[Tensor]:
         return self.model.tables[table].initial_blocks(self.placements[table].rows, self.config.train.seed)
 
@@ -62,7 +69,19 @@ def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
     refuse_conflicts(Case(config, model, graph))
     division = Division(graph, config, model, groups)
     per_epoch = division.steps_per_epoch
-    return Plan(config, graph, model, division, _total_steps(config, per_epoch), per_epoch / undivided, reason)
+    plan = Plan(config, graph, model, division, _total_steps(config, per_epoch), per_epoch / undivided, reason)
+    _check_question(plan)
+    return plan
+
+
+def _check_question(plan: Plan) -> None:
+    """Before the work, and not at the first validation or the end."""
+    for split in {"valid", "test"} - set(plan.ranked_splits):
+        problem = f"eval.relations, eval.side and eval.among leave none of the {split} triples to rank."
+        if split == "valid" and plan.steps_per_validation:
+            raise InputError(f"{problem} Choose others, or hold out such triples with data.split_relations.")
+        if len(plan.graph.splits[split]):
+            log.warning("%s", problem)
 
 
 def _total_steps(config: Config, per_epoch: int) -> int:

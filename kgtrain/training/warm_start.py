@@ -1,29 +1,30 @@
 """Taking over, by name, the rows of an earlier run or of a file of vectors. Neither is ever changed."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
+from kgtrain.data.graph import EntityTypes, KnowledgeGraph, find_ids
+from kgtrain.data.growing import DESCRIBING_SETTINGS, grow, read_additions
 from kgtrain.data.loading import SPLIT_SETTINGS
+from kgtrain.data.readers.triples import Triples
 from kgtrain.data.readers.vectors import read_vectors
-from kgtrain.data.reading import entity_types
+from kgtrain.data.reading import describe_entities
 from kgtrain.errors import InputError
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
-from kgtrain.runs.snapshots import Snapshot, checkpoints, saved_model
-from kgtrain.tables.store import TableData, row_blocks
+from kgtrain.runs.snapshots import checkpoints, saved_model
+from kgtrain.training.inheritance import Inheritance, Source
 from kgtrain.training.plan import Plan
 from kgtrain.training.recipe import build_model
 
@@ -37,25 +38,19 @@ _OPTIMISER = tuple(
     f"train.{key}" for key in ("batch_size", "lr", "matrix_lr_share", "optimizer", "repeats", "schedule")
 )
 _SHARE_OF_EPOCHS = 0.25
-
-
-class Source(NamedTuple):
-    """Where one table's rows come from."""
-
-    rows: np.ndarray  # (rows,) for each, its row in `weights`, or -1 for a new one
-    weights: Tensor
-    accumulators: Tensor | None = None
-
-    def taken(self, rows: slice) -> tuple[Tensor, Tensor]:
-        """Which of these rows are taken over, as positions from the slice's start, and their old rows."""
-        positions = np.flatnonzero(self.rows[rows] >= 0)
-        return torch.from_numpy(positions), torch.from_numpy(self.rows[rows][positions])
+# An update trains for this many times its share of new triples, of a fresh run's epochs.
+_EPOCHS_PER_NEW_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.125
+# What an update does not take over. The rest of `data` says how the run's files are read, and how they were split.
+_INPUTS = ("data.path", "data.train", "data.valid", "data.test", "data.split")
+_LAYOUT_SETTINGS = ("layout", "columns", "relation")
+_QUESTION = ("eval.typed", "eval.relations", "eval.side", "eval.final")
 
 
 class OldRun(NamedTuple):
     config: Config
     graph: KnowledgeGraph
     is_imported: bool
+    fresh_epochs: float | None  # as many as a run with its recipe takes from the start
     weights: dict[str, Tensor]
     accumulators: dict[str, Tensor]  # none without a checkpoint
 
@@ -73,7 +68,15 @@ class OldRun(NamedTuple):
                 log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
         except DamagedRunError as error:
             raise InputError(f"{error.problem} Restore that checkpoint, or remove it to start without it.") from None
-        return cls(config, graph, is_imported, weights, sums)
+        return cls(
+            config, graph, is_imported, None if is_imported else _fresh_epochs(folder, config, graph), weights, sums
+        )
+
+
+def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
+    train = config.train
+    epochs = train.epochs or (train.steps or 1) * train.batch_size / (2 * len(graph.train))
+    return folder.manifest.get("fresh_epochs") or epochs / (_SHARE_OF_EPOCHS if config.init.run else 1)
 
 
 class WarmStart:
@@ -81,10 +84,17 @@ class WarmStart:
         init = given.init
         if init.run and init.vectors:
             raise InputError("--init-from and --init-vectors cannot go together. Keep one.")
+        if init.graph and not init.run:
+            raise InputError("init.graph keeps the graph of an earlier run, so it needs --init-from.")
         if init.run and out and out.resolve().is_relative_to(Path(init.run).resolve()):
-            raise InputError(f"--out {out} would change the run that --init-from reads. Choose another folder.")
+            raise InputError(f"--out {out} would change the run that this one starts from. Choose another folder.")
         self._run = RunFolder.read(init.run, OldRun.of) if init.run else None
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
+        self._triple_counts: dict[str, int] | None = None
+
+    @property
+    def fresh_epochs(self) -> float | None:
+        return self._run.fresh_epochs if self._run else None
 
     def inherit(self, given: Config) -> Config:
         """The given settings over the old run's recipe, or over the width of the vectors."""
@@ -96,17 +106,19 @@ class WarmStart:
             # An imported model says what its rows mean, but nothing of how to train them here.
             keys = ("model.", "encoder.name") if is_imported else (*_RECIPE, *_OPTIMISER)
             recipe = {key: value for key, value in old.items() if key.startswith(keys) and key != "negatives.typed"}
-            for key in (f"data.{name}" for name in SPLIT_SETTINGS):
+            if given.init.graph:
+                recipe |= self._kept_by_an_update(now)
+            for key in (f"data.{name}" for name in SPLIT_SETTINGS if not given.init.graph):
                 if key not in now and old[key] != Config().flat()[key]:
                     log.warning("the old run had %s=%s. To split in the same way, give it again.", key, old[key])
-            if old["negatives.count"] == "all":  # Which may not suit the new graph, or the new machine.
+            # All entities may not suit another graph, or the new machine.
+            if old["negatives.count"] == "all" and not given.init.graph:
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
-            gains_types = self._run.graph.types is None and (given.data.types or given.data.type_separator)
-            if gains_types or given.negatives.typed:
+            gives_types = given.data.types or given.data.type_separator or given.data.nodes
+            if (gives_types and self._run.graph.types is None) or given.negatives.typed:
                 recipe.pop("negatives.anchors", None)
-            if old["train.epochs"] and not is_imported:
-                is_warm = old["init.run"] is not None
-                recipe["train.epochs"] = old["train.epochs"] * (1 if is_warm else _SHARE_OF_EPOCHS)
+            if old["train.epochs"] and self._run.fresh_epochs and not given.init.graph:
+                recipe["train.epochs"] = self._run.fresh_epochs * _SHARE_OF_EPOCHS
         for key in _LAYOUT:
             if key in now and key in recipe and now[key] != recipe[key]:
                 raise InputError(
@@ -115,30 +127,70 @@ class WarmStart:
                 )
         return Config().updated(recipe).updated({key: value for key, value in now.items() if value is not None})
 
-    def keep_types(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
-        """With the old run's types and the ways in which it used them, unless the settings name types of their own."""
-        if self._run is None or (old_types := self._run.graph.types) is None or graph.types is not None:
+    def _kept_by_an_update(self, now: Mapping[str, Any]) -> dict[str, Any]:
+        assert self._run is not None
+        old, usual = self._run.config.flat(), Config().flat()
+        if changed := [
+            key for key in (f"data.{name}" for name in SPLIT_SETTINGS) if now.get(key, old[key]) != old[key]
+        ]:
+            raise InputError(f"an update keeps the run's held-out triples, so {changed[0]} cannot be set.")
+        kept = {
+            key: old[key] for key in old if key.startswith("data.") and key not in _INPUTS and old[key] != usual[key]
+        }
+        for group in (DESCRIBING_SETTINGS, _LAYOUT_SETTINGS):  # One that is given replaces the others of its group.
+            if any(now.get(f"data.{name}") for name in group):
+                kept = {key: value for key, value in kept.items() if key.removeprefix("data.") not in group}
+        silent = {*SPLIT_SETTINGS, *now}
+        if said := [f"{key}={value}" for key, value in kept.items() if not {key, key.removeprefix("data.")} & silent]:
+            log.info("The new triples are read as the run's were, with %s.", " and ".join(said))
+        if self._run.is_imported:
+            return kept
+        return kept | {key: old[key] for key in (*_QUESTION, "negatives.typed", "train.seed", "train.precision")}
+
+    def grown_graph(self, settings: Config, given: Mapping[str, Triples] | None) -> tuple[Config, KnowledgeGraph]:
+        """For an update: the old run's graph with the input added, and as many epochs as that needs."""
+        assert self._run is not None
+        graph, self._triple_counts = grow(self._run.graph, read_additions(settings.data, given), settings.data)
+        if not settings.eval.among and self._run.graph.shortlist is not None:
+            graph = replace(graph, shortlist=np.array(self._run.graph.shortlist))
+        if self._run.fresh_epochs and not (settings.train.epochs or settings.train.steps):
+            share = _EPOCHS_PER_NEW_SHARE * self._triple_counts["added"] / len(graph.train)
+            epochs = self._run.fresh_epochs * min(1, max(_LEAST_SHARE_OF_EPOCHS, share))
+            settings = settings.updated({"train.epochs": float(f"{epochs:.2g}")})
+        return settings, graph
+
+    def keep_descriptions(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
+        """With the old run's labels, its types and the ways in which it used them, unless the input has its own."""
+        if self._run is None:
             return settings, graph
-        old, rows = self._run.config, find_ids(graph.entities, self._run.graph.entities)
+        old, old_graph = self._run.config, self._run.graph
+        rows = find_ids(graph.entities, old_graph.entities)
+        if graph.labels is None and old_graph.labels is not None:
+            graph = replace(graph, labels=old_graph.labels.take(pa.array(rows, mask=rows < 0)).fill_null(""))
+        if old_graph.types is None or graph.types is not None:
+            return settings, graph
         kept: dict[str, Any] = {}
         if (rows >= 0).all() and not old.data.type_separator:
-            types = EntityTypes.of(names_array(old_types.names).take(old_types.ids[rows]))
+            graph = replace(graph, types=EntityTypes.of(old_graph.types.of_each.take(rows)))
         else:
-            kept = {"data.type_separator": old.data.type_separator, "data.types": old.data.types}
+            kept = {f"data.{name}": getattr(old.data, name) for name in DESCRIBING_SETTINGS}
             try:
-                if (found := entity_types(graph.entities, settings.updated(kept).data)) is None:
-                    raise InputError("it has none for the new entities. Set data.types.")
+                types, labels = describe_entities(graph.entities, settings.updated(kept).data)
+                if types is None:
+                    raise InputError("it has none for the new entities. Set data.nodes or data.types.")
             except InputError as error:
                 log.warning("the old run's types are not kept, so metrics are against all entities: %s", error)
                 return settings, graph
-            types = found
+            graph = replace(
+                graph, types=types, labels=graph.labels if labels is None or settings.data.nodes else labels
+            )
         if not (self._run.is_imported or settings.negatives.anchors):
             kept |= {"negatives.typed": old.negatives.typed}
         kept |= {} if self._run.is_imported else {"eval.typed": old.eval.typed}
         given = settings.flat(given_only=True)
-        return settings.updated({key: kept[key] for key in kept if key not in given}), replace(graph, types=types)
+        return settings.updated({key: kept[key] for key in kept if key not in given}), graph
 
-    def match(self, plan: Plan) -> "Inheritance":
+    def match(self, plan: Plan) -> Inheritance:
         graph, run, vectors = plan.graph, self._run, self._vectors
         old_names: pa.Array = run.graph.entities if run else vectors and vectors.names_for(graph.entities)
         entities = find_ids(graph.entities, old_names)
@@ -153,6 +205,8 @@ class WarmStart:
             return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts)
         relations = find_ids(graph.relations, run.graph.relations)
         counts["relations"] = _counts(relations, run.graph.relations)
+        if self._triple_counts:
+            counts["triples"] = self._triple_counts
         _warn_of_leaks(graph, run.graph.train, entities, relations)
         return Inheritance(plan, _sources(plan, run, entities, relations), counts)
 
@@ -184,56 +238,3 @@ def _warn_of_leaks(graph: KnowledgeGraph, trained: np.ndarray, entities: np.ndar
 def _counts(ids: np.ndarray, old_names: pa.Array) -> dict[str, int]:
     kept = int((ids >= 0).sum())
     return {"kept": kept, "added": len(ids) - kept, "dropped": len(old_names) - kept}
-
-
-class Inheritance:
-    """The old rows of a planned run."""
-
-    def __init__(self, plan: Plan, sources: Mapping[str, Source], counts: dict[str, dict[str, int]]) -> None:
-        self._plan, self._sources, self.counts = plan, sources, counts
-
-    def frozen(self) -> dict[str, np.ndarray]:
-        """(rows,) masks by table."""
-        names = {"none": (), "entities": ("entity",), "all": self._sources}[self._plan.config.init.freeze]
-        return {name: self._sources[name].rows >= 0 for name in names}
-
-    def weights(self, table: str, fresh: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Consecutive blocks of fresh values, with the old rows put in."""
-        source, start = self._sources.get(table), 0
-        for block in fresh:
-            if source:
-                positions, old = source.taken(slice(start, start := start + len(block)))
-                block[positions] = source.weights.index_select(0, old)
-            yield block
-
-    def accumulators(self, table: str) -> Iterator[Tensor]:
-        """Without a history, Adagrad's first step would move each value by the whole rate, and so erase it."""
-        if (source := self._sources.get(table)) is None:
-            return
-        count, width, sums, *_ = self._plan.placements[table]
-        for rows in row_blocks(count, width):
-            block, (positions, old) = torch.zeros(rows.stop - rows.start, sums), source.taken(rows)
-            if source.accumulators is None:
-                block[positions] = self._plan.config.train.batch_size**-2
-            else:
-                history = source.accumulators.index_select(0, old)
-                block[positions] = history.mean(1, keepdim=True) if block.shape[1] == 1 else history
-            yield block
-
-    def origin(self, tables: Mapping[str, TableData]) -> dict[str, Tensor]:
-        """What `report_drift` needs of the filled tables."""
-        is_kept = torch.from_numpy(self._sources[ENTITY].rows >= 0)
-        return {ENTITY: tables[ENTITY].weights, "kept": is_kept.float()[:, None]}
-
-
-def report_drift(origin: Snapshot, model: Snapshot) -> dict[str, Any]:
-    """The counts of what was taken over, and how far those entities' rows have moved."""
-    is_kept, start, cosines, moved, size = origin.load(["kept"])["kept"][:, 0] > 0, 0, [], 0.0, 0.0
-    for blocks in zip(model.blocks(model.trained_name(ENTITY)), origin.blocks(ENTITY), strict=True):
-        now, before = (torch.from_numpy(block)[is_kept[start : start + len(block)]] for block in blocks)
-        cosines.append(torch.cosine_similarity(now, before))
-        moved, size = moved + float((now - before).square().sum()), size + float(before.square().sum())
-        start += len(blocks[0])
-    every, distance = torch.cat(cosines), (moved / size) ** 0.5 if size else 0.0
-    drift = {"mean_cosine": float(every.mean()), "least_cosine": float(every.min()), "relative_distance": distance}
-    return {**origin.state, "drift": drift}

@@ -18,6 +18,9 @@ from kgtrain.data.readers.fields import PADDING, split_rows
 from kgtrain.data.readers.text import MAX_LINE_BYTES, PARQUET_MAGIC, TextBlock, TextFile, opened
 from kgtrain.errors import InputError
 
+# Of kgtrain's own export.
+_TEXT_COLUMNS = ("name", "type", "label")
+
 
 class NamedVectors(NamedTuple):
     names: pa.LargeStringArray
@@ -64,14 +67,14 @@ def _read_file(path: Path) -> NamedVectors:
         first = next(blocks, TextBlock(b"", 1))
         if re.match(rb"name\t(type\t)?v0[\t\r\n]", first.data):
             table = _read_exported_tsv(b"".join(block.data for block in chain([first], blocks)))
-            numbers = [table[name].to_numpy() for name in table.column_names if name not in ("name", "type")]
+            numbers = [table[name].to_numpy() for name in table.column_names if name not in _TEXT_COLUMNS]
             return NamedVectors(table["name"].combine_chunks(), np.stack(numbers, axis=1))
         return _read_text(path, chain([first], blocks))
 
 
 def _read_exported_tsv(text: bytes) -> pa.Table:
     header = text[: text.find(b"\n")].decode().split()
-    types = {name: pa.large_string() if name in ("name", "type") else pa.float32() for name in header}
+    types = {name: pa.large_string() if name in _TEXT_COLUMNS else pa.float32() for name in header}
     parsing = csv.ParseOptions(delimiter="\t", newlines_in_values=True)
     reading = csv.ReadOptions(block_size=16 * MAX_LINE_BYTES)
     return csv.read_csv(pa.BufferReader(text), reading, parsing, csv.ConvertOptions(column_types=types))

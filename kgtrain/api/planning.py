@@ -1,0 +1,82 @@
+"""From what a caller asks for to a plan: a new run, one that starts from an earlier model, or one that is resumed."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from kgtrain.api import resuming
+from kgtrain.config.files import load_config
+from kgtrain.config.schema import Config
+from kgtrain.console import log
+from kgtrain.data.graph import SPLITS, KnowledgeGraph
+from kgtrain.data.inspection import column_warnings, type_warnings
+from kgtrain.data.loading import load_graph
+from kgtrain.data.lookup import NameLookup
+from kgtrain.data.readers.triples import Triples
+from kgtrain.errors import InputError, check_choice
+from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.snapshots import checkpoints
+from kgtrain.training.inheritance import Inheritance
+from kgtrain.training.plan import Plan, make_plan
+from kgtrain.training.warm_start import WarmStart
+
+Data = Triples | Mapping[str, Triples]
+
+
+class Request(NamedTuple):
+    config: Config
+    triples: Mapping[str, Triples] | None  # by split, in place of the files that the settings would name
+
+    @classmethod
+    def of(cls, config: Config, data: Data | None) -> "Request":
+        if not isinstance(config, Config):
+            raise InputError(f"config must be a kgtrain.Config, not a {type(config).__name__}. Pass triples as data.")
+        if data is None:
+            return cls(config, None)
+        if isinstance(data, str | os.PathLike):
+            return cls(config.updated({"data.path": load_config(data=data).data.path}), None)
+        triples = data if isinstance(data, Mapping) else {"train": data}
+        for split in triples:
+            check_choice("a split in data", split, SPLITS)
+        if "train" not in triples:
+            raise InputError('data has no "train" triples.')
+        return cls(config.updated(dict.fromkeys(("data.path", *(f"data.{split}" for split in SPLITS)))), triples)
+
+
+class PlannedRun(NamedTuple):
+    plan: Plan
+    inheritance: Inheritance | None = None
+    fresh_epochs: float | None = None  # of the run from which all warm starts before this one descend
+
+
+def plan_run(request: Request, previous: RunFolder | None, out: Path | None, ranks: int) -> PlannedRun:
+    settings = resuming.resumed_settings(request.config, previous) if previous else request.config
+    # Once there is a checkpoint, it holds all that was taken over.
+    has_begun = previous is not None and (checkpoints(previous).paths() or previous.manifest["status"] == "finished")
+    is_warm = (settings.init.run or settings.init.vectors or settings.init.graph) and not has_begun
+    warm_start = WarmStart(settings, out) if is_warm else None
+    if previous:
+        graph = resuming.resumed_graph(request.config, request.triples, settings, previous)
+    else:
+        settings, graph = new_graph(request, warm_start)
+    plan = make_plan(settings.updated({"parallel.ranks": ranks}), graph)
+    return PlannedRun(plan, warm_start.match(plan), warm_start.fresh_epochs) if warm_start else PlannedRun(plan)
+
+
+def new_graph(request: Request, warm_start: WarmStart | None = None) -> tuple[Config, KnowledgeGraph]:
+    """The graph of a new run, and its settings with all that a warm start takes over."""
+    config = request.config
+    settings = warm_start.inherit(config) if warm_start else config
+    if warm_start and config.init.graph:
+        settings, graph = warm_start.grown_graph(settings, request.triples)
+    else:
+        graph = load_graph(config.data, config.train.seed, request.triples)
+        if warm_start:
+            settings, graph = warm_start.keep_descriptions(settings, graph)
+    for warning in (*(() if settings.data.columns else column_warnings(graph)), *type_warnings(graph, settings.data)):
+        log.warning("%s", warning)
+    if among := settings.eval.among:
+        graph = replace(graph, shortlist=NameLookup(graph).listed(among, f"Correct them in {among}, or remove them."))
+    return settings, graph

@@ -1,0 +1,156 @@
+"""Adding triples and entities to a graph. Its ids and its held-out triples stay as they are."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from kgtrain.config.schema import DataConfig
+from kgtrain.console import counted, log
+from kgtrain.data.duplicates import occur_in
+from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
+from kgtrain.data.leaks import count_leaks
+from kgtrain.data.lookup import NameLookup
+from kgtrain.data.readers.triples import Triples
+from kgtrain.data.reading import describe_entities, read_graph
+from kgtrain.errors import InputError
+
+# The settings that say what the entities are. A growing graph needs them only for its new entities.
+DESCRIBING_SETTINGS = ("nodes", "node_columns", "types", "type_separator")
+
+
+class Growth(NamedTuple):
+    graph: KnowledgeGraph
+    counts: dict[str, int]  # of triples
+
+
+def read_additions(config: DataConfig, given: Mapping[str, Triples] | None) -> KnowledgeGraph:
+    """The input as it is, since a table of nodes need not list the old entities again."""
+    defaults = {name: DataConfig.model_fields[name].default for name in DESCRIBING_SETTINGS}
+    return read_graph(config.model_copy(update=defaults | {"split": None}), given).graph
+
+
+def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph) -> tuple[KnowledgeGraph, np.ndarray]:
+    """The new triples in the ids of the old graph, whose names are followed by the new ones. And which those are."""
+    found = NameLookup(old).entity_ids(new.entities)
+    if by_label := int((found != find_ids(new.entities, old.entities)).sum()):
+        log.info("%s in the new triples taken for the entity with that label.", counted(by_label, "name"))
+    entity_ids, entities = _appended(old.entities, new.entities, found)
+    relation_ids, relations = _appended(old.relations, new.relations, find_ids(new.relations, old.relations))
+    splits = (
+        np.stack([entity_ids[each[:, HEAD]], relation_ids[each[:, RELATION]], entity_ids[each[:, TAIL]]], axis=1)
+        for each in new.splits.values()
+    )
+    return KnowledgeGraph(entities, relations, *splits), found < 0
+
+
+def holds_all(grown: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> bool:
+    """Whether growing by these triples would add none."""
+    triples = _renumbered(grown, new)[0].train
+    return bool((occur_in(triples, grown.train) | _would_leak(triples, grown, config)).all())
+
+
+def grow(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Growth:
+    """`config` says how `old` was split, and where the labels and types of new entities are."""
+    joined, is_fresh = _renumbered(old, new)
+    triples, others = joined.train, np.concatenate([joined.valid, joined.test])
+    held_out = np.concatenate([old.valid, old.test])
+    if strange := int((~occur_in(others, held_out)).sum()):
+        log.warning("%s of the input left out, since the run keeps its own.", counted(strange, "valid or test triple"))
+    is_known = occur_in(triples, old.train)
+    is_held_out = _would_leak(triples, old, config) & ~is_known
+    is_added = ~(is_known | is_held_out)
+    _warn_of_surprises(old, triples[is_added], held_out)
+    graph = KnowledgeGraph(
+        joined.entities,
+        joined.relations,
+        np.concatenate([old.train, triples[is_added]]),
+        np.array(old.valid),
+        np.array(old.test),
+        _weights(old, new, is_added),
+        *_descriptions(old, new, is_fresh, config),
+    )
+    masks = {"added": is_added, "known": is_known, "held_out": is_held_out}
+    return Growth(graph, {"kept": len(old.train), **{name: int(mask.sum()) for name, mask in masks.items()}})
+
+
+def _appended(old: pa.Array, new: pa.Array, found: np.ndarray) -> tuple[np.ndarray, pa.Array]:
+    """The int32 id of each new name, and all names. Those that are not `found` come after the old ones."""
+    ids = np.where(found >= 0, found, len(old) + np.cumsum(found < 0) - 1)
+    return ids.astype(np.int32), pa.concat_arrays([old, new.filter(found < 0)])
+
+
+def _would_leak(triples: np.ndarray, old: KnowledgeGraph, config: DataConfig) -> np.ndarray:
+    """(n,) whether the old split would have held each triple out."""
+    held_out = np.concatenate([old.valid, old.test])
+    leaks = occur_in(triples, held_out)
+    if config.split_pairs:
+        leaks |= occur_in(*(np.sort(each[:, [HEAD, TAIL]], axis=1) for each in (triples, held_out)))
+    if config.split_type and old.types is not None:
+        targets = find_ids(names_array(config.split_relations), old.relations)
+
+        def is_target(each: np.ndarray) -> np.ndarray:
+            return np.isin(each[:, RELATION], targets) | (not config.split_relations)
+
+        entities = np.intersect1d(old.entities_of_type(config.split_type), held_out[:, [HEAD, TAIL]])
+        entities = np.setdiff1d(entities, old.train[is_target(old.train)][:, [HEAD, TAIL]])
+        leaks |= is_target(triples) & np.isin(triples[:, [HEAD, TAIL]], entities).any(1)
+    return leaks
+
+
+def _warn_of_surprises(old: KnowledgeGraph, added: np.ndarray, held_out: np.ndarray) -> None:
+    if not len(added):
+        log.warning("the input adds no triple to the run's graph.")
+        return
+    if (added[:, RELATION] >= len(old.relations)).all():
+        log.warning("no new triple has one of the run's relations. If the columns were misread, set data.columns.")
+    if len(held_out) and (reverses := count_leaks(held_out, added)["reverses"]):
+        log.warning(
+            "the new triples hold the reverse of %s. If the relation is symmetric, the metrics may now be too high.",
+            counted(reverses, "held-out triple"),
+        )
+
+
+def _weights(old: KnowledgeGraph, new: KnowledgeGraph, is_added: np.ndarray) -> np.ndarray | None:
+    if old.weights is None and new.weights is None:
+        return None
+    if old.weights is None:
+        raise InputError("the new triples have weights, and the run's have none. Set data.weight=none.")
+    if new.weights is None:
+        raise InputError("the run's triples have weights, and the new ones have none. Add a column of weights.")
+    return np.concatenate([old.weights, new.weights[is_added]])
+
+
+def _descriptions(
+    old: KnowledgeGraph, new: KnowledgeGraph, is_fresh: np.ndarray, config: DataConfig
+) -> tuple[EntityTypes | None, pa.Array | None]:
+    """The types and the labels of all entities. An old entity keeps what it has."""
+    fresh = new.entities.filter(is_fresh)
+    # The triples' own file may say what they are.
+    types = None if new.types is None else new.types.of_each.filter(is_fresh)
+    labels = None if new.labels is None else new.labels.filter(is_fresh)
+    if len(fresh):
+        try:
+            listed_types, listed_labels = describe_entities(fresh, config)
+        except InputError as error:
+            raise InputError(f"for the {counted(len(fresh), 'new entity', 'new entities')}: {error}") from None
+        types = types if listed_types is None else listed_types.of_each
+        labels = labels if listed_labels is None else listed_labels
+    blanks = pa.nulls(len(fresh), pa.large_string()).fill_null("")
+    if old.types is not None and types is None and len(fresh):
+        raise InputError(
+            f"the run's entities have types, and the new ones have none, such as {fresh[0].as_py()!r}. "
+            "Give them with data.nodes."
+        )
+    if old.types is None and types is not None:
+        log.warning("the run's entities have no types, so those of the new ones are not used.")
+    old_labels = pa.nulls(len(old.entities), pa.large_string()).fill_null("") if old.labels is None else old.labels
+    return (
+        None
+        if old.types is None
+        else EntityTypes.of(pa.concat_arrays([old.types.of_each, blanks if types is None else types])),
+        None
+        if old.labels is None and labels is None
+        else pa.concat_arrays([old_labels, blanks if labels is None else labels]),
+    )
