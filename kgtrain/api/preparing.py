@@ -45,6 +45,7 @@ def describe_inspection(result: dict[str, Any]) -> str:
     lines = []
     for file in result["files"]:
         how = [str(file[key]) for key in ("format", "compression", "encoding", "delimiter") if file.get(key)]
+        how += [f"{file['layout']} layout"] if "layout" in file else []
         lines.append(f"{file['split']}: {file['path']}: {counted(file['triples'], 'row')} ({', '.join(how)})")
     lines += ["", table([["head", "relation", "tail"], *result["sample"]], left=3), ""]
     facts = {

@@ -9,6 +9,7 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted
 from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
 from kgtrain.data.leaks import count_leaks, leak_warnings
+from kgtrain.data.misreadings import are_scores
 from kgtrain.data.reading import Reading
 
 _SHOWN = 5
@@ -45,6 +46,7 @@ def inspect_graph(reading: Reading, config: DataConfig) -> dict[str, Any]:
         "leaks": {split: count_leaks(triples, graph.train) for split, triples in held_out.items()},
         "weights": None,
         "types": None,
+        "labels": None if graph.labels is None else pc.sum(pc.not_equal(graph.labels, "")).as_py(),
     }
     if graph.weights is not None:
         result["weights"] = {name: float(getattr(graph.weights, name)()) for name in ("min", "mean", "max")}
@@ -69,6 +71,11 @@ def column_warnings(graph: KnowledgeGraph) -> list[str]:
     is_few = len(distinct[RELATION]) > max(1.5 * len(distinct[fewest]), 3)
     if not is_few or np.isin(distinct[fewest], distinct[other]).mean() > 0.25:
         return []
+    if fewest == TAIL and are_scores(graph.entities.take(distinct[TAIL])):
+        return [
+            "The tails are decimal numbers. If this is a list of pairs with scores, set data.relation to a name for "
+            "their relation, and data.weight=3 or data.columns=1,2."
+        ]
     role, order = ("head", "rht") if fewest == HEAD else ("tail", "htr")
     return [
         f"The columns look swapped: the relation column has more distinct names than the {role} column. "

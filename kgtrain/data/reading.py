@@ -1,5 +1,7 @@
 """From the `data` settings to a `KnowledgeGraph`: read, number, merge and type."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,18 +14,19 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import COUNTED_MAPS
 from kgtrain.data.duplicates import find_repeats, merge_repeats
-from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array, no_triples
-from kgtrain.data.name_table import NameTable
+from kgtrain.data.entity_details import EntityDetails, describe_entities
+from kgtrain.data.graph import SPLITS, EntityTypes, KnowledgeGraph
+from kgtrain.data.misreadings import check_relations, warn_of_unknown_header
+from kgtrain.data.numbering import Inputs, Numbered, read_numbered
 from kgtrain.data.readers import id_maps
-from kgtrain.data.readers.lists import read_lines, read_pairs
+from kgtrain.data.readers.lists import read_lines
+from kgtrain.data.readers.notes import note_reading
 from kgtrain.data.readers.rows import FileReport
-from kgtrain.data.readers.triples import note_reading, read_rows
-from kgtrain.data.sources import Sources, find_sources
-from kgtrain.errors import InputError
+from kgtrain.data.readers.triples import Triples, check_truth_is_found
+from kgtrain.data.sources import expand, find_sources
+from kgtrain.errors import InputError, check_choice
 
-# Ids are 32-bit. A relation may have two rows.
-MAX_ENTITIES = 2_000_000_000
-MAX_RELATIONS = 1_000_000_000
+_Maps = tuple[Path, Path] | None
 
 
 class Reading(NamedTuple):
@@ -33,125 +36,106 @@ class Reading(NamedTuple):
     is_unsplit: bool
 
 
-def read_graph(config: DataConfig) -> Reading:
-    sources = find_sources(config)
-    has_counted_maps = sources.found_maps and sources.found_maps[0].name == COUNTED_MAPS[0]
-    if has_counted_maps and not config.columns and _starts_with_ids(sources.files["train"][0], config):
-        config = config.model_copy(update={"columns": ("htr",)})
-    reports = {split: list(map(FileReport, files)) for split, files in sources.files.items()}
-    splits, weights, found_names = _read_splits(reports, config)
-    note_reading([report for files in reports.values() for report in files])
-    duplicates = {}
+def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None) -> Reading:
+    """`given` has the triples by split, in place of the files that the settings name."""
+    if given is None:
+        files, is_unsplit, found_maps = find_sources(config)
+        inputs: Inputs = {split: list(paths) for split, paths in files.items()}
+    else:
+        inputs, is_unsplit, found_maps = _given_inputs(given), set(given) == {"train"}, None
+    splits, weights, found_names, details, reports = _read_in_fitting_order(inputs, config, found_maps)
+    every_report = [report for files in reports.values() for report in files]
+    note_reading(every_report)
+    check_truth_is_found(every_report, config)
+    duplicates, weights = _merge_duplicates(splits, weights, config)
+    if not len(splits["train"]):
+        raise InputError(f"{every_report[0].path} holds no triples. A line has a head, a relation and a tail.")
+    for report in (report for report in every_report if not report.triples):
+        log.warning("%s holds no triples.", report.path)
+    if given and any(pc.index(names, "").as_py() >= 0 for names in found_names):
+        raise InputError("a triple has an empty name. Mend or remove it.")
+    if mapped := _mapped_names(splits, found_names, found_maps, config):
+        found_names, details = mapped, EntityDetails()
+    graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights)
+    check_relations(graph, every_report[0], config)
+    warn_of_unknown_header(graph, every_report[0], config)
+    return Reading(_described(graph, details, config), reports, duplicates, is_unsplit)
+
+
+def _given_inputs(given: Mapping[str, Triples]) -> Inputs:
+    inputs: dict[str, list[Triples]] = {split: [] for split in SPLITS}
+    for split, source in given.items():
+        check_choice("a split", split, SPLITS)
+        inputs[split] += expand(os.fspath(source), split) if isinstance(source, str | os.PathLike) else [source]
+    if not inputs["train"]:
+        raise InputError("there are no training triples. Pass them as the split train.")
+    return inputs
+
+
+def _read_in_fitting_order(inputs: Inputs, config: DataConfig, maps: _Maps) -> Numbered:
+    """Beside DGL-KE's counted maps, ids are head, tail, relation, unless only head, relation, tail fits the maps."""
+    if not maps or maps[0].name != COUNTED_MAPS[0] or config.columns or not _starts_with_ids(inputs, config):
+        return read_numbered(inputs, config)
+    numbered = read_numbered(inputs, config.model_copy(update={"columns": ("htr",)}))
+    if config.ids is False or not all(map(id_maps.are_all_ids, numbered.names)):
+        return numbered
+    relations = id_maps.read_id_map(Path(config.relations or maps[1]), config.encoding)
+    if (relations.positions(numbered.names[1]) >= 0).all():
+        return numbered
+    other = read_numbered(inputs, config.model_copy(update={"columns": ("hrt",)}))
+    return other if (relations.positions(other.names[1]) >= 0).all() else numbered
+
+
+def _starts_with_ids(inputs: Inputs, config: DataConfig) -> bool:
+    first_line = next(read_lines(Path(str(inputs["train"][0])), config.encoding), (0, "?"))[1]
+    return all(field.isdecimal() for field in first_line.split())
+
+
+def _merge_duplicates(
+    splits: dict[str, np.ndarray], weights: np.ndarray | None, config: DataConfig
+) -> tuple[dict[str, int], np.ndarray | None]:
+    """In place. Gives how many each split had, and the weights that train is left with."""
+    counts, by_split = {}, {"train": weights}
     for split, triples in splits.items():
         repeats = find_repeats(triples)
-        duplicates[split] = count = len(repeats.positions)
+        counts[split] = count = len(repeats.positions)
         if config.duplicates == "merge":
-            splits[split], weights[split] = merge_repeats(triples, weights[split], repeats)
+            splits[split], by_split[split] = merge_repeats(triples, by_split.get(split), repeats)
         if count:
             fate = "merged" if config.duplicates == "merge" else "kept"
             log.info("%s in %s %s (data.duplicates).", counted(count, "duplicate triple"), split, fate)
-    if not len(splits["train"]):
-        raise InputError(f"{sources.files['train'][0]} holds no triples. A line has a head, a relation and a tail.")
-    for report in (report for files in reports.values() for report in files if not report.triples):
-        log.warning("%s holds no triples.", report.path)
-    names = _mapped_names(splits, found_names, sources, config)
-    graph = KnowledgeGraph(*names, splits["train"], splits["valid"], splits["test"], weights["train"])
-    _warn_of_unknown_header(graph, reports["train"][0], config)
-    return Reading(replace(graph, types=entity_types(graph.entities, config)), reports, duplicates, sources.is_unsplit)
-
-
-def _read_splits(
-    reports: dict[str, list[FileReport]], config: DataConfig
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray | None], tuple[pa.Array, pa.Array]]:
-    """Triples and weights by split, and the names of entities and relations. The hash tables are freed on return."""
-    entities, relations, splits, weights = NameTable(), NameTable(), {}, {}
-    for split, files in reports.items():
-        splits[split], weights[split] = _read_split(files, config, entities, relations, needs_weight=split == "train")
-    pa.default_memory_pool().release_unused()
-    return splits, weights, (entities.names(), relations.names())
-
-
-def _read_split(
-    reports: list[FileReport], config: DataConfig, entities: NameTable, relations: NameTable, *, needs_weight: bool
-) -> tuple[np.ndarray, np.ndarray | None]:
-    # A bytearray grows in place, where joining a list of batches would need the memory twice.
-    triples, weights, weighted = bytearray(), bytearray(), {}
-    for report in reports:
-        for rows in read_rows(report, config, needs_weight=needs_weight):
-            batch = np.empty((len(rows.heads), 3), np.int32)
-            batch[:, HEAD], batch[:, TAIL] = entities.add(rows.heads, rows.tails).T
-            batch[:, RELATION] = relations.add(rows.relations)[:, 0]
-            if len(entities) > MAX_ENTITIES or len(relations) > MAX_RELATIONS:
-                raise InputError(
-                    f"{report.path}: the graph passes the limit of {MAX_ENTITIES:,} entities or {MAX_RELATIONS:,} "
-                    "relations. Check data.columns, or train on a part of it."
-                )
-            triples += batch.data
-            weighted[rows.weights is not None] = report.path
-            if rows.weights is not None and needs_weight:
-                weights += rows.weights.tobytes()
-    if len(weighted) > 1 and needs_weight:
-        raise InputError(
-            f"{weighted[True]} has weights and {weighted[False]} has none. Add them, or set data.weight=none."
-        )
-    if weights and not np.frombuffer(weights, np.float32).any():
-        raise InputError(f"every weight in {weighted[True]} is 0, so nothing would be learned. Check data.weight.")
-    result = np.frombuffer(triples, np.int32).reshape(-1, 3) if triples else no_triples()
-    return result, np.frombuffer(weights, np.float32) if weights else None
-
-
-def _starts_with_ids(path: Path, config: DataConfig) -> bool:
-    return all(field.isdecimal() for field in next(read_lines(path, config.encoding), (0, "?"))[1].split())
+    return counts, by_split["train"]
 
 
 def _mapped_names(
-    splits: dict[str, np.ndarray], found: tuple[pa.Array, pa.Array], sources: Sources, config: DataConfig
-) -> tuple[pa.Array, pa.Array]:
-    """Maps that merely lie beside the triples are used only where those are ids."""
+    splits: dict[str, np.ndarray], found: tuple[pa.Array, pa.Array], found_maps: _Maps, config: DataConfig
+) -> tuple[pa.Array, pa.Array] | None:
+    """The names of the maps, if any are used. Those that merely lie beside the triples are only used for ids."""
     if config.entities and config.relations:
         paths = Path(config.entities), Path(config.relations)
-    elif sources.found_maps and config.ids is not False and all(map(id_maps.are_all_ids, found[::-1])):
-        paths = sources.found_maps
+    elif found_maps and config.ids is not False and all(map(id_maps.are_all_ids, found[::-1])):
+        paths = found_maps
     elif config.ids:
         raise InputError("data.ids needs triples of whole numbers, and the maps data.entities and data.relations.")
     else:
-        if sources.found_maps:
-            log.info("Ignored %s and %s, since the triples hold names.", *(path.name for path in sources.found_maps))
-        return found
-    maps = id_maps.read_map(paths[0], config.encoding), id_maps.read_map(paths[1], config.encoding)
+        if found_maps:
+            log.info("Ignored %s and %s, since the triples hold names.", *(path.name for path in found_maps))
+        return None
+    maps = id_maps.read_id_map(paths[0], config.encoding), id_maps.read_id_map(paths[1], config.encoding)
     id_maps.translate(splits, found, paths, maps, config.ids)
     log.info("Names and ids are those of %s and %s.", *(path.name for path in paths))
-    return maps
+    return maps[0].names, maps[1].names
 
 
-def _warn_of_unknown_header(graph: KnowledgeGraph, report: FileReport, config: DataConfig) -> None:
-    """A header whose words are not well known reads as a triple whose three names occur nowhere else."""
-    if config.header is None and report.detected.get("format") == "delimited" and not report.detected["header"]:
-        (head, relation, tail), rest = graph.train[0], graph.train[1 : 2**20]
-        if (
-            len(rest) > 3 * len(graph.relations)
-            and relation not in rest[:, RELATION]
-            and not np.isin(rest[:, ::2], [head, tail]).any()
-        ):
-            row = [graph.entities[head].as_py(), graph.relations[relation].as_py(), graph.entities[tail].as_py()]
-            log.warning(
-                "%s starts with %s, read as a triple. If it is a header, set data.header=true.", report.path, row
-            )
+def _described(graph: KnowledgeGraph, from_edges: EntityDetails, config: DataConfig) -> KnowledgeGraph:
+    """What the settings give wins over what the edges say."""
+    types, labels = describe_entities(graph.entities, config)
+    if labels is None:
+        labels = from_edges.labels
+    elif from_edges.labels is not None:
+        labels = pc.if_else(pc.equal(labels, ""), from_edges.labels, labels)
+    return replace(graph, types=from_edges.types if types is None else types, labels=labels)
 
 
 def entity_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
-    if config.type_separator:
-        parts = pc.split_pattern(entities, config.type_separator, max_splits=1)
-        types, is_missing = pc.list_element(parts, 0), pc.list_value_length(parts).to_numpy() < 2
-        lack = f"no {config.type_separator!r} in their names (data.type_separator)"
-    elif config.types:
-        pairs = read_pairs(Path(config.types), "type", config.encoding)
-        positions = find_ids(entities, names_array(list(pairs)))
-        types, is_missing = names_array([*pairs.values(), ""]).take(positions % (len(pairs) + 1)), positions < 0
-        lack = f"no line in {config.types} (data.types)"
-    else:
-        return None
-    if is_missing.any():
-        examples = ", ".join(map(repr, entities.take(np.flatnonzero(is_missing)[:3]).to_pylist()))
-        raise InputError(f"{is_missing.sum():,} of the entities have {lack}, such as {examples}. Each needs a type.")
-    return EntityTypes.of(types)
+    return describe_entities(entities, config).types

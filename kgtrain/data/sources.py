@@ -8,11 +8,9 @@ from kgtrain.config.schema import DATA_SET_NAMES, DataConfig
 from kgtrain.console import log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.downloads import data_set_folder
+from kgtrain.data.folders import node_tables, parts_of_one_table, split_files
 from kgtrain.data.graph import SPLITS
 from kgtrain.errors import InputError, suggestion
-
-_STEMS = {"train": "train", "valid": "valid", "validation": "valid", "dev": "valid", "test": "test"}
-_DATA_SUFFIXES = {".tsv", ".csv", ".txt", ".nt", ".parquet", ".gz", ".bz2", ".zst", ".xz"}
 
 
 class Sources(NamedTuple):
@@ -30,20 +28,21 @@ def find_sources(config: DataConfig) -> Sources:
     if config.path.lower() in DATA_SET_NAMES and not (path.is_absolute() and path.exists()):
         path = data_set_folder(config.path.lower())
     if path.is_dir():
-        sources = _in_folder(path)
+        sources = _in_folder(path, config)
         if config.split is not False or not (sources.files["valid"] or sources.files["test"]):
             return sources
         log.warning("data.split=false trains on the valid and test triples of %s too, so none is left to rank.", path)
         every = [file for files in sources.files.values() for file in files]
         return sources._replace(files={"train": every, "valid": [], "test": []})
-    return Sources({"train": _expand(config.path, "data.path"), "valid": [], "test": []}, is_unsplit=True)
+    return Sources({"train": expand(config.path, "data.path"), "valid": [], "test": []}, is_unsplit=True)
 
 
 def _expand_all(patterns: tuple[str, ...], key: str) -> list[Path]:
-    return list(dict.fromkeys(file for pattern in patterns for file in _expand(pattern, key)))
+    return list(dict.fromkeys(file for pattern in patterns for file in expand(pattern, key)))
 
 
-def _expand(pattern: str, key: str) -> list[Path]:
+def expand(pattern: str, key: str) -> list[Path]:
+    """The files of a path, a glob or a folder of parts. `key` is the setting that gave it."""
     path = Path(pattern)
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     if files := [file for match in matches for file in (_parts(match) if match.is_dir() else [match])]:
@@ -65,31 +64,27 @@ def _parts(folder: Path) -> list[Path]:
     return [file for entry in _visible(folder) for file in (_parts(entry) if entry.is_dir() else [entry])]
 
 
-def _in_folder(folder: Path) -> Sources:
+def _in_folder(folder: Path, config: DataConfig) -> Sources:
     entries = _visible(folder)
-    by_split = {split: [e for e in entries if _STEMS.get(e.name.split(".")[0].lower()) == split] for split in SPLITS}
     pairs = ((folder / names[0], folder / names[1]) for names in (BUILT_IN_MAPS, WRITTEN_MAPS, COUNTED_MAPS))
     maps = next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
-    for split, matches in by_split.items():
-        if len(matches) > 1:
-            raise InputError(
-                f"{folder} holds both {matches[0].name} and {matches[1].name}. Remove one, or name the files with "
-                f"data.{split} and the keys of the other splits."
-            )
+    given_nodes = [entry for entry in entries if config.nodes and entry.resolve() == Path(config.nodes).resolve()]
+    nodes = given_nodes or node_tables(entries)
+    others = [entry for entry in entries if entry not in (*(maps or ()), *nodes)] or entries
+    by_split = split_files(others)
     is_unsplit = not any(by_split.values())
     if is_unsplit:
-        parts = [entry for entry in entries if entry.suffix.lower() in _DATA_SUFFIXES and entry not in (maps or ())]
-        # Parts of one export differ only in their numbers. Other files could be anything, a test set included.
-        if len({"".join(filter(str.isalpha, part.name.split("-")[0])) for part in parts}) == 1:
-            by_split["train"] = parts
+        by_split["train"] = parts_of_one_table(others)
     if not by_split["train"]:
         found = ", ".join(entry.name for entry in entries[:8]) or "nothing"
         raise InputError(
             f"{folder} has no file named train, such as train.tsv; it holds {found}. "
             "Pass one file or a glob as --data, or set data.train, data.valid and data.test."
         )
-    used = {*(entry for chosen in by_split.values() for entry in chosen), *(maps or ())}
+    used = {*(entry for chosen in by_split.values() for entry in chosen), *(maps or ()), *given_nodes}
     if ignored := [entry.name for entry in entries if entry not in used and entry.suffix != ".md"]:
         log.info("Ignored in %s: %s%s", folder, ", ".join(ignored[:8]), (" and others" if len(ignored) > 8 else ""))
+    if nodes and nodes[0] not in used and not config.nodes:
+        log.info("To use the labels and types in %s, set data.nodes=%s", nodes[0].name, nodes[0])
     files = {split: _expand_all(tuple(map(str, chosen)), "data.path") for split, chosen in by_split.items()}
     return Sources(files, is_unsplit, maps)

@@ -1,139 +1,167 @@
-"""Which columns hold the head, the relation, the tail and the weight."""
+"""Which columns hold the head, the relation and the tail, and which say more about them."""
 
-import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.errors import InputError, suggestion
+from kgtrain.data.readers.column_names import ROLES, best_matches, is_index, is_measure, is_weight, plain, role_matches
+from kgtrain.data.readers.layouts import EDGE_LAYOUTS, PLAIN, Match, find_layout, matches
+from kgtrain.data.readers.own_output import is_own_header
+from kgtrain.data.readers.pieces import Header
+from kgtrain.errors import InputError
 
-ROLES = ("head", "relation", "tail")
-# For each role, its well-known column names. An earlier one wins, so `source` beside `head` is just provenance.
-_WELL_KNOWN = {
-    "head": ("head", "subject", "subj", "source", "src", "from", "lhs", "start", "entity1", "node1"),
-    "relation": (
-        "relation",
-        "predicate",
-        "pred",
-        "rel",
-        "relationship",
-        "property",
-        "edge",
-        "metaedge",
-        "type",
-        "label",
-    ),
-    "tail": ("tail", "object", "obj", "target", "dst", "dest", "destination", "to", "rhs", "end", "entity2", "node2"),
-}
-_SUFFIXES = ("", "id", "name", "entity", "node", "type", "label", "uri")
-_INITIALS = ("hrt", "spo")
-_WEIGHTS = ("weight", "edgeweight", "importance", "edgeimportance")
-_INDEXES = ("", "index", "unnamed0", "indexlevel0")
+OWN = "kgtrain"
+_PAIRS_REMEDY = (
+    "If this is a list of pairs, set data.relation to a name for their relation, and data.weight if they have weights."
+)
 
 
 class Columns(NamedTuple):
-    """Positions from 0."""
+    """Positions from 0, by role."""
 
-    head: int
-    relation: int
-    tail: int
+    triple: dict[str, int]  # without the relation, for a list of pairs
     weight: int | None
+    layout: str = PLAIN
+    details: dict[str, int] = {}  # noqa: RUF012 # the layout's other columns, such as head_type
+    ids_are_per_type: bool = False
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
+def choose_columns(config: DataConfig, header: Header, truth: int | None, *, needs_weight: bool) -> Columns:
+    """`truth` is the column that data.truth names. Only training files need the weights that the settings ask for."""
+    weight = _weight_column(config, header, needs_weight)
+    if config.columns and not config.layout:
+        triple = _given_columns(config, header)
+        return Columns(triple, None if weight in triple.values() else weight)
+    if is_own_header(header.names) and not (config.layout or config.relation):
+        return Columns({role: position for position, role in enumerate(ROLES)}, weight, OWN)
+
+    match = find_layout(header, config.layout)
+    if config.columns:
+        triple = _given_columns(config, header)
+    elif match:
+        triple = _layout_columns(config, header, match)
+    else:
+        triple = _well_known_columns(config, header, [weight, truth])
+    weight = None if weight in triple.values() else weight
+    if match is None:
+        return Columns(triple, weight)
+    details = {role: column for role, column in match.columns.items() if role not in ROLES}
+    # Whoever gives each name a type has said that the names are distinct.
+    is_per_type = match.layout.ids_are_per_type and not (config.types or config.type_separator)
+    return Columns(triple, weight, match.layout.name, details, is_per_type)
 
 
-def _best_matches(names: Sequence[str], role: str) -> list[int]:
-    """The columns that have the best-known name for a role; more than one if they tie."""
-    plain = list(map(_plain, names))
-    initials = [letters[ROLES.index(role)] for letters in _INITIALS if set(letters) <= set(plain)]
-    for word in (*_WELL_KNOWN[role], *initials):
-        # `head_type` describes a head and is not one, while `edge_type` is the relation.
-        suffixed = [word + suffix for suffix in _SUFFIXES[1:] if suffix != "type" or role == "relation"]
-        for spellings in ([word], suffixed * (len(word) > 1)):
-            if matches := [column for column, name in enumerate(plain) if name in spellings]:
-                return matches
-    return []
+def unused_types(config: DataConfig, header: Header, columns: Columns) -> dict[str, int]:
+    """The type columns that only data.layout=typed would use. They still show if an id has two types."""
+    if config.layout or config.columns or columns.layout == OWN:
+        return {}
+    for match in matches([layout for layout in EDGE_LAYOUTS if not layout.is_automatic], header.names):
+        if all(match.columns[end] == columns.triple[end] for end in ("head", "tail")):
+            return {role: match.columns[role] for role in ("head_type", "tail_type")}
+    return {}
 
 
-def known_roles(fields: Sequence[str]) -> int:
-    """How many of head, relation and tail these fields name. A row with two or more is a header."""
-    return sum(bool(_best_matches(fields, role)) for role in ROLES)
+def _wanted_roles(config: DataConfig) -> tuple[str, ...]:
+    return ("head", "tail") if config.relation else ROLES
 
 
-def named_columns(config: DataConfig) -> list[str]:
-    """The header names that the settings refer to."""
-    return [column for column in config.columns if not column.isdecimal()] if len(config.columns) == 3 else []
+def _weight_column(config: DataConfig, header: Header, is_needed: bool) -> int | None:
+    if config.weight is None:
+        names = config.columns if len(config.columns) > 3 else header.names
+        return next((column for column, name in enumerate(names[: header.width]) if is_weight(name)), None)
+    if config.weight.lower() == "none":
+        return None
+    return header.find(config.weight, "data.weight") if is_needed else header.position(config.weight)
 
 
-def _find(column: str, key: str, header: Sequence[str] | None, width: int, where: str) -> int:
-    for names, wanted in ((header or (), column), ([name.lower() for name in header or ()], column.lower())):
-        if names.count(wanted) == 1:
-            return names.index(wanted)
-    if column.isdecimal() and 1 <= int(column) <= width:
-        return int(column) - 1
-    if column.isdecimal():
-        raise InputError(f"{where}: {key} asks for column {column}, but the columns count from 1 to {width}.")
-    found = f"The header is {', '.join(header):.200}.{suggestion(column, header)}" if header else "There is no header."
-    raise InputError(f"{where}: {key} asks for the column {column!r}, which is not there exactly once. {found}")
-
-
-def _given_order(config: DataConfig, header: Sequence[str] | None) -> list[int] | None:
+def _given_order(config: DataConfig, header: Header) -> list[int] | None:
     """Where `data.columns` lists the roles in the file's order: `htr`, or `_,head,relation,tail` without a header."""
-    words = [word.lower() for word in config.columns]
-    if len(words) == 1 and sorted(words[0]) == sorted("hrt"):
-        return [words[0].index(role[0]) for role in ROLES]
-    if all(words.count(role) == 1 for role in ROLES) and (header is None or len(words) > 3):
-        return [words.index(role) for role in ROLES]
+    words, roles = [word.lower() for word in config.columns], _wanted_roles(config)
+    if len(words) == 1 and sorted(words[0]) == sorted(role[0] for role in roles):
+        return [words[0].index(role[0]) for role in roles]
+    if all(words.count(role) == 1 for role in roles) and (not header.names or len(words) > len(roles)):
+        return [words.index(role) for role in roles]
     return None
 
 
-def _weight_column(
-    config: DataConfig, header: Sequence[str] | None, width: int, where: str, needed: bool
-) -> int | None:
-    if config.weight is None:
-        names = config.columns if len(config.columns) > 3 else header or ()
-        return next((column for column, name in enumerate(names[:width]) if _plain(name) in _WEIGHTS), None)
-    if config.weight.lower() == "none":
-        return None
-    try:
-        return _find(config.weight, "data.weight", header, width, where)
-    except InputError:
-        if needed:
-            raise
-        return None
+def _given_columns(config: DataConfig, header: Header) -> dict[str, int]:
+    if all(map(str.isdecimal, config.columns)) and not set(config.columns) <= set(header.names):
+        header = Header((), range(header.width), header.where)  # They are positions, though pandas has such names.
+    roles = _wanted_roles(config)
+    chosen = _given_order(config, header) or [header.find(name, "data.columns") for name in config.columns]
+    if len(set(chosen)) == len(chosen) == len(roles) and max(chosen) < header.width:
+        return dict(zip(roles, chosen, strict=True))
+    if config.relation:
+        raise InputError(f"{header.where}: with data.relation, data.columns must name two columns: head and tail.")
+    raise InputError(
+        f"{header.where}: data.columns must name three different columns: head, relation and tail. {_PAIRS_REMEDY}"
+    )
 
 
-def choose_layout(
-    config: DataConfig, header: Sequence[str] | None, used: Sequence[int], where: str, *, needs_weight: bool
-) -> Columns:
-    """`used` lists the columns that hold anything. Only training files need the weights that the settings ask for."""
-    width = max([len(header or ()), *(column + 1 for column in used)])
-    weight = _weight_column(config, header, width, where, needs_weight)
-    if config.columns:
-        chosen = _given_order(config, header) or [
-            _find(name, "data.columns", header, width, where) for name in config.columns
-        ]
-        if len(set(chosen)) != 3 or len(chosen) != 3 or max(chosen) >= width:
-            raise InputError(f"{where}: data.columns must name three different columns: head, relation and tail.")
-        return Columns(chosen[0], chosen[1], chosen[2], None if weight in chosen else weight)
+def _layout_columns(config: DataConfig, header: Header, match: Match) -> dict[str, int]:
+    relations = [match.columns["relation"]] if "relation" in match.columns else best_matches(header.names, "relation")
+    if config.relation:
+        _check_is_pairs(header, relations)
+        return {end: match.columns[end] for end in ("head", "tail")}
+    if not relations:
+        raise _no_relation(header)
+    if len(relations) > 1:
+        raise _ambiguous(config, header)
+    return {"head": match.columns["head"], "relation": relations[0], "tail": match.columns["tail"]}
 
-    matches = [_best_matches(header or (), role) for role in ROLES]
-    taken = [column for columns in matches for column in columns]
-    free = [column for column in used if column != weight and column not in taken]
-    if header and len(free) + len(taken) > 3:
-        free = [column for column in free if column >= len(header) or _plain(header[column]) not in _INDEXES]
-    if len(free) + len(taken) < 3:
+
+def _well_known_columns(config: DataConfig, header: Header, reserved: list[int | None]) -> dict[str, int]:
+    """A role that no name gives goes to the next free column, if just enough are free."""
+    roles, named = _wanted_roles(config), role_matches(header.names)
+    if config.relation:
+        _check_is_pairs(header, named.pop("relation"))
+    taken = [column for columns in named.values() for column in columns]
+    free = [column for column in header.used if column not in reserved and column not in taken]
+    if header.names and len(free) + len(taken) > len(roles):
+        free = [column for column in free if column >= len(header.names) or not is_index(header.names[column])]
+    count = len(free) + len(taken)
+    if not config.relation and named["head"] and named["tail"] and not named["relation"]:
+        if all(is_measure(header.name(column)) for column in free):
+            raise _no_relation(header)
+    elif count < len(roles):
         raise InputError(
-            f"{where}: a triple needs a head, a relation and a tail, and this has {len(free) + len(taken)} columns. "
-            "If the separator was missed, set data.delimiter."
+            f"{header.where}: a triple needs a head, a relation and a tail, and this has {count} columns"
+            f"{f' ({header.described})' if header.names else ''}. If the separator was missed, set data.delimiter. "
+            f"{_PAIRS_REMEDY}"
         )
-    if any(len(columns) > 1 for columns in matches) or (len(taken) < 3 and len(free) + len(taken) > 3):
-        found = f"the header is {', '.join(header):.200}" if header else f"there are {len(used)} columns and no header"
+    has_tie = any(len(columns) > 1 for columns in named.values())
+    if has_tie or len(taken) < len(roles) < count or _may_be_provenance(header, named, free):
+        raise _ambiguous(config, header)
+    return {role: named[role][0] if named[role] else free.pop(0) for role in roles}
+
+
+def _may_be_provenance(header: Header, named: dict[str, list[int]], free: list[int]) -> bool:
+    """In `drug, relation, target, source` the head is more likely the first column than the last."""
+    if not all(named.values()) or plain(header.names[named["head"][0]]) != "source":
+        return False
+    others = [columns[0] for role, columns in named.items() if role != "head"]
+    leading = [column for column in free if column < min(others) and plain(header.name(column)) != "id"]
+    return bool(leading) and named["head"][0] > max(others)
+
+
+def _check_is_pairs(header: Header, relations: list[int]) -> None:
+    """A `type` or a `label` can be many things. Any other such name is surely the relation's."""
+    if names := [header.names[column] for column in relations if plain(header.names[column]) not in ("type", "label")]:
         raise InputError(
-            f"{where}: {found}, so which are the head, the relation and the tail is ambiguous. "
-            "Set data.columns, such as data.columns=1,2,3, and data.weight if one holds weights."
+            f"{header.where}: data.relation is for a list of pairs, and this has the column {names[0]!r}. "
+            "Unset it, or set data.columns to the head and the tail alone."
         )
-    head, relation, tail = (columns[0] if columns else free.pop(0) for columns in matches)
-    return Columns(head, relation, tail, weight)
+
+
+def _no_relation(header: Header) -> InputError:
+    return InputError(
+        f"{header.where}: {header.described}, and no column holds a relation. {_PAIRS_REMEDY} "
+        "Otherwise set data.columns."
+    )
+
+
+def _ambiguous(config: DataConfig, header: Header) -> InputError:
+    roles, example = ("head and the tail", "1,2") if config.relation else ("head, the relation and the tail", "1,2,3")
+    return InputError(
+        f"{header.where}: {header.described}, so which are the {roles} is ambiguous. Set data.columns, such as "
+        f"data.columns={example}, and data.weight if one holds weights, or data.truth if one marks rows as false."
+    )

@@ -1,56 +1,49 @@
-"""Reading triples from Parquet, a batch at a time."""
+"""Reading Parquet, a batch at a time."""
 
-from typing import IO
+from io import BufferedReader
+from itertools import takewhile
+from pathlib import Path
+from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from kgtrain.config.schema import DataConfig
-from kgtrain.data.readers.columns import choose_layout
-from kgtrain.data.readers.rows import Batches, FileReport, NamedRows, are_weights, parse_weight
-from kgtrain.data.readers.text import MAX_LINE_BYTES
+from kgtrain.data.readers.column_names import known_roles
+from kgtrain.data.readers.pieces import Chooser, Header, Pieces
+from kgtrain.data.readers.rows import FileReport, repeated
+from kgtrain.data.readers.tables import BATCH_ROWS, TableColumns
+from kgtrain.data.readers.text import PARQUET_MAGIC
 from kgtrain.errors import InputError
 
-_BATCH_ROWS = 2**17
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def read_parquet(stream: IO[bytes], config: DataConfig, report: FileReport, needs_weight: bool) -> Batches:
+def is_parquet(stream: BufferedReader) -> bool:
+    """A name may begin with PAR1 too, but Parquet goes on with a byte that starts no text."""
+    return stream.peek(5)[:5] in (PARQUET_MAGIC + b"\x15", PARQUET_MAGIC + b"\x26")
+
+
+def parquet_pieces(stream: BufferedReader, report: FileReport, chooser: Chooser) -> Pieces:
+    report.detected["format"] = "parquet"
     try:
         file = pq.ParquetFile(stream)
-        header = file.schema_arrow.names
-        layout = choose_layout(config, header, range(len(header)), str(report.path), needs_weight=needs_weight)
-        columns = {role: header[position] for role, position in layout._asdict().items() if position is not None}
-        report.detected |= {"format": "parquet", "header": header, "columns": columns}
-        report.count("other columns ignored", len(header) - len(columns))
-        for batch in file.iter_batches(_BATCH_ROWS, columns=list(columns.values())):
-            heads, relations, tails = (_names(batch, header[position], report) for position in layout[:3])
-            sizes = sum(pc.binary_length(names).to_numpy() for names in (heads, relations, tails))
-            if len(too_long := np.flatnonzero(sizes > MAX_LINE_BYTES)):
-                raise InputError(
-                    f"{report.path}, row {report.triples + too_long[0] + 1}: the triple is longer than the limit of "
-                    f"{MAX_LINE_BYTES // 2**20} MiB. Check data.columns."
-                )
-            yield NamedRows(
-                heads, relations, tails, _weights(batch, columns["weight"], report) if "weight" in columns else None
-            )
+        stored = file.schema_arrow.names
+        partitions = _partitions(report.path, stored)
+        names = [*stored, *partitions]
+        chosen = TableColumns(Header.of(names, report.path), report, chooser)
+        wanted = {position: names[position] for position in chosen.positions}
+        for batch in file.iter_batches(BATCH_ROWS, columns=[name for name in wanted.values() if name in stored]):
+            columns = {name: repeated(value, len(batch)) for name, value in partitions.items()}
+            columns |= dict(zip(batch.column_names, batch.columns, strict=True))
+            yield chosen.piece({position: columns[name] for position, name in wanted.items()})
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot read {report.path} as Parquet: {error}. Check the file, and data.columns.") from None
 
 
-def _names(batch: pa.RecordBatch, column: str, report: FileReport) -> pa.LargeStringArray:
-    names = batch[column].cast(pa.large_string())
-    if (row := pc.index(pc.fill_null(names, ""), "").as_py()) >= 0:
-        raise InputError(f"{report.path}, row {report.triples + row + 1}: {column} is empty. Mend or remove the row.")
-    return names
-
-
-def _weights(batch: pa.RecordBatch, column: str, report: FileReport) -> np.ndarray:
-    values = batch[column]
-    if pa.types.is_floating(values.type) or pa.types.is_integer(values.type):
-        weights = values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
-        if are_weights(weights):
-            return weights
-    rows = enumerate(values.to_pylist(), report.triples + 1)
-    return np.array([parse_weight(str(value), f"{report.path}, row {row}") for row, value in rows], np.float32)
+def _partitions(path: Path, stored: list[str]) -> dict[str, str]:
+    """The columns that stand only in the names of the folders just above the file, as in `relation=treats/`."""
+    if len(stored) >= 3 and not known_roles(stored):
+        return {}  # The columns go by their positions, which one more would make ambiguous.
+    folders = takewhile(lambda name: "=" in name, reversed(path.absolute().parent.parts))
+    pairs = reversed([map(unquote, name.split("=", 1)) for name in folders])
+    return {key: "" if value == _NULL_PARTITION else value for key, value in pairs if key not in stored}

@@ -1,7 +1,5 @@
 """What every format's reader gives: batches of names, and an account of how the file was read."""
 
-import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from kgtrain.data.graph import names_array
-from kgtrain.errors import InputError
+
+_IGNORED = "other columns ignored"
+
+
+class Details(NamedTuple):
+    """What a file of edges says about the entity at one end of each."""
+
+    types: pa.LargeStringArray | None = None
+    labels: pa.LargeStringArray | None = None
+    are_types_kept: bool = True  # or only checked, for an id that has two
 
 
 class NamedRows(NamedTuple):
@@ -20,11 +27,22 @@ class NamedRows(NamedTuple):
     relations: pa.LargeStringArray
     tails: pa.LargeStringArray
     weights: np.ndarray | None = None  # (n,) float32
+    others: pa.Table | None = None  # the input's other columns, where they were asked for
+    details: tuple[Details, Details] = Details(), Details()  # of the heads and of the tails
 
     @classmethod
-    def of(cls, triples: Sequence[Sequence[str]], weights: Sequence[float] | None = None) -> "NamedRows":
+    def of(cls, triples: Sequence[Sequence[str]]) -> "NamedRows":
         heads, relations, tails = (names_array([triple[column] for triple in triples]) for column in range(3))
-        return cls(heads, relations, tails, None if weights is None else np.array(weights, np.float32))
+        return cls(heads, relations, tails)
+
+    def with_others(self, columns: Sequence[tuple[str, pa.Array]] = ()) -> "NamedRows":
+        # The heads give the table its length, even if it is left with no column.
+        names, arrays = zip(("", self.heads), *columns, strict=True)
+        return self._replace(others=pa.table(list(arrays), names=list(names)).remove_column(0))
+
+
+def repeated(text: str, count: int) -> pa.LargeStringArray:
+    return pa.repeat(pa.scalar(text, pa.large_string()), count)
 
 
 Batches = Iterator[NamedRows]
@@ -32,7 +50,7 @@ Batches = Iterator[NamedRows]
 
 @dataclass
 class FileReport:
-    path: Path
+    path: Path  # such as <table>, for what is in memory
     triples: int = 0
     detected: dict[str, Any] = field(default_factory=dict)  # the format, the encoding, the delimiter and so on
     counts: Counter[str] = field(default_factory=Counter)  # of each thing that was skipped or mended
@@ -41,31 +59,15 @@ class FileReport:
         if count:
             self.counts[what] += count
 
+    def note_columns(self, columns: dict[str, Any], width: int) -> None:
+        """`columns` has the name or the number of each role's column."""
+        self.detected["columns"] = columns
+        self.counts.pop(_IGNORED, None)
+        self.count(_IGNORED, width - len(columns))
+
+    def ignore_column(self, role: str) -> None:
+        del self.detected["columns"][role]
+        self.count(_IGNORED)
+
     def as_json(self) -> dict[str, Any]:
         return {"path": str(self.path), "triples": self.triples, **self.detected, "counts": dict(self.counts)}
-
-
-LARGEST_WEIGHT = 1e9
-
-
-def are_weights(values: np.ndarray) -> bool:
-    return bool(((values >= 0) & (values <= LARGEST_WEIGHT)).all())
-
-
-def parse_weight(text: str, where: str) -> float:
-    """A decimal comma is accepted where it cannot be a thousands separator."""
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise InputError(
-            f"{where}: the weight {text!r} could be {text.replace(',', '.')} or {text.replace(',', '')}. "
-            "Write weights with a decimal point, or set data.weight=none."
-        )
-    try:
-        value = float(text.replace(",", "."))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= LARGEST_WEIGHT:
-        raise InputError(
-            f"{where}: the weight {text!r:.40} is not a number from 0 to {LARGEST_WEIGHT:.0e}. "
-            "Correct it, or set data.weight to another column or to none."
-        )
-    return value

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,15 +13,15 @@ import numpy as np
 from xopen import xopen
 
 from kgtrain.console import progress
+from kgtrain.data.readers.own_output import is_own_table
 from kgtrain.errors import InputError
 
 MAX_LINE_BYTES = 2**20
 BLOCK_BYTES = 2**20
 PARQUET_MAGIC = b"PAR1"
-# A name from Parquet can hold a zero byte, and so can the tables that kgtrain writes.
-_OWN_HEADERS = b"head\trelation\ttail\ts", b"name\ttype\tv0", b"name\tv0"
 # For the report, by the class of stream that xopen gives.
 _COMPRESSIONS = {"IGzipFile": "gzip", "GzipFile": "gzip", "BZ2File": "bz2", "LZMAFile": "xz", "ZstdFile": "zstd"}
+FIRST_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 
 
 class TextBlock(NamedTuple):
@@ -32,6 +33,20 @@ def count_lines(data: bytes) -> int:
     """Line ends of any kind."""
     count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
     return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
+
+
+def from_line(block: TextBlock, line: int) -> TextBlock:
+    """The block without its lines before `line`."""
+    start, number = 0, block.line
+    while number < line and start < len(block.data) and (match := FIRST_LINE.match(block.data, start)):
+        start, number = match.end(), number + 1
+    return TextBlock(block.data[start:], number)
+
+
+def first_statement(block: TextBlock) -> str:
+    """The first line that is neither blank nor a comment, without its padding."""
+    match = re.search(rb"(?<![^\r\n])[ \t]*+([^#\s][^\r\n]*)", block.data)
+    return match[1].decode().strip() if match else ""
 
 
 def _encoding(start: bytes, given: str | None) -> str:
@@ -108,7 +123,8 @@ class TextFile:
         )
 
     def _check(self, data: bytes, line: int) -> None:
-        if (position := data.find(b"\0")) >= 0 and not self._start.startswith(_OWN_HEADERS):
+        # A name from Parquet can hold a zero byte, and so can the tables that kgtrain writes.
+        if (position := data.find(b"\0")) >= 0 and not is_own_table(self._start):
             raise InputError(
                 f"{self.path}, line {line + count_lines(data[:position])}: a zero byte, so this is not "
                 f"{self.encoding.upper()} text. If it is text in another encoding, set data.encoding."

@@ -1,0 +1,100 @@
+"""The types and labels of entities, from their names, a file of types or a node table."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.graph import EntityTypes, find_ids, names_array
+from kgtrain.data.readers.layouts import typed_names
+from kgtrain.data.readers.lists import read_pairs
+from kgtrain.data.readers.nodes import NodeTable, read_nodes
+from kgtrain.data.readers.notes import note_reading
+from kgtrain.data.readers.rows import repeated
+from kgtrain.errors import InputError
+
+
+class EntityDetails(NamedTuple):
+    types: EntityTypes | None = None
+    labels: pa.LargeStringArray | None = None  # (entities,) empty where an entity has none
+
+
+def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> EntityDetails:
+    """data.type_separator and data.types win over the types of data.nodes."""
+    types = _given_types(entities, config)
+    if not config.nodes:
+        if config.node_columns:
+            raise InputError("data.node_columns describes a node table, and there is none. Set data.nodes.")
+        return EntityDetails(types)
+    table = read_nodes(Path(config.nodes), config)
+    owners = _entity_of_each_row(table, entities)
+    table.report.count("rows ignored, as no triple has their id", int((owners < 0).sum()))
+    if not (owners >= 0).any():
+        raise InputError(
+            f"no id in {config.nodes} is that of an entity: it has {table.ids[0].as_py()!r:.60}, and the triples have "
+            f"{entities[0].as_py()!r:.60}. Set data.node_columns to its id, label and type columns."
+        )
+    rows = np.full(len(entities), -1)
+    rows[owners[owners >= 0]] = np.flatnonzero(owners >= 0)
+    table.report.count("entities without a row", int((rows < 0).sum()))
+    note_reading([table.report])
+
+    def column(values: pa.LargeStringArray, what: str) -> pa.LargeStringArray:
+        _check_agreement(table, values, what, owners, rows)
+        return values.take(pa.array(rows, mask=rows < 0)).fill_null("")
+
+    if types is None and table.types is not None:
+        of_each = column(table.types, "type")
+        remedy = " Add them, or leave the types out, as in data.node_columns=id,name,_"
+        _check_all_typed(entities, pc.equal(of_each, ""), f"no type in {config.nodes} (data.nodes)", remedy)
+        types = EntityTypes.of(of_each)
+    return EntityDetails(types, None if table.labels is None else column(table.labels, "label"))
+
+
+def _entity_of_each_row(table: NodeTable, entities: pa.LargeStringArray) -> np.ndarray:
+    """(rows,) with -1 for none. Where ids count in each type, an entity is named `type::id`."""
+    owners = find_ids(table.ids, entities)
+    types = repeated(table.id_space, len(owners)) if table.id_space else table.types
+    if types is not None and len(unknown := np.flatnonzero(owners < 0)):
+        owners[unknown] = find_ids(typed_names(types.take(unknown), table.ids.take(unknown)), entities)
+    return owners
+
+
+def _check_agreement(
+    table: NodeTable, values: pa.LargeStringArray, what: str, owners: np.ndarray, rows: np.ndarray
+) -> None:
+    """`rows` has the row that counts for each entity. Its other rows must say the same."""
+    others = np.flatnonzero((owners >= 0) & (rows[owners] != np.arange(len(owners))))
+    own, counted = values.take(others), values.take(rows[owners[others]])
+    if (first := pc.index(pc.not_equal(own, counted), True).as_py()) >= 0:
+        raise InputError(
+            f"{table.report.path}: {table.ids[others[first]].as_py()!r:.60} has rows with the {what}s "
+            f"{own[first].as_py()!r:.60} and {counted[first].as_py()!r:.60}. Keep one, or check data.node_columns."
+        )
+
+
+def _given_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
+    if config.type_separator:
+        parts = pc.split_pattern(entities, config.type_separator, max_splits=1)
+        types, is_missing = pc.list_element(parts, 0), pc.less(pc.list_value_length(parts), 2)
+        lack = f"no {config.type_separator!r} in their names (data.type_separator)"
+    elif config.types:
+        pairs = read_pairs(Path(config.types), "type", config.encoding)
+        positions = find_ids(entities, names_array(list(pairs)))
+        types, is_missing = names_array([*pairs.values(), ""]).take(positions % (len(pairs) + 1)), positions < 0
+        lack = f"no line in {config.types} (data.types)"
+    else:
+        return None
+    _check_all_typed(entities, is_missing, lack)
+    return EntityTypes.of(types)
+
+
+def _check_all_typed(entities: pa.LargeStringArray, is_missing: pa.Array, lack: str, remedy: str = "") -> None:
+    if len(missing := entities.filter(is_missing)):
+        examples = ", ".join(map(repr, missing[:3].to_pylist()))
+        raise InputError(
+            f"{len(missing):,} of the entities have {lack}, such as {examples}. Each needs a type.{remedy}"
+        )

@@ -1,0 +1,79 @@
+"""Reading the triples of each split as ids, which names get in order of first appearance."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.edge_details import EdgeDetails
+from kgtrain.data.entity_details import EntityDetails
+from kgtrain.data.graph import HEAD, RELATION, TAIL, no_triples
+from kgtrain.data.name_table import NameTable
+from kgtrain.data.readers.row_maker import Purpose
+from kgtrain.data.readers.rows import FileReport
+from kgtrain.data.readers.triples import Triples, read_source, report_for
+from kgtrain.errors import InputError
+
+# Ids are 32-bit. A relation may have two rows.
+MAX_ENTITIES = 2_000_000_000
+MAX_RELATIONS = 1_000_000_000
+
+Inputs = Mapping[str, list[Triples]]  # by split
+
+
+class Numbered(NamedTuple):
+    splits: dict[str, np.ndarray]
+    weights: np.ndarray | None  # of train
+    names: tuple[pa.Array, pa.Array]  # of entities and relations
+    details: EntityDetails
+    reports: dict[str, list[FileReport]]
+
+
+def read_numbered(inputs: Inputs, config: DataConfig) -> Numbered:
+    """The hash tables are freed on return."""
+    numbering = _Numbering()
+    reports = {split: [report_for(source, split) for source in sources] for split, sources in inputs.items()}
+    splits, weights = {}, {}
+    for split, sources in inputs.items():
+        splits[split], weights[split] = numbering.read(sources, reports[split], config, needs_weight=split == "train")
+    pa.default_memory_pool().release_unused()
+    names = numbering.entities.names(), numbering.relations.names()
+    return Numbered(splits, weights["train"], names, numbering.details.details(len(names[0])), reports)
+
+
+class _Numbering:
+    def __init__(self) -> None:
+        self.entities, self.relations, self.details = NameTable(), NameTable(), EdgeDetails()
+
+    def read(
+        self, sources: list[Triples], reports: list[FileReport], config: DataConfig, *, needs_weight: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The triples of one split, and their weights."""
+        # A bytearray grows in place, where joining a list of batches would need the memory twice.
+        triples, weights, weighted = bytearray(), bytearray(), {}
+        for source, report in zip(sources, reports, strict=True):
+            for rows in read_source(source, report, config, Purpose(needs_weight)):
+                batch = np.empty((len(rows.heads), 3), np.int32)
+                batch[:, HEAD], batch[:, TAIL] = self.entities.add(rows.heads, rows.tails).T
+                batch[:, RELATION] = self.relations.add(rows.relations)[:, 0]
+                if len(self.entities) > MAX_ENTITIES or len(self.relations) > MAX_RELATIONS:
+                    raise InputError(
+                        f"{report.path}: the graph passes the limit of {MAX_ENTITIES:,} entities or "
+                        f"{MAX_RELATIONS:,} relations. Check data.columns, or train on a part of it."
+                    )
+                self.details.add(batch[:, HEAD], rows.heads, rows.details[0], report)
+                self.details.add(batch[:, TAIL], rows.tails, rows.details[1], report)
+                triples += batch.data
+                weighted[rows.weights is not None] = report.path
+                if rows.weights is not None and needs_weight:
+                    weights += rows.weights.tobytes()
+        if len(weighted) > 1 and needs_weight:
+            raise InputError(
+                f"{weighted[True]} has weights and {weighted[False]} has none. Add them, or set data.weight=none."
+            )
+        if weights and not np.frombuffer(weights, np.float32).any():
+            raise InputError(f"every weight in {weighted[True]} is 0, so nothing would be learned. Check data.weight.")
+        result = np.frombuffer(triples, np.int32).reshape(-1, 3) if triples else no_triples()
+        return result, np.frombuffer(weights, np.float32) if weights else None
