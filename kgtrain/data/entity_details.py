@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
+from kgtrain.console import counted, log
 from kgtrain.data.graph import EntityTypes, find_ids, names_array
-from kgtrain.data.readers.layouts import typed_names
+from kgtrain.data.readers.layouts import TYPE_MARK, typed_names
 from kgtrain.data.readers.lists import read_pairs
 from kgtrain.data.readers.nodes import NodeTable, read_nodes
 from kgtrain.data.readers.notes import note_reading
@@ -47,8 +48,8 @@ def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> Enti
         return values.take(pa.array(rows, mask=rows < 0)).fill_null("")
 
     if types is None and table.types is not None:
-        of_each = column(table.types, "type")
-        remedy = " Add them, or leave the types out, as in data.node_columns=id,name,_"
+        of_each = _completed_from_names(column(table.types, "type"), entities)
+        remedy = " Add them, set data.type_separator, or leave the types out, as in data.node_columns=id,name,_"
         _check_all_typed(entities, pc.equal(of_each, ""), f"no type in {config.nodes} (data.nodes)", remedy)
         types = EntityTypes.of(of_each)
     return EntityDetails(types, None if table.labels is None else column(table.labels, "label"))
@@ -63,23 +64,43 @@ def _entity_of_each_row(table: NodeTable, entities: pa.LargeStringArray) -> np.n
     return owners
 
 
+def _completed_from_names(types: pa.LargeStringArray, entities: pa.LargeStringArray) -> pa.LargeStringArray:
+    """Hetionet's table lacks some entities. Where every listed one is named `type::id`, the others' names tell."""
+    is_missing = pc.equal(types, "")
+    if not 0 < is_missing.true_count < len(entities):
+        return types
+    prefixes, has_none = _prefixes(entities, TYPE_MARK)
+    if has_none.true_count or not pc.all(pc.or_(is_missing, pc.equal(prefixes, types))).as_py():
+        return types
+    log.info(
+        "The node table has no type for %s. They get the type before %s in their names, as all the others have.",
+        *(counted(is_missing.true_count, "entity", "entities"), TYPE_MARK),
+    )
+    return prefixes
+
+
+def _prefixes(entities: pa.LargeStringArray, separator: str) -> tuple[pa.LargeStringArray, pa.BooleanArray]:
+    """What stands before the separator in each name, and whether the name lacks it."""
+    parts = pc.split_pattern(entities, separator, max_splits=1)
+    return pc.list_element(parts, 0), pc.less(pc.list_value_length(parts), 2)
+
+
 def _check_agreement(
     table: NodeTable, values: pa.LargeStringArray, what: str, owners: np.ndarray, rows: np.ndarray
 ) -> None:
     """`rows` has the row that counts for each entity. Its other rows must say the same."""
     others = np.flatnonzero((owners >= 0) & (rows[owners] != np.arange(len(owners))))
-    own, counted = values.take(others), values.take(rows[owners[others]])
-    if (first := pc.index(pc.not_equal(own, counted), True).as_py()) >= 0:
+    own, chosen = values.take(others), values.take(rows[owners[others]])
+    if (first := pc.index(pc.not_equal(own, chosen), True).as_py()) >= 0:
         raise InputError(
             f"{table.report.path}: {table.ids[others[first]].as_py()!r:.60} has rows with the {what}s "
-            f"{own[first].as_py()!r:.60} and {counted[first].as_py()!r:.60}. Keep one, or check data.node_columns."
+            f"{own[first].as_py()!r:.60} and {chosen[first].as_py()!r:.60}. Keep one, or check data.node_columns."
         )
 
 
 def _given_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
     if config.type_separator:
-        parts = pc.split_pattern(entities, config.type_separator, max_splits=1)
-        types, is_missing = pc.list_element(parts, 0), pc.less(pc.list_value_length(parts), 2)
+        types, is_missing = _prefixes(entities, config.type_separator)
         lack = f"no {config.type_separator!r} in their names (data.type_separator)"
     elif config.types:
         pairs = read_pairs(Path(config.types), "type", config.encoding)

@@ -25,12 +25,12 @@ _MADE_UP = "[0-9a-f]{24,32}"
 class _Source(io.RawIOBase):
     """The text as the parser reads it, and the names of its blank nodes."""
 
-    def __init__(self, first: TextBlock, blocks: Iterator[TextBlock]) -> None:
-        self._blocks, self._rest = chain([first], blocks), io.BytesIO()
+    def __init__(self, start: list[TextBlock], blocks: Iterator[TextBlock]) -> None:
+        self._blocks, self._rest = chain(start, blocks), io.BytesIO()
         self._labels: set[str] = set()  # of the file's own, those that look made up
         self._numbers: dict[str, int] = {}
         # The nameless nodes of two files are different nodes.
-        self._stem = hashlib.sha256(b"".join(first.data.split())).hexdigest()[:8]
+        self._stem = hashlib.sha256(b"".join(word for block in start for word in block.data.split())).hexdigest()[:8]
 
     def read(self, size: int = -1) -> bytes:
         if data := self._rest.read(size):
@@ -48,8 +48,8 @@ class _Source(io.RawIOBase):
 
 def read_turtle(blocks: Iterator[TextBlock], report: FileReport) -> Batches:
     report.detected["format"] = "turtle"
-    first = next(blocks)
-    source = _Source(first, blocks)
+    start = list(islice(blocks, 2))  # The first block may be as short as a line.
+    source = _Source(start, blocks)
     quads = rdf.parse(source, rdf.RdfFormat.TRIG, base_iri=_BASE, lenient=True)  # type: ignore[arg-type]
     try:
         while (statements := Statements(islice(quads, _BATCH_STATEMENTS), source.blank_name)).count:
@@ -58,7 +58,7 @@ def read_turtle(blocks: Iterator[TextBlock], report: FileReport) -> Batches:
     except SyntaxError as error:
         problem = error.msg.partition(": ")[2] or error.msg
         raise InputError(
-            f"{report.path}, line {first.line + (error.lineno or 1) - 1}: this is neither an N-Triples statement nor "
+            f"{report.path}, line {start[0].line + (error.lineno or 1) - 1}: this is neither an N-Triples statement nor "
             f"Turtle ({problem:.200}). Mend the line, or the one before it."
         ) from None
     except MemoryError:
