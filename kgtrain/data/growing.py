@@ -9,11 +9,12 @@ import pyarrow as pa
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
+from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.data.leaks import count_leaks
 from kgtrain.data.lookup import NameLookup
 from kgtrain.data.readers.triples import Triples
-from kgtrain.data.reading import describe_entities, read_graph
+from kgtrain.data.reading import read_graph
 from kgtrain.errors import InputError
 
 # The settings that say what the entities are. A growing graph needs them only for its new entities.
@@ -38,11 +39,11 @@ def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph) -> tuple[KnowledgeGrap
         log.info("%s in the new triples taken for the entity with that label.", counted(by_label, "name"))
     entity_ids, entities = _appended(old.entities, new.entities, found)
     relation_ids, relations = _appended(old.relations, new.relations, find_ids(new.relations, old.relations))
-    splits = (
+    train, valid, test = (
         np.stack([entity_ids[each[:, HEAD]], relation_ids[each[:, RELATION]], entity_ids[each[:, TAIL]]], axis=1)
         for each in new.splits.values()
     )
-    return KnowledgeGraph(entities, relations, *splits), found < 0
+    return KnowledgeGraph(entities, relations, train, valid, test), found < 0
 
 
 def holds_all(grown: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> bool:

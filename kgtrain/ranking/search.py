@@ -26,6 +26,10 @@ class Hits(NamedTuple):
     candidates: np.ndarray  # entity ids
     scores: np.ndarray
 
+    @classmethod
+    def none(cls) -> "Hits":
+        return cls(*(np.empty(0, kind) for kind in (np.int64, np.int64, np.int64, np.float32)))
+
     def take(self, which: np.ndarray) -> "Hits":
         return Hits(*(part[which] for part in self))
 
@@ -104,7 +108,7 @@ class Search:
         run = (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
         width = count if CANDIDATE in self.per else 1
         size = min(_MOST_QUERIES, run * max(1, _MOST_PENDING // (width * min(self.top, run * count // width))))
-        pending = [Hits(*np.empty((3, 0), np.int64), np.empty(0, np.float32))]
+        pending = [Hits.none()]
         with progress("scoring", total, " queries", delay=1) as bar:
             for start in range(0, total, size):
                 asked = np.arange(start, stop := min(total, start + size))
