@@ -84,6 +84,7 @@ def test_two_layouts_that_fit_are_refused_until_one_is_chosen():
         ("source,source_type,relation,target,target_type\n1,x,r,1,y\n", r"'1' has the types.*data\.layout=typed"),
         ("subject,predicate,object,negated\na,r,b,\na,r,c,maybe\n", r"line 3.*'maybe'.*data\.truth"),
         ("head,relation,tail,label\na,r,b,1\na,r,c,0\na,r,d,\n", r"data\.truth=label"),
+        ("head,interaction,tail,label\na,r,b,1\na,r,c,0\n", r"marks of true and false.*data\.truth=label"),
         ("format-version: 1.4\n[Term]\n", "OBO"),
         ('<?xml version="1.0"?>\n<rdf:RDF>\n', "RDF/XML"),
         ('[\n  {"head": "a", "relation": "r", "tail": "b"}\n]\n', "one object on each line"),
@@ -159,6 +160,7 @@ def test_a_fourth_column_of_zeros_and_ones_needs_a_setting():
     assert read(path, "data.truth=4") == TRIPLES[1::2]
     with pytest.raises(InputError, match=r"data\.truth asks for the column 'lable'"):
         read(path, "data.truth=lable", "data.columns=1,2,3")
+    assert read(saved("head,verb,tail,label\na,r,b,1\na,r,c,0\n"), "data.truth=label") == [("a", "r", "b")]
     times = write_tsv("times.tsv", [(*triple, n) for n, triple in enumerate(TRIPLES)])
     assert read(times, "data.columns=1,2,3") == TRIPLES
 

@@ -114,7 +114,7 @@ def test_a_node_table_in_the_folder_is_only_mentioned(cli):
 def test_hetionet(reference_data):
     folder = reference_data / "datasets/hetionet-sample"
     with gzip.open(folder / "nodes.tsv.gz", "rt", encoding="utf-8") as stream:
-        expected = {row["id"]: (row["name"], row["kind"]) for row in csv.DictReader(stream, delimiter="\t")}
+        expected = {row["id"]: (row["name"].strip(), row["kind"]) for row in csv.DictReader(stream, delimiter="\t")}
     graph = reading(folder, f"data.nodes={folder / 'nodes.tsv.gz'}").graph
     found = zip(graph.labels.to_pylist(), (graph.types.names[number] for number in graph.types.ids), strict=True)
     assert list(found) == [expected.get(name, ("", name.split("::")[0])) for name in graph.entities.to_pylist()]

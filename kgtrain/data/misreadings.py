@@ -13,6 +13,7 @@ from kgtrain.data.readers.rows import FileReport
 from kgtrain.errors import InputError
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"
+_MARK = r"^(true|false|-?1|0)$"
 
 
 def _all_match(names: pa.LargeStringArray, pattern: str) -> bool:
@@ -36,8 +37,8 @@ def check_relations(graph: KnowledgeGraph, report: FileReport, config: DataConfi
         found, remedy = "decimal numbers", f"and data.weight={name} if these are weights"
     elif plain(name) == "type" and _all_match(graph.relations, f"^({'|'.join(DIRECTIONS)})$"):
         found, remedy = "directions", "or data.columns if another column holds the relation"
-    elif plain(name) == "label" and _all_match(graph.relations, "^(true|false)$"):
-        found, remedy = "true and false", f"and data.truth={name}"
+    elif plain(name) == "label" and len(graph.relations) == 2 and _all_match(graph.relations, _MARK):
+        found, remedy = "marks of true and false", f"or data.truth={name} if another column holds the relation"
     else:
         return
     raise InputError(

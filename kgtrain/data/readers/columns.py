@@ -40,7 +40,7 @@ def choose_columns(config: DataConfig, header: Header, truth: int | None, *, nee
     elif match:
         triple = _layout_columns(config, header, match)
     else:
-        triple = _well_known_columns(config, header, [weight, truth])
+        triple = _well_known_columns(config, header, weight, truth)
     weight = None if weight in triple.values() else weight
     if match is None:
         return Columns(triple, weight)
@@ -109,13 +109,14 @@ def _layout_columns(config: DataConfig, header: Header, match: Match) -> dict[st
     return {"head": match.columns["head"], "relation": relations[0], "tail": match.columns["tail"]}
 
 
-def _well_known_columns(config: DataConfig, header: Header, reserved: list[int | None]) -> dict[str, int]:
+def _well_known_columns(config: DataConfig, header: Header, weight: int | None, truth: int | None) -> dict[str, int]:
     """A role that no name gives goes to the next free column, if just enough are free."""
-    roles, named = _wanted_roles(config), role_matches(header.names)
+    roles = _wanted_roles(config)
+    named = role_matches(["" if column == truth else name for column, name in enumerate(header.names)])
     if config.relation:
         _check_is_pairs(header, named.pop("relation"))
     taken = [column for columns in named.values() for column in columns]
-    free = [column for column in header.used if column not in reserved and column not in taken]
+    free = [column for column in header.used if column not in (weight, truth, *taken)]
     if header.names and len(free) + len(taken) > len(roles):
         free = [column for column in free if column >= len(header.names) or not is_index(header.names[column])]
     count = len(free) + len(taken)

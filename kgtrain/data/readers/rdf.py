@@ -17,8 +17,8 @@ from kgtrain.errors import InputError
 
 _DIRECTIVE = re.compile(r"(@prefix|(?i:prefix))\s+[^\s:]*:\s*<|(@base|(?i:base))\s*<[^<>\s]*>\s*\.?$|@version\s")
 # Dumps break the standard in their literals, their blank nodes' labels and their backslashes.
-_TERM = re.compile(r'<<\(|<[^>]*+>?|"(?:[^"\\]|\\.)*+(?:"(?:@[\w-]+)?)?|_:[^\s<>]*[^\s<>.]|\s+')
-_STRAY_BACKSLASH = re.compile(r"\\(?!u(?![dD][89a-fA-F])[\da-fA-F]{4}|U00(?:0[\da-fA-F]|10)[\da-fA-F]{4})")
+_TERM = re.compile(r'<<\(|<[^>]*+>?|"(?:[^"\\]|\\.)*+(?:"(?:@[\w-]+)?)?|_:(?:#|\.*+[^\s<>.#])++|\s+')
+_STRAY_BACKSLASH = re.compile(r"\\(?!(?:u|U0000)(?![dD][89a-fA-F])[\da-fA-F]{4}|U00(?:0[1-9a-fA-F]|10)[\da-fA-F]{4})")
 
 
 def _has_suffix(path: Path, *suffixes: str) -> bool:

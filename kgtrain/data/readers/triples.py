@@ -1,6 +1,7 @@
 """The one reader of triples under every command: from a file, a table or a list."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from io import BufferedReader
 from itertools import islice
@@ -12,9 +13,8 @@ from kgtrain.console import counted, log
 from kgtrain.data.readers import openke
 from kgtrain.data.readers.formats import open_text, text_pieces
 from kgtrain.data.readers.layouts import OPENKE
-from kgtrain.data.readers.notes import note_reading
+from kgtrain.data.readers.notes import note_reading as note_reading
 from kgtrain.data.readers.parquet import is_parquet, parquet_pieces
-from kgtrain.data.readers.rdf import is_rdf, read_rdf
 from kgtrain.data.readers.row_maker import Purpose, RowMaker
 from kgtrain.data.readers.rows import Batches, FileReport, NamedRows
 from kgtrain.data.readers.tables import BATCH_ROWS, is_table, memory_pieces
@@ -23,7 +23,7 @@ from kgtrain.data.readers.truth import names_truth
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 
-__all__ = ["Triples", "check_truth_is_found", "note_reading", "read_rows", "read_source", "read_triples", "report_for"]
+_MAY_BE_RDF = re.compile(r"[<\[(@]|_:|prefix\s|base\s*<", re.IGNORECASE)
 
 
 class Table(Protocol):
@@ -97,9 +97,12 @@ def _read_file(report: FileReport, config: DataConfig, purpose: Purpose) -> Batc
 def _read_text(stream: BufferedReader, report: FileReport, config: DataConfig, purpose: Purpose) -> Batches:
     if (text := open_text(stream, config, report)) is None:
         return
-    if config.delimiter is None and is_rdf(first_statement(text.first), report.path, config):
-        yield from read_rdf(text.blocks, report)
-        return
+    if config.delimiter is None and _MAY_BE_RDF.match(line := first_statement(text.first)):
+        from kgtrain.data.readers import rdf  # Other files need not pay for the parser's memory.
+
+        if rdf.is_rdf(line, report.path, config):
+            yield from rdf.read_rdf(text.blocks, report)
+            return
     count = openke.stated_count(text.first, report.path, config)
     if count is not None:
         text = text._replace(first=from_line(text.first, text.first.line + 1))

@@ -56,9 +56,9 @@ def read_turtle(blocks: Iterator[TextBlock], report: FileReport) -> Batches:
             statements.names = [_without_base(names, report) for names in statements.names]
             yield statements.rows(report)
     except SyntaxError as error:
-        problem = error.msg.partition(": ")[2] or error.msg
+        line, problem = start[0].line + (error.lineno or 1) - 1, error.msg.partition(": ")[2] or error.msg
         raise InputError(
-            f"{report.path}, line {start[0].line + (error.lineno or 1) - 1}: this is neither an N-Triples statement nor "
+            f"{report.path}, line {line}: this is neither an N-Triples statement nor "
             f"Turtle ({problem:.200}). Mend the line, or the one before it."
         ) from None
     except MemoryError:
