@@ -64,6 +64,7 @@ def test_two_layouts_that_fit_are_refused_until_one_is_chosen():
     with pytest.raises(InputError, match=r"subject, predicate, object, node1.*kgx.*kgtk.*data\.layout"):
         read(path)
     assert (read(path, "data.layout=kgx"), read(path, "data.layout=kgtk")) == (TRIPLES, [("a", "r", "b")])
+    assert read(saved("source,target,type,label\na,b,directed,r\n"), "data.layout=gephi") == [("a", "r", "b")]
     for wrong, words in (("gephi", "does not fit"), ("kgz", "should be one of")):
         with pytest.raises(InputError, match=words):
             read(path, f"data.layout={wrong}")
@@ -85,6 +86,8 @@ def test_two_layouts_that_fit_are_refused_until_one_is_chosen():
         ("subject,predicate,object,negated\na,r,b,\na,r,c,maybe\n", r"line 3.*'maybe'.*data\.truth"),
         ("head,relation,tail,label\na,r,b,1\na,r,c,0\na,r,d,\n", r"data\.truth=label"),
         ("head,interaction,tail,label\na,r,b,1\na,r,c,0\n", r"marks of true and false.*data\.truth=label"),
+        ("predicate,object,negated\nr,b,false\n", "needs a head"),
+        ("source,target,type,label\na,b,directed,r\n", r"data\.layout=gephi"),
         ("format-version: 1.4\n[Term]\n", "OBO"),
         ('<?xml version="1.0"?>\n<rdf:RDF>\n', "RDF/XML"),
         ('[\n  {"head": "a", "relation": "r", "tail": "b"}\n]\n', "one object on each line"),
@@ -324,6 +327,12 @@ class TestTablesInMemory:
     def test_what_is_no_table_of_names_is_refused(self, source, words):
         with pytest.raises(InputError, match=words):
             read(source)
+
+    def test_columns_of_any_type_may_stand_beside_the_triple(self):
+        frame = pl.DataFrame(rows_of("h r t", note="x", kind="y", label=["a", "b"])).cast({"kind": pl.Categorical})
+        assert read(frame) == TRIPLES
+        (batch,) = read_triples(frame.drop("label"), load_config().data, keep_others=True)[0]
+        assert batch.others.take([0]).to_pylist() == [{"note": "x", "kind": "y"}]
 
     def test_splits_share_their_ids(self):
         weighted = pl.DataFrame(rows_of("head relation tail", TRIPLES[:2], weight=2))

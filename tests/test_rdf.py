@@ -38,7 +38,7 @@ def test_one_graph_in_each_syntax(seed, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "triple"),
     [
-        ("_:s<p>_:o.", ("_:s", "p", "_:o")),
+        ("_:s<p>_:o.#comment", ("_:s", "p", "_:o")),
         ('_:0a\t<p>\t_:a.b\t. # a comment, with " and <', ("_:0a", "p", "_:a.b")),
         ("<a\\u00e9\\u0020> <p> <x\u3000y> .", ("aé ", "p", "x\u3000y")),
         ('_:a:b/c <p> <C:\\dir{"}> .', ("_:a:b/c", "p", 'C:\\dir{"}')),

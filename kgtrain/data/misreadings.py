@@ -36,7 +36,7 @@ def check_relations(graph: KnowledgeGraph, report: FileReport, config: DataConfi
     if not best_matches(header, "relation") and not are_numbered(header) and are_scores(graph.relations):
         found, remedy = "decimal numbers", f"and data.weight={name} if these are weights"
     elif plain(name) == "type" and _all_match(graph.relations, f"^({'|'.join(DIRECTIONS)})$"):
-        found, remedy = "directions", "or data.columns if another column holds the relation"
+        found, remedy = "directions", "or data.layout=gephi if a column named label holds the relation"
     elif plain(name) == "label" and len(graph.relations) == 2 and _all_match(graph.relations, _MARK):
         found, remedy = "marks of true and false", f"or data.truth={name} if another column holds the relation"
     else:

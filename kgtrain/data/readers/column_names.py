@@ -35,6 +35,7 @@ _OPPOSITES = {
 _SUFFIXES = ("id", "name", "entity", "node", "type", "label", "uri", "nodeid")
 _INITIALS = ("hrt", "spo")
 _WEIGHTS = ("weight", "edgeweight", "importance", "edgeimportance")
+NEGATIONS = ("negated", "negatedboolean", "isnegated", "predicatemodifier")
 _INDEXES = ("", "index", "unnamed0", "indexlevel0")
 _MEASURE = re.compile(
     ".*(score|weight|confidence|probability|similarity|distance|correlation|pvalue|rating|timestamp|frequency)"
@@ -54,6 +55,10 @@ def is_weight(name: str) -> bool:
 
 def is_index(name: str) -> bool:
     return plain(name) in _INDEXES
+
+
+def is_negation(name: str) -> bool:
+    return plain(name) in NEGATIONS
 
 
 def is_measure(name: str) -> bool:

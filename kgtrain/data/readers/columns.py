@@ -3,8 +3,17 @@
 from typing import NamedTuple
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.data.readers.column_names import ROLES, best_matches, is_index, is_measure, is_weight, plain, role_matches
-from kgtrain.data.readers.layouts import EDGE_LAYOUTS, PLAIN, Match, find_layout, matches
+from kgtrain.data.readers.column_names import (
+    ROLES,
+    best_matches,
+    is_index,
+    is_measure,
+    is_negation,
+    is_weight,
+    plain,
+    role_matches,
+)
+from kgtrain.data.readers.layouts import PLAIN, TYPED_ON_REQUEST, Match, find_layout, matches
 from kgtrain.data.readers.own_output import is_own_header
 from kgtrain.data.readers.pieces import Header
 from kgtrain.errors import InputError
@@ -54,7 +63,7 @@ def unused_types(config: DataConfig, header: Header, columns: Columns) -> dict[s
     """The type columns that only data.layout=typed would use. They still show if an id has two types."""
     if config.layout or config.columns or columns.layout == OWN:
         return {}
-    for match in matches([layout for layout in EDGE_LAYOUTS if not layout.is_automatic], header.names):
+    for match in matches([TYPED_ON_REQUEST], header.names):
         if all(match.columns[end] == columns.triple[end] for end in ("head", "tail")):
             return {role: match.columns[role] for role in ("head_type", "tail_type")}
     return {}
@@ -116,7 +125,8 @@ def _well_known_columns(config: DataConfig, header: Header, weight: int | None, 
     if config.relation:
         _check_is_pairs(header, named.pop("relation"))
     taken = [column for columns in named.values() for column in columns]
-    free = [column for column in header.used if column not in (weight, truth, *taken)]
+    unmarked = (column for column in header.used if not is_negation(header.name(column)))
+    free = [column for column in unmarked if column not in (weight, truth, *taken)]
     if header.names and len(free) + len(taken) > len(roles):
         free = [column for column in free if column >= len(header.names) or not is_index(header.names[column])]
     count = len(free) + len(taken)

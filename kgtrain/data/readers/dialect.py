@@ -64,7 +64,7 @@ def _detect_delimiter(path: Path, text: str, line: int, config: DataConfig, choo
     full = chooser.least_fields
     tops = {mark: samples[mark][:_TITLE_ROWS] for mark in "\t,;|"}
     headed = [mark for mark, rows in tops.items() if any(chooser.known_roles(row.fields) >= 2 for row in rows)]
-    if headed and (headed[0] == "\t" or not share("\t", full)):
+    if headed and (headed[0] == "\t" or not share("\t", 3)):
         return headed[0]
     # A tab inside CSV's quotes is part of a name.
     unquoted = re.sub(r'(?<![^,;|\r\n]) *"(?:[^"]|"")*+" *(?![^,;|\r\n])', "x", text[: 2**16])

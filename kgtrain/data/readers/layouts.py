@@ -47,11 +47,12 @@ def _typed(head: str, tail: str, *, is_automatic: bool) -> Layout:
     return Layout("typed", ids | _types(f"{head}_?type", f"{tail}_?type"), _labels(head, tail), True, is_automatic)
 
 
+# Such files mostly have names that are distinct anyway, and those must stay as they are.
+TYPED_ON_REQUEST = _typed("(source|src|subject|from|h)", "(target|dst|object|to|t)", is_automatic=False)
 # Of the rows that agree on the head and the tail, the first is used.
 EDGE_LAYOUTS = (
     _typed("head", "tail", is_automatic=True),
-    # Such files mostly have names that are distinct anyway, and those must stay as they are.
-    _typed("(source|src|subject|from|h)", "(target|dst|object|to|t)", is_automatic=False),
+    TYPED_ON_REQUEST,
     Layout("kgx", _triple("subject", "predicate edge_label", "object"), _labels("subject", "object")),
     Layout("kgtk", _triple("node1", "relation predicate relationship label", "node2"), _labels("node1", "node2")),
     Layout("neo4j", _ends(f".*:start_id{_ID_SPACE}", f".*:end_id{_ID_SPACE}"), {"relation": ".*:type"}, True),
@@ -60,6 +61,7 @@ EDGE_LAYOUTS = (
     Layout("recbole", _triple("head_id:token", "relation_id:token", "tail_id:token")),
     # Only in Gephi's capitals, since elsewhere the `type` beside `source` and `target` is the relation.
     Layout("gephi", _triple("(?-i:Source)", "relation(ship)? predicate label|kind", "target") | {"direction": "type"}),
+    Layout("gephi", _triple("source", "label|kind", "target") | {"direction": "type"}, is_automatic=False),
     Layout("sssom", _triple("subject_id", "predicate_id", "object_id"), _labels("subject", "object")),
     Layout(PLAIN, _triple("head", "relation", "tail")),
     Layout(PLAIN, _triple("h", "r", "t")),

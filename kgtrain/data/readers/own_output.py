@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 # What `predict`, `score` and `eval --ranks` start with. Any columns may follow, the user's own among them.
 _TRIPLES = r"head\trelation\ttail\t(score|side\trank)(?![^\t\r\n])"
-_VECTORS = r"name\t(type\t)?(label\t)?v0"
+_VECTORS = r"name\t(type\t)?v0"
 
 
 def is_own_triples(text: str) -> bool:

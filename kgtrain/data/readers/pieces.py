@@ -78,8 +78,6 @@ class Piece(NamedTuple):
         if pa.types.is_floating(values.type):
             values = pc.if_else(pc.is_nan(values), None, values)
         try:
-            if pa.types.is_dictionary(values.type):
-                values = values.dictionary.cast(pa.large_string()).take(values.indices)
             texts = values.cast(pa.large_string())
         except pa.ArrowException:
             raise InputError(

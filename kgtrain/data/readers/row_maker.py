@@ -107,8 +107,7 @@ class RowMaker:
             return piece
         self._report.count("rows marked false left out (data.truth)", int(is_false.sum()))
         kept = np.flatnonzero(~is_false)
-        # Arrow cannot take rows from every kind of text that Polars gives, so the columns become plain text first.
-        columns = {position: piece.text(position).take(kept) for position in piece.columns}
+        columns = {position: values.take(kept) for position, values in piece.columns.items()}
         return Piece(columns, lambda row: piece.place(int(kept[row])))
 
     def _rows(self, piece: Piece) -> NamedRows:

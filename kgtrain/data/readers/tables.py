@@ -28,7 +28,7 @@ class TableColumns:
 
     def piece(self, columns: dict[int, pa.Array], place: Callable[[int], str] | None = None) -> Piece:
         """The table's next rows, checked. Without `place`, a message counts the rows from 1."""
-        first = self._rows + 1
+        first, columns = self._rows + 1, {position: _without_views(values) for position, values in columns.items()}
         piece = Piece(columns, place or (lambda row: f"{self._report.path}, row {first + row}"))
         texts = {position: piece.text(position) for position in self.required.values()}
         for position, names in texts.items():
@@ -43,6 +43,15 @@ class TableColumns:
             )
         self._rows += len(sizes)
         return piece._replace(columns=columns | texts)
+
+
+def _without_views(values: pa.Array) -> pa.Array:
+    """Polars gives its text as views, which Arrow cannot filter or take rows from."""
+    if pa.types.is_dictionary(values.type):
+        return pa.DictionaryArray.from_arrays(
+            values.indices, _without_views(values.dictionary), ordered=values.type.ordered
+        )
+    return values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values
 
 
 def is_table(source: object) -> bool:

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.graph import names_array
-from kgtrain.data.readers.column_names import plain
+from kgtrain.data.readers.column_names import NEGATIONS, is_negation, plain
 from kgtrain.data.readers.pieces import Header, Piece
 from kgtrain.errors import InputError
 
@@ -28,7 +29,6 @@ _NEGATION = Marks(_NO | _NOTHING, _YES | {"not"})
 # A 0 in a column without a name may as well be a time or a count.
 _SIGNS = Marks(frozenset({"1", "+1", "1.0", "true"}), frozenset({"-1", "-1.0", "false"}))
 
-_NEGATION_NAMES = ("negated", "negatedboolean", "isnegated", "predicatemodifier")
 _TRUTH_NAMES = ("truth", "istrue", "ispositive", "label", "labelfloat")
 
 
@@ -42,7 +42,7 @@ def given_truth(config: DataConfig, header: Header) -> TruthColumn | None:
     """A file may lack it: a benchmark marks its test triples, and not those for training."""
     if not names_truth(config) or (position := header.position(str(config.truth))) is None:
         return None
-    return TruthColumn(position, _NEGATION if plain(header.name(position)) in _NEGATION_NAMES else _TRUTH, True)
+    return TruthColumn(position, _NEGATION if is_negation(header.name(position)) else _TRUTH, True)
 
 
 def names_truth(config: DataConfig) -> bool:
@@ -54,7 +54,7 @@ def known_truth(header: Header, taken: Collection[int | None]) -> TruthColumn | 
     free = [column for column in header.used if column not in taken]
     if not header.names:
         return TruthColumn(free[0], _SIGNS, False) if free == [header.width - 1] else None
-    for names, marks, is_certain in ((_NEGATION_NAMES, _NEGATION, True), (_TRUTH_NAMES, _TRUTH, False)):
+    for names, marks, is_certain in ((NEGATIONS, _NEGATION, True), (_TRUTH_NAMES, _TRUTH, False)):
         by_name = {plain(header.name(column)): column for column in free}
         if found := [by_name[name] for name in names if name in by_name]:
             return TruthColumn(found[0], marks, is_certain)
@@ -78,6 +78,9 @@ class TruthFilter:
     def false_rows(self, piece: Piece) -> np.ndarray | None:
         """(n,) bool, or None if the column has turned out to be something else."""
         if not (self.applies or self._could_be_marks()):
+            return None
+        if pa.types.is_nested(kind := piece.columns[self.column.position].type) and not self.column.is_certain:
+            self._seen.add(str(kind))  # A list of labels is no mark.
             return None
         values = pc.utf8_lower(piece.text(self.column.position))
         self._seen.update(pc.unique(values)[:100].to_pylist())
