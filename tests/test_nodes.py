@@ -41,6 +41,7 @@ def test_known_headers_in_any_format(form, names, others):
     ("content", "overrides", "expected"),
     [
         ("Id,Label\n7,Seven\n", [], ("Seven", None)),
+        ("id,name\n7,a\tb\n3,c\n", [], ("a\tb", None)),
         ("Nodes of May\n\nid;type\n7;a\n3;a\n007;b\n", [], (None, "a")),
         ('id\tname\tkind\n7\t"S"\t"a"\n3\t"T"\t"a"\n"007"\t"B"\t"b"\n', [], ("S", "a")),
         ("7\tSeven\n3\n", ["data.node_columns=1,2"], ("Seven", None)),
@@ -114,7 +115,7 @@ def test_a_node_table_in_the_folder_is_only_mentioned(cli):
 def test_hetionet(reference_data):
     folder = reference_data / "datasets/hetionet-sample"
     with gzip.open(folder / "nodes.tsv.gz", "rt", encoding="utf-8") as stream:
-        expected = {row["id"]: (row["name"], row["kind"]) for row in csv.DictReader(stream, delimiter="\t")}
+        expected = {row["id"]: (row["name"].strip(), row["kind"]) for row in csv.DictReader(stream, delimiter="\t")}
     graph = reading(folder, f"data.nodes={folder / 'nodes.tsv.gz'}").graph
     found = zip(graph.labels.to_pylist(), (graph.types.names[number] for number in graph.types.ids), strict=True)
     assert list(found) == [expected.get(name, ("", name.split("::")[0])) for name in graph.entities.to_pylist()]
