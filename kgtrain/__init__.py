@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kgtrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from kgtrain.api.reranking import rerank
     from kgtrain.api.trained_model import TrainedModel, load
     from kgtrain.api.training import train, update
     from kgtrain.checking.survey import check
@@ -28,17 +29,25 @@ __all__ = [
     "check",
     "load",
     "load_config",
+    "rerank",
     "train",
     "update",
 ]
-# Lightest first: the search stops at the first module that has the name.
-_MODULES = "errors", "config.files", "tables.embedding", "api.trained_model", "api.training", "checking.survey"
+_HOMES = {
+    "errors": ("InputError", "KgtrainError", "RunError", "RunInterrupted"),
+    "config.files": ("Config", "load_config"),
+    "tables.embedding": ("EmbeddingTable",),
+    "api.trained_model": ("TrainedModel", "load"),
+    "api.training": ("train", "update"),
+    "api.reranking": ("rerank",),
+    "checking.survey": ("check",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    for module_name in _MODULES if name in __all__ else ():
-        if value := getattr(importlib.import_module(f"kgtrain.{module_name}"), name, None):
-            return value
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"kgtrain.{module}"), name)
     raise AttributeError(f"module 'kgtrain' has no attribute {name!r}")
 
 

@@ -57,6 +57,11 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f"{what} cannot be {value!r}. It should be one of {', '.join(choices)}.")
 
 
+def check_top(top: int) -> None:
+    if not 1 <= top < 2**63:
+        raise InputError(f"top cannot be {top}. It should be 1 or more, and below 2**63.")
+
+
 def describe_failure(error: BaseException) -> str | None:
     """The message for a failure that is no fault of the code, or None for one that deserves its traceback."""
     if isinstance(error, KgtrainError):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from kgtrain.api.explaining import with_evidence
+from kgtrain.api.model_parts import ModelParts
 from kgtrain.console import log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.index import GraphScan
@@ -13,18 +15,14 @@ from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup, warn_of_untrained
 from kgtrain.data.readers.columns import ROLES
-from kgtrain.errors import InputError, check_choice
+from kgtrain.errors import InputError, check_choice, check_top
+from kgtrain.ranking.reranking import Reranking
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.search import ANCHOR, CANDIDATE, RELATION, Hits, Search, TypeFilter
 
 Names = str | Sequence[str] | None
 # Gathering the rows of some types costs more than scoring all rows where they lie, unless they are fewer than this.
 _FEW_CANDIDATES = 0.2
-
-
-def _check_top(top: int) -> None:
-    if not 1 <= top < 2**63:
-        raise InputError(f"top cannot be {top}. It should be 1 or more, and below 2**63.")
 
 
 @dataclass
@@ -40,12 +38,14 @@ class Question:
     best_per_candidate: bool
     skip_unknown: bool
     untyped: bool
+    rerank: bool
+    evidence: bool
 
     def __post_init__(self) -> None:
         self.ask = self.ask or self._natural_ask()
         check_choice("ask", self.ask, ROLES)
         check_choice("known", self.known, ("exclude", "mark", "keep"))
-        _check_top(self.top)
+        check_top(self.top)
         if self.per and self.best_per_candidate:
             raise InputError("--best-per-candidate gives one list, so it cannot go with --per.")
         if self.per is None:
@@ -115,9 +115,11 @@ def _allowed_types(graph: KnowledgeGraph, given: Mapping[str, np.ndarray]) -> di
     return allowed
 
 
-def predictions(question: Question, index: GraphScan, scorer: Scorer, labels: Labels) -> Iterator[pa.Table]:
-    graph, search = index.graph, question.search(index)
-    if search.head_side and scorer.model.config.reciprocal:
+def predictions(question: Question, parts: ModelParts, labels: Labels) -> Iterator[pa.Table]:
+    graph, index, scorer = parts.graph, parts.index, parts.scorer
+    search = replace(question.search(index), reranking=parts.evidence.reranking() if question.rerank else None)
+    explainer = parts.evidence.explainer if question.evidence else None
+    if search.head_side and (search.reranking or parts.config.model.reciprocal):
         log.info("These are the scores of head queries. `kgtrain score` gives the same with --side head.")
     found, has_warned, count = search.run(scorer), False, 0
     if question.best_per_candidate:
@@ -131,7 +133,8 @@ def predictions(question: Question, index: GraphScan, scorer: Scorer, labels: La
         if question.known == "mark":
             is_known = index.known(queries).contains(np.arange(len(triples)), hits.candidates)
             table = table.append_column("known", pa.array(is_known))
-        yield labels.of_triples(table, triples)
+        table = labels.of_triples(table, triples)
+        yield with_evidence(table, graph, explainer, triples, search.head_side) if explainer else table
     if search.types and not count:
         log.warning("no triple is left that has the types of its relation. --untyped ranks all types.")
 
@@ -151,11 +154,13 @@ def with_other_columns(table: pa.Table, others: pa.Table) -> pa.Table:
     return table
 
 
-def score_triples(scorer: Scorer, triples: np.ndarray, side: str) -> np.ndarray:
+def score_triples(scorer: Scorer, triples: np.ndarray, side: str, reranking: Reranking | None = None) -> np.ndarray:
     """(n,) scores of (n, 3) triples."""
     check_choice("side", side, ("tail", "head"))
     queries, answers = Queries.both_sides(triples)
     which = queries.head_side == (side == "head")
+    if reranking:
+        return reranking.score_pairs(scorer, queries.take(which), answers[which])
     return scorer.score_pairs(queries.take(which), answers[which])
 
 
@@ -163,7 +168,7 @@ def neighbours(
     scorer: Scorer, ids: np.ndarray, candidates: np.ndarray | None, top: int, kind: str, labels: Labels
 ) -> Iterator[pa.Table]:
     """For a `SimilarityScorer` over entities or relations, as `kind` says. Nothing is its own neighbour."""
-    _check_top(top)
+    check_top(top)
     if not len(ids) or (candidates is not None and not len(candidates)):
         raise InputError("no name is left to compare. Check the list.")
     names = labels.graph.entities if kind == "entity" else labels.graph.relations

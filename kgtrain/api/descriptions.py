@@ -63,6 +63,8 @@ def _chosen_triples(protocol: dict[str, Any]) -> int:
 
 def describe_ranking(result: dict[str, Any]) -> str:
     lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {describe_protocol(result)}"]
+    if result.get("reranked"):
+        lines.append("  re-ranked by paths" + (", out of fold" if result["protocol"]["split"] == "valid" else ""))
     if unlisted := result["protocol"].get("unlisted_answers"):
         lines.append(f"  left out: {counted(unlisted, 'query', 'queries')} whose answer is not in the list")
     if (unseen := result["unseen"])["triples"]:
@@ -89,7 +91,35 @@ def describe_training(result: dict[str, Any]) -> str:
     best = f"; the best model is that of step {result['best_step']:,}" if result["best_step"] != result["steps"] else ""
     rankings = [describe_ranking(result[split]) for split in ("valid", "test") if result[split]]
     lines = [f"run: {result['run']}", f"trained {counted(result['steps'], 'step')} in {speed}{best}"]
-    return "\n".join([*lines, *_describe_warm_start(result.get("init", {})), *rankings])
+    lines += _describe_warm_start(result.get("init", {}))
+    if fitted := result.get("rerank"):
+        lines.append(describe_reranker(fitted))
+        rankings += [
+            f"{split}, by the vectors alone: {summary(own)}"
+            for split, own in fitted["vectors"].items()
+            if fitted["used"]
+        ]
+    return "\n".join([*lines, *rankings])
+
+
+def describe_reranker(result: dict[str, Any]) -> str:
+    hidden, valid = result["hidden"], result["valid"]
+    combiner = (
+        "no combiner" if hidden is None else f"a combiner of {hidden} hidden units" if hidden else "a linear combiner"
+    )
+    lines = [
+        f"re-ranker: {counted(result['rules'], 'rule')} of up to {result['settings']['longest']} steps, and {combiner}"
+    ]
+    if valid:
+        lines += [
+            f"  out of fold: {summary(valid)}",
+            f"  the vectors: {summary(valid['vectors'])}",
+            f"  a gain of {valid['gain']:+.4f}, with a standard error of {valid['standard_error']:.4f}, on "
+            f"{counted(valid['triples'], 'validation triple')}, filtered by train and valid alone",
+        ]
+    if not result["used"]:
+        lines.append("  That does not clearly beat the vectors, so their order is kept. `explain` uses the rules.")
+    return "\n".join(lines)
 
 
 def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:

@@ -74,7 +74,7 @@ def rank(
 ) -> dict[str, Any]:
     started = time.perf_counter()
     counts = backend.count_ahead(model, evaluation.task, poll)
-    timing = {"seconds": time.perf_counter() - started}
+    timing = {"reranked": False, "seconds": time.perf_counter() - started}
     try:
         return evaluation.report(counts, baselines=baselines) | timing
     except NonFiniteScoreError:

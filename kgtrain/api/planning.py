@@ -28,21 +28,24 @@ Data = Triples | Mapping[str, Triples]
 class Request(NamedTuple):
     config: Config
     triples: Mapping[str, Triples] | None  # by split, in place of the files that the settings would name
+    reranks: bool = False
 
     @classmethod
-    def of(cls, config: Config, data: Data | None) -> "Request":
+    def of(cls, config: Config, data: Data | None, reranks: bool = False) -> "Request":
         if not isinstance(config, Config):
             raise InputError(f"config must be a kgtrain.Config, not a {type(config).__name__}. Pass triples as data.")
         if data is None:
-            return cls(config, None)
+            return cls(config, None, reranks)
         if isinstance(data, str | os.PathLike):
-            return cls(config.updated({"data.path": load_config(data=data).data.path}), None)
+            return cls(config.updated({"data.path": load_config(data=data).data.path}), None, reranks)
         triples = data if isinstance(data, Mapping) else {"train": data}
         for split in triples:
             check_choice("a split in data", split, SPLITS)
         if "train" not in triples:
             raise InputError('data has no "train" triples.')
-        return cls(config.updated(dict.fromkeys(("data.path", *(f"data.{split}" for split in SPLITS)))), triples)
+        return cls(
+            config.updated(dict.fromkeys(("data.path", *(f"data.{split}" for split in SPLITS)))), triples, reranks
+        )
 
 
 class PlannedRun(NamedTuple):

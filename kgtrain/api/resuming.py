@@ -18,7 +18,7 @@ from kgtrain.training.plan import Plan
 _LENGTH = ("train.epochs", "train.steps")
 # These say where and for how long at a time a run goes on, and not what it learns.
 _MAY_CHANGE = (
-    *(key for key in KEYS if key.startswith("parallel.")),
+    *(key for key in KEYS if key.startswith(("parallel.", "rerank."))),
     "train.checkpoint_seconds",
     "train.time_limit_seconds",
 )
@@ -57,7 +57,7 @@ def resumed_graph(
     if triples is None and not any(key.startswith("data.") for key in given.flat(given_only=True)):
         return own.in_memory()
     if settings.init.graph:
-        if not holds_all(own, read_additions(data, triples), data):
+        if not holds_all(own, read_additions(own, data, triples), data):
             raise InputError(f"cannot resume {run.path}: the input has changed, and holds new triples. {_REMEDY}")
         return own.in_memory()
     if data.split is False and len(own.valid) + len(own.test):  # In format 1, a folder's splits were held out anyway.

@@ -10,6 +10,7 @@ from typing import Any
 from kgtrain.api import resuming
 from kgtrain.api.descriptions import describe_plan
 from kgtrain.api.planning import Data, Request, plan_run
+from kgtrain.api.reranking import NO_VALIDATION, with_reranker
 from kgtrain.api.running import Run
 from kgtrain.checking.first_run import checked
 from kgtrain.config.schema import Config
@@ -23,6 +24,7 @@ from kgtrain.models import model_class
 from kgtrain.parallel.cluster.agreement import agree, check_shared
 from kgtrain.parallel.cluster.backend import follow
 from kgtrain.parallel.cluster.ranks import END, Order, Ranks
+from kgtrain.runs.attachments import made_stale
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, finished_results
@@ -40,6 +42,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     dry_run: bool = False,
+    rerank: bool = False,
 ) -> dict[str, Any]:
     """Train a model into the run folder `out`, and give what `kgtrain train --json` prints.
 
@@ -47,11 +50,13 @@ def train(
     Raises `InputError` for bad settings or data, `RunError` if training fails, and `RunInterrupted` if it is stopped.
     """
     options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "dry_run": dry_run}
-    request, folder = Request.of(config or Config(), data), None if out is None else Path(out)
+    request, folder = Request.of(config or Config(), data, rerank), None if out is None else Path(out)
     if launch().ranks > 1:
-        return _train_as_rank(request, folder, options)
-    _check_machine(request.config, may_imagine_ranks=dry_run)
-    return _train(request, folder, None, [], **options)
+        result = _train_as_rank(request, folder, options)
+    else:
+        _check_machine(request.config, may_imagine_ranks=dry_run)
+        result = _train(request, folder, None, [], **options)
+    return with_reranker(result, request.config) if rerank and not (dry_run or launch().rank) else result
 
 
 def update(run: PathLike, data: Data, out: PathLike, config: Config | None = None, **options: bool) -> dict[str, Any]:
@@ -127,6 +132,8 @@ def _train(
         plan, inheritance, fresh_epochs = plan_run(
             request, previous, out, ranks.size if ranks else config.parallel.ranks
         )
+        if request.reranks and not len(plan.graph.valid):
+            raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
         is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
             log.info("%s is finished already.", previous.path)
@@ -149,7 +156,7 @@ def _train(
         fields = {"command": sys.argv, "given": given, "total_steps": plan.total_steps, "agents": agents}
         if previous:
             earlier = {"status": "running", "launched": launched, "earlier_settings": previous.config().flat()}
-            folder.take_over(previous.manifest | fields | earlier, plan.config)
+            folder.take_over(previous.manifest | fields | earlier | made_stale(previous.manifest), plan.config)
         else:
             start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
         log.info("Run folder: %s", folder.path)

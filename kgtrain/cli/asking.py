@@ -18,12 +18,12 @@ labels = click.option("--labels", metavar="FILE", help="A name and its display l
 SLOTS = click.Choice(["head", "relation", "tail"])
 
 
-def _print(tables: Iterable[Any], *, as_json: bool = False) -> None:
+def _print(tables: Iterable[Any], *, json_fields: dict[str, Any] | None = None) -> None:
     from kgtrain.data.writing import write_json_rows, write_tables
 
     with suppress(BrokenPipeError):  # The reader has all that it wants, as `head` soon does.
-        if as_json:
-            write_json_rows(sys.stdout.buffer, tables, "predictions")
+        if json_fields:
+            write_json_rows(sys.stdout.buffer, tables, "predictions", **json_fields)
         else:
             write_tables(sys.stdout.buffer, tables)
 
@@ -64,6 +64,8 @@ def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[st
 @click.option("--best-per-candidate", is_flag=True, help="One list, with each candidate once, at its best score.")
 @of_type
 @click.option("--untyped", is_flag=True, help="Let open slots take any type, and not only the relation's own.")
+@click.option("--evidence", is_flag=True, help="Add each row's best path, and the confidence of its rule.")
+@options.rerank
 @labels
 @options.skip_unknown
 @options.device
@@ -79,7 +81,9 @@ def predict(
     from kgtrain.api.trained_model import load_for_command
 
     question |= {"per": () if overall else per or None, "labels": _labels(labels)}
-    _print(load_for_command(run, device).predict_batches(*slots, **question), as_json=as_json)
+    model = load_for_command(run, device)
+    fields = {"reranked": question["rerank"] and model.reranked} if as_json else None
+    _print(model.predict_batches(*slots, **question), json_fields=fields)
 
 
 @click.command(cls=options.Command)
@@ -90,8 +94,9 @@ def predict(
     type=click.Choice(["tail", "head"]),
     default="tail",
     show_default=True,
-    help="The query whose score is given. They differ only with reciprocal relations.",
+    help="The query whose score is given. They differ with reciprocal relations or a re-ranker.",
 )
+@options.rerank
 @labels
 @options.skip_unknown
 @options.device

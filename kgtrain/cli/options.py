@@ -14,6 +14,13 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the result
 run = click.argument("run")
 device = click.option("--device", default="auto", show_default=True, help="auto, cpu or a GPU's number.")
 skip_unknown = click.option("--skip-unknown", is_flag=True, help="Go on without the names that the model lacks.")
+rerank = click.option(
+    "--no-rerank",
+    "rerank",
+    is_flag=True,
+    callback=lambda _context, _option, given: not given,
+    help="Use the vectors alone.",
+)
 overrides = click.argument("overrides", nargs=-1, metavar="[SECTION.KEY=VALUE]...")
 # Dropping the value of such an option would drop some of the user's data.
 _INPUTS = ("FILE", "PATH|NAME", "RUN", "TYPE")
@@ -38,11 +45,16 @@ def show(result: dict[str, Any], describe: Callable[[dict[str, Any]], str], as_j
     print(json.dumps(result) if as_json else describe(result), flush=True)
 
 
-def reading(overrides: tuple[str, ...], data: str | None = None) -> "Config":
-    """For a command that reads triples and trains nothing."""
+def section(name: str, overrides: tuple[str, ...], data: str | None = None) -> "Config":
+    """For a command that takes the settings of one section."""
     from kgtrain.config.files import load_config
 
     config = load_config(None, overrides, data)
-    if others := [key for key in config.flat(given_only=True) if not key.startswith("data.")]:
-        raise click.UsageError(f"{others[0]} has no meaning here. This command takes only data.* settings.")
+    if others := [key for key in config.flat(given_only=True) if not key.startswith(f"{name}.")]:
+        raise click.UsageError(f"{others[0]} has no meaning here. This command takes only {name}.* settings.")
     return config
+
+
+def reading(overrides: tuple[str, ...], data: str | None = None) -> "Config":
+    """For a command that reads triples and trains nothing."""
+    return section("data", overrides, data)

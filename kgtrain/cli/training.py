@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @click.option("--init-from", metavar="RUN", help="Start from this run's rows and recipe, matched by name.")
 @click.option("--init-vectors", metavar="FILE", help="Start the entities from these named vectors.")
 @click.option("--freeze", type=click.Choice(["entities", "all"]), help="Keep the rows that are taken over as they are.")
+@click.option("--rerank", is_flag=True, help="Then fit a re-ranker, as `kgtrain rerank` does.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and what they need, and train nothing.")
 @options.as_json
 @options.overrides
@@ -41,6 +42,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 @click.option("--out", required=True, metavar="RUN", help="The new run folder.")
 @click.option("--resume", is_flag=True, help="Start, continue or report the run in --out.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@click.option("--rerank", is_flag=True, help="Then fit a re-ranker, as `kgtrain rerank` does.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and what they need, and train nothing.")
 @options.as_json
 @options.overrides
@@ -89,6 +91,7 @@ def _train(config: "Config", as_json: bool, **run: Any) -> None:
 @click.option("--head-candidates", metavar="FILE", help="The same for heads.")
 @click.option("--ranks", metavar="FILE", help="Write each query's rank to this new file.")
 @click.option("--baseline/--no-baseline", default=True, show_default=True, help="Also rank by counts alone.")
+@options.rerank
 @options.skip_unknown
 @options.device
 @options.as_json

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from kgtrain.config.schema import DATA_SET_NAMES, KEYS, SECTIONS, Config, unknown_key
+from kgtrain.config.schema import DATA_SET_NAMES, KEYS, SAMPLE, SECTIONS, Config, unknown_key
 from kgtrain.console import log
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
@@ -20,6 +20,7 @@ MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
 _FILE_LISTS = ("data.train", "data.valid", "data.test")
 _LISTS = (*_FILE_LISTS, "data.split_relations", "eval.relations")
+_NAMES = {"data.path": DATA_SET_NAMES, "data.nodes": (SAMPLE,)}
 _SIDE_FILES = ("data.entities", "data.relations", "data.types", "data.nodes")
 PATH_KEYS = ("data.path", *_FILE_LISTS, *_SIDE_FILES, "init.run", "init.vectors", "eval.among")
 
@@ -71,7 +72,7 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
     def anchor(key: str, text: str) -> str:
         path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on an unknown ~user
-        if key == "data.path" and text.lower() in DATA_SET_NAMES and not (base / path).exists():
+        if text.lower() in _NAMES.get(key, ()) and not (base / path).exists():
             return text.lower()
         # A folder named `run[1]` must not turn into a pattern when the rest of the path is one.
         is_pattern = glob.has_magic(text) and not (base / path).exists()

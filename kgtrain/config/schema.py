@@ -26,7 +26,8 @@ from kgtrain.config.values import (
 )
 from kgtrain.errors import InputError, suggestion
 
-DATA_SET_NAMES = ("geo", "fb15k-237", "wn18rr", "codex-s", "codex-m", "umls", "kinship")
+SAMPLE = "geo"
+DATA_SET_NAMES = (SAMPLE, "fb15k-237", "wn18rr", "codex-s", "codex-m", "umls", "kinship")
 
 
 def setting(default: Any, description: str) -> Any:
@@ -69,7 +70,9 @@ class DataConfig(Section):
     ids: bool | None = automatic(None, "Whether the triples hold the maps' ids, or their names.")
     type_separator: Text | None = setting(None, "An entity's type is the part of its name before this, such as `::`.")
     types: Text | None = setting(None, "A file with an entity and its type on each line.")
-    nodes: Text | None = setting(None, "A table of entities: an id, and any of a label and a type.")
+    nodes: Text | None = setting(
+        None, "A table of entities: an id, and any of a label and a type. The sample's is `geo`."
+    )
     node_columns: Words = automatic((), "Its id, label and type columns, by header name or by position; `_` for none.")
     split: bool | None = automatic(
         None, "Hold out valid and test triples. On for a single file; off trains on all of `data.path`."
@@ -275,6 +278,28 @@ class EvalConfig(Section):
     final_sample: Natural = automatic(0, "Like `eval.sample`, for the ranking at the end.")
 
 
+class RerankConfig(Section):
+    """Mining rules and fitting the [re-ranker](evidence.md), in `kgtrain rerank` or `train --rerank`."""
+
+    effort: Annotated[float, Field(ge=0.001, le=100)] | None = automatic(
+        None, "1 takes up to about three minutes on two cores, and 6 up to twenty. It follows a time limit, or is 1."
+    )
+    time_limit_seconds: Positive | None = setting(None, "Finish by then, with fewer rules or triples if need be.")
+    shortest: Annotated[Count, Field(le=2)] = setting(1, "2 leaves out paths of one step, and all that reveals them.")
+    longest: Annotated[Count, Field(le=8)] | None = automatic(None, "Steps in a path.")
+    fan_out: Annotated[Count, Field(le=10**5)] | None = automatic(None, "Paths that one rule follows from one entity.")
+    rules: Annotated[Count, Field(le=10**4)] | None = automatic(None, "Rules to try for each relation and side.")
+    hidden: Annotated[Natural, Field(le=1024)] | None = automatic(
+        None, "The combiner's hidden units; 0 for a linear one."
+    )
+
+    @model_validator(mode="after")
+    def _some_length(self) -> Self:
+        if self.longest and self.longest < self.shortest:
+            raise ValueError("rerank.longest is less than rerank.shortest")
+        return self
+
+
 # Giving one of these keys drops its alternatives from a lower layer, so that an override can replace a file's choice.
 _ALTERNATIVES = {
     "train.epochs": ("train.steps",),
@@ -297,6 +322,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     parallel: ParallelConfig = ParallelConfig()
     eval: EvalConfig = EvalConfig()
+    rerank: RerankConfig = RerankConfig()
 
     def flat(self, *, given_only: bool = False) -> dict[str, Any]:
         """The settings by dotted key: all of them, or only those that were set."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from kgtrain.config.schema import SAMPLE
 from kgtrain.console import log
 from kgtrain.data.graph import SPLITS
 from kgtrain.errors import InputError
@@ -57,7 +58,7 @@ def cache_folder() -> Path:
 
 
 def data_set_folder(name: str) -> Path:
-    if name == "geo":
+    if name == SAMPLE:
         installed = Path(__file__).parent / "geo"
         return installed if installed.is_dir() else Path(__file__).parents[2] / "data" / "geo"
     folder = cache_folder() / name

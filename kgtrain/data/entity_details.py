@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.config.schema import DataConfig
+from kgtrain.config.schema import SAMPLE, DataConfig
 from kgtrain.console import counted, log
+from kgtrain.data.downloads import data_set_folder
 from kgtrain.data.graph import EntityTypes, find_ids, names_array
 from kgtrain.data.readers.layouts import TYPE_MARK, typed_names
 from kgtrain.data.readers.lists import read_pairs
@@ -30,7 +31,7 @@ def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> Enti
         if config.node_columns:
             raise InputError("data.node_columns describes a node table, and there is none. Set data.nodes.")
         return EntityDetails(types)
-    table = read_nodes(Path(config.nodes), config)
+    table = read_nodes(data_set_folder(SAMPLE) / "nodes.tsv" if config.nodes == SAMPLE else Path(config.nodes), config)
     owners = _entity_of_each_row(table, entities)
     table.report.count("rows ignored, as no triple has their id", int((owners < 0).sum()))
     if not (owners >= 0).any():

@@ -12,7 +12,7 @@ from kgtrain.data.duplicates import occur_in
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.data.leaks import count_leaks
-from kgtrain.data.lookup import NameLookup
+from kgtrain.data.lookup import NameLookup, has_typed_names
 from kgtrain.data.readers.triples import Triples
 from kgtrain.data.reading import read_graph
 from kgtrain.errors import InputError
@@ -26,10 +26,12 @@ class Growth(NamedTuple):
     counts: dict[str, int]  # of triples
 
 
-def read_additions(config: DataConfig, given: Mapping[str, Triples] | None) -> KnowledgeGraph:
+def read_additions(old: KnowledgeGraph, config: DataConfig, given: Mapping[str, Triples] | None) -> KnowledgeGraph:
     """The input as it is, since a table of nodes need not list the old entities again."""
     defaults = {name: DataConfig.model_fields[name].default for name in DESCRIBING_SETTINGS}
-    return read_graph(config.model_copy(update=defaults | {"split": None}), given).graph
+    return read_graph(
+        config.model_copy(update=defaults | {"split": None}), given, keeps_types=has_typed_names(old)
+    ).graph
 
 
 def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph) -> tuple[KnowledgeGraph, np.ndarray]:
@@ -106,6 +108,8 @@ def _warn_of_surprises(old: KnowledgeGraph, added: np.ndarray, held_out: np.ndar
         return
     if (added[:, RELATION] >= len(old.relations)).all():
         log.warning("no new triple has one of the run's relations. If the columns were misread, set data.columns.")
+    elif (added[:, [HEAD, TAIL]] >= len(old.entities)).all():
+        log.warning("no new triple has one of the run's entities. Check that they are named alike.")
     if len(held_out) and (reverses := count_leaks(held_out, added)["reverses"]):
         log.warning(
             "the new triples hold the reverse of %s. If the relation is symmetric, the metrics may now be too high.",
@@ -135,7 +139,11 @@ def _descriptions(
         try:
             listed_types, listed_labels = describe_entities(fresh, config)
         except InputError as error:
-            raise InputError(f"for the {counted(len(fresh), 'new entity', 'new entities')}: {error}") from None
+            problem = f"for the {counted(len(fresh), 'new entity', 'new entities')}: {error}"
+            if old.types is not None and types is None:
+                raise InputError(problem) from None
+            log.warning("%s So the table of nodes is not used.", problem)
+            listed_types = listed_labels = None
         types = types if listed_types is None else listed_types.of_each
         labels = labels if listed_labels is None else listed_labels
     blanks = pa.nulls(len(fresh), pa.large_string()).fill_null("")

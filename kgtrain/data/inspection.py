@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted
 from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
-from kgtrain.data.leaks import count_leaks, leak_warnings
+from kgtrain.data.leaks import held_out_leaks, leak_warnings
 from kgtrain.data.misreadings import are_scores
 from kgtrain.data.reading import Reading
 
@@ -43,7 +43,7 @@ def inspect_graph(reading: Reading, config: DataConfig) -> dict[str, Any]:
         ),
         "unseen_entities": int((graph.degrees == 0).sum()),
         "unseen_relations": int((graph.relation_counts == 0).sum()),
-        "leaks": {split: count_leaks(triples, graph.train) for split, triples in held_out.items()},
+        "leaks": held_out_leaks(graph),
         "weights": None,
         "types": None,
         "labels": None if graph.labels is None else pc.sum(pc.not_equal(graph.labels, "")).as_py(),

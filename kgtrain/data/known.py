@@ -30,15 +30,25 @@ class Queries(NamedTuple):
     def take(self, which: np.ndarray | slice) -> "Queries":
         return Queries(*(part[which] for part in self))
 
+    @property
+    def keys(self) -> np.ndarray:
+        """(n,) equal for equal queries. They sort by relation, then by side, and then by anchor."""
+        return _keys(*self)
+
+    def distinct(self) -> tuple["Queries", np.ndarray]:
+        """Each once, in the order of their keys, and the position of each query among those."""
+        _, firsts, positions = np.unique(self.keys, return_index=True, return_inverse=True)
+        return self.take(firsts), positions
+
 
 def _keys(anchors: np.ndarray, relations: np.ndarray, head_side: np.ndarray | bool) -> np.ndarray:
-    return anchors.astype(np.int64) << 32 | relations.astype(np.int64) << 1 | head_side
+    return (relations.astype(np.int64) << 1 | head_side) << 32 | anchors
 
 
 def positions_in(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Where each value stands in an ascending array, or -1."""
     if not len(ordered):
-        return np.full(len(values), -1)
+        return np.full(values.shape, -1)
     positions = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
     return np.where(ordered[positions] == values, positions, -1)
 
@@ -56,6 +66,10 @@ class KnownAnswers:
         """`members` holds `set << 32 | entity`, ascending and distinct."""
         self._set_of_query = set_of_query
         self._members = members
+
+    @classmethod
+    def none(cls, queries: int) -> "KnownAnswers":
+        return cls(np.arange(queries), np.empty(0, np.int64))
 
     @classmethod
     def only(cls, answers: np.ndarray) -> "KnownAnswers":
@@ -81,6 +95,12 @@ class KnownAnswers:
         """The same sets, as positions in an ascending list of candidates. Other entities are dropped."""
         positions = positions_in(candidates, self._members & 0xFFFFFFFF)
         return KnownAnswers(self._set_of_query, (self._members >> 32 << 32 | positions)[positions >= 0])
+
+    def with_cells(self, queries: np.ndarray, cells: np.ndarray) -> "KnownAnswers":
+        """The sets of these queries, numbered from 0, and with more members as `position << 32 | entity`."""
+        positions, entities = self.pairs(queries, 0, 2**31)
+        members = sorted_distinct(np.concatenate([positions << 32 | entities, cells]))
+        return KnownAnswers(np.arange(len(queries)), members)
 
     def pairs(self, queries: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The known cells of a block of scores: (positions in `queries`, entities less `start`)."""

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.graph import KnowledgeGraph, names_array
+from kgtrain.data.graph import KINDS, KnowledgeGraph, names_array
 from kgtrain.data.readers.columns import ROLES
 
 
@@ -19,7 +19,7 @@ class Labels:
 
     def of_triples(self, table: pa.Table, triples: np.ndarray) -> pa.Table:
         """For a table whose rows are these (n, 3) triples."""
-        for role, kind, ids in zip(ROLES, ("entity", "relation", "entity"), triples.T, strict=True):
+        for role, kind, ids in zip(ROLES, KINDS, triples.T, strict=True):
             table = self.of_column(table, role, kind, ids)
         return table
 

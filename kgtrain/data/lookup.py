@@ -14,12 +14,14 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable
-from kgtrain.data.graph import KnowledgeGraph, find_ids, names_array
+from kgtrain.data.graph import KINDS, KnowledgeGraph, find_ids, names_array
 from kgtrain.data.index import GraphScan
 from kgtrain.data.readers.fields import PADDING
 from kgtrain.data.readers.id_maps import are_all_ids
+from kgtrain.data.readers.layouts import TYPE_MARK, has_optional_types, without_types
 from kgtrain.data.readers.lists import read_lines, read_names
-from kgtrain.data.readers.triples import Triples, note_reading, read_triples
+from kgtrain.data.readers.notes import note_reading
+from kgtrain.data.readers.triples import Triples, read_triples
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 
@@ -51,6 +53,12 @@ def close_matches(wrong: str, names: pa.LargeStringArray) -> list[str]:
     containing = sorted((name for name in spellings if wanted and wanted in name), key=len)
     close = difflib.get_close_matches(wanted, list(spellings), n=3, cutoff=0.6)
     return [spellings[name] for name in dict.fromkeys([*containing[:2], *close])][:3]
+
+
+def has_typed_names(graph: KnowledgeGraph) -> bool:
+    """Whether its entities are named `type::id`."""
+    types = graph.types
+    return types is not None and graph.entities[0].as_py().startswith(types.names[types.ids[0]] + TYPE_MARK)
 
 
 def warn_of_untrained(graph: KnowledgeGraph, entities: np.ndarray, relations: np.ndarray) -> bool:
@@ -132,9 +140,12 @@ class NameLookup:
         """Those of a file, a table or a list, in their order, less those with an unknown name."""
         rows, report = read_triples(triples, config, keep_others=keep_others)
         batches = list(rows)
+        columns = [pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3)]
+        if has_optional_types(report, config.layout) and not has_typed_names(self._graph):
+            columns[::2] = map(without_types, columns[::2])
+            del report.detected["names"]
         note_reading([report])
-        columns = (pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3))
-        ids = np.stack(list(map(self.ids, ("entity", "relation", "entity"), columns)), axis=1)
+        ids = np.stack(list(map(self.ids, KINDS, columns)), axis=1)
         self.check()
         if skipped := int((is_unknown := (ids < 0).any(1)).sum()):
             log.warning("Skipped %s of %s.", f"{skipped:,}", counted(len(ids), "triple"))

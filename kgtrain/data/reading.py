@@ -15,10 +15,11 @@ from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import COUNTED_MAPS
 from kgtrain.data.duplicates import find_repeats, merge_repeats
 from kgtrain.data.entity_details import EntityDetails, describe_entities
-from kgtrain.data.graph import SPLITS, EntityTypes, KnowledgeGraph
+from kgtrain.data.graph import SPLITS, KnowledgeGraph
 from kgtrain.data.misreadings import check_relations, warn_of_unknown_header
 from kgtrain.data.numbering import Inputs, Numbered, read_numbered
 from kgtrain.data.readers import id_maps
+from kgtrain.data.readers.layouts import has_optional_types, without_types
 from kgtrain.data.readers.lists import read_lines
 from kgtrain.data.readers.notes import note_reading
 from kgtrain.data.readers.rows import FileReport
@@ -36,14 +37,18 @@ class Reading(NamedTuple):
     is_unsplit: bool
 
 
-def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None) -> Reading:
-    """`given` has the triples by split, in place of the files that the settings name."""
+def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *, keeps_types: bool = False) -> Reading:
+    """`given` has the triples by split, in place of the files that the settings name.
+
+    `keeps_types` is for a part of a larger graph, whose ids repeat across types even if these do not.
+    """
     if given is None:
         files, is_unsplit, found_maps = find_sources(config)
         inputs: Inputs = {split: list(paths) for split, paths in files.items()}
     else:
         inputs, is_unsplit, found_maps = _given_inputs(given), set(given) == {"train"}, None
-    splits, weights, found_names, details, reports = _read_in_fitting_order(inputs, config, found_maps)
+    numbered = _read_in_fitting_order(inputs, config, found_maps)
+    splits, weights, found_names, details, reports = numbered if keeps_types else _with_plain_names(numbered, config)
     every_report = [report for files in reports.values() for report in files]
     note_reading(every_report)
     check_truth_is_found(every_report, config)
@@ -137,5 +142,16 @@ def _described(graph: KnowledgeGraph, from_edges: EntityDetails, config: DataCon
     return replace(graph, types=from_edges.types if types is None else types, labels=labels)
 
 
-def entity_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
-    return describe_entities(entities, config).types
+def _with_plain_names(numbered: Numbered, config: DataConfig) -> Numbered:
+    """Where no id repeats across types, the names are the ids as they are written."""
+    reports = [report for files in numbered.reports.values() for report in files if report.triples]
+    if not (reports and all(has_optional_types(report, config.layout) for report in reports)):
+        return numbered
+    if pc.count_distinct(ids := without_types(numbered.names[0])).as_py() < len(ids):
+        return numbered
+    log.info(
+        "No id has two types, so the types are not used. data.layout=typed uses them, and names entities type::id."
+    )
+    for report in reports:
+        del report.detected["names"]
+    return numbered._replace(names=(ids, numbered.names[1]), details=numbered.details._replace(types=None))

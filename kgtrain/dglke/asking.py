@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from kgtrain.api.asking import score_triples
-from kgtrain.api.trained_model import TrainedModel, scoring_kernels
+from kgtrain.api.model_parts import ModelParts, computing_on
+from kgtrain.api.trained_model import TrainedModel
 from kgtrain.config.schema import Config
 from kgtrain.data.graph import KnowledgeGraph, no_triples
 from kgtrain.data.lookup import NameLookup
@@ -19,12 +21,18 @@ from kgtrain.dglke import saved
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import atomic
+from kgtrain.kernels.devices import device_named
 from kgtrain.ranking.search import ANCHOR, Search
 from kgtrain.ranking.similarity import SimilarityScorer
 from kgtrain.runs.dglke_layout import Shape, read_config
+from kgtrain.training.recipe import fp32_kernels
 
 _GROUPS = {"all": (), "batch_head": ("head",), "batch_rel": ("relation",), "batch_tail": ("tail",)}
 _REMEDY = "Lists hold ids, or with --raw_data the names in the maps."
+
+
+def _device(flags: Flags) -> torch.device:
+    return device_named(flags.gpu if flags.gpu >= 0 else "cpu")
 
 
 def _lists(flags: Flags, formats: Sequence[str], slots: int) -> list[list[str] | None]:
@@ -82,7 +90,7 @@ def predict(flags: Flags) -> None:
     ids = _ids(graph, ("entity", "relation", "entity"), lists)
     if flags.score_func == "none":
         config = config.updated({"model.gamma": 0})  # RotatE's phases keep the scale that they were trained with.
-    model = TrainedModel(config, graph, tables, flags.gpu if flags.gpu >= 0 else "cpu", is_asked_once=True)
+    model = TrainedModel(ModelParts(config, graph, tables, _device(flags)))
     if flags.exec_mode == "triplet_wise":
         triples = zip(*(column.to_pylist() for column in graph.names_of(_zipped(flags, ids))), strict=True)
         results: Iterable[pa.Table] = [_best_rows(model.score(triples), flags.topK)]
@@ -108,8 +116,8 @@ def emb_sim(flags: Flags) -> None:
     def pairs(lefts: np.ndarray, rights: np.ndarray, scores: np.ndarray) -> pa.Table:
         return pa.table([names.take(lefts), names.take(rights), scores], names=["left", "right", "score"])
 
-    with scoring_kernels(flags.gpu if flags.gpu >= 0 else "cpu", Config()) as kernels:
-        scorer = SimilarityScorer(vectors, flags.sim_func, kernels)
+    with computing_on(device := _device(flags)):
+        scorer = SimilarityScorer(vectors, flags.sim_func, fp32_kernels(Config(), device))
         if flags.exec_mode == "pairwise":
             triples = np.insert(_zipped(flags, [left, right]), 1, 0, axis=1)
             _write(flags, [_best_rows(pairs(left, right, score_triples(scorer, triples, "tail")), flags.topK)])

@@ -14,7 +14,7 @@ from torch import Tensor
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
-from kgtrain.data.graph import KnowledgeGraph, no_triples
+from kgtrain.data.graph import KnowledgeGraph, names_array, no_triples
 from kgtrain.data.lookup import NameLookup
 from kgtrain.data.readers.id_maps import are_all_ids, read_map
 from kgtrain.data.reading import read_graph
@@ -108,6 +108,10 @@ def graph_of(
         split: np.stack([entities[ids[:, 0]], relations[ids[:, 1]], entities[ids[:, 2]]], axis=1).astype(np.int32)
         for split, ids in data.splits.items()
     }
+    if data.labels is not None:
+        rows = np.full(len(graph.entities), len(entities))
+        rows[entities] = np.arange(len(entities))
+        graph = replace(graph, labels=pa.concat_arrays([data.labels, names_array([""])]).take(rows))
     if data.types is not None and len(data.entities) == len(graph.entities):
         graph = replace(graph, types=data.types._replace(ids=data.types.ids[np.argsort(entities)]))
     elif data.types is not None:

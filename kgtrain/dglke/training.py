@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from kgtrain.api.model_parts import ModelParts
 from kgtrain.api.trained_model import TrainedModel
 from kgtrain.api.training import train as train_run
 from kgtrain.config.schema import Config
@@ -15,6 +16,7 @@ from kgtrain.data.reading import read_graph
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
+from kgtrain.kernels.devices import device_named
 from kgtrain.ranking.evaluation import METRICS
 from kgtrain.runs import dglke_layout
 from kgtrain.runs.claim import numbered_folder
@@ -78,7 +80,12 @@ def train(flags: Flags) -> None:
             _write_maps_beside_data(flags, graph)
         if flags.test:
             line = "Test average {} : {}" if config.parallel.workers > 1 else "[0]Test average {}: {}"
-            _print_metrics(_rank_test(TrainedModel(run.config(), graph, tables, _device(flags)), graph, flags), line)
+            _print_metrics(
+                _rank_test(
+                    TrainedModel(ModelParts(run.config(), graph, tables, device_named(_device(flags)))), graph, flags
+                ),
+                line,
+            )
 
 
 def _write_maps_beside_data(flags: Flags, graph: KnowledgeGraph) -> None:
@@ -110,5 +117,5 @@ def evaluate(flags: Flags) -> None:
     beside = Path(flags.data_path, flags.dataset) if flags.format == "built_in" else Path(flags.data_path)
     maps = None if flags.format.startswith("udd") else saved.find_maps(flags.format, folder, beside)
     graph = saved.graph_of(tables, maps, data)
-    result = _rank_test(TrainedModel(config, graph, tables, _device(flags)), graph, flags)
+    result = _rank_test(TrainedModel(ModelParts(config, graph, tables, device_named(_device(flags)))), graph, flags)
     _print_metrics(result, "Test average {}: {}" if flags.num_proc > 1 else "[0]Test average {}: {}")

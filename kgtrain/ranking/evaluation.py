@@ -14,6 +14,7 @@ from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
+from kgtrain.ranking.reranking import Reranking
 from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
 from kgtrain.ranking.task import CandidateSet, RankingTask
 from kgtrain.tables.store import row_blocks
@@ -123,6 +124,10 @@ class Evaluation:
     def count_ahead(self, scorer: Scorer) -> np.ndarray:
         """As `RankingTask.count_ahead`, for each of `queries`."""
         return self.task.count_ahead(scorer)
+
+    def count_reranked(self, scorer: Scorer, reranking: Reranking) -> np.ndarray:
+        """The same counts, in the re-ranked order."""
+        return reranking.count_and_score(scorer, self.task, is_filtered=self.protocol.filtered)[0]
 
     def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
         """The same counts, without a model."""

@@ -11,6 +11,7 @@ from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import InputError
 from kgtrain.ranking.baselines import Popularity
 from kgtrain.ranking.evaluation import Evaluation, Protocol
+from kgtrain.ranking.reranking import Reranking, count_gaps, in_parts
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.task import Thresholds
 from kgtrain.tables.store import BLOCK_FLOATS, row_blocks
@@ -57,13 +58,22 @@ class GivenCandidates(Evaluation):
             counts[batch.queries] = thresholds.clamped(own, partial(scorer.tensor, competitors))
         return counts
 
+    def count_reranked(self, scorer: Scorer, reranking: Reranking) -> np.ndarray:
+        counts = np.zeros((len(self.answers), 3), np.int64)
+        for which in in_parts(self.queries):
+            queries, answers = self.queries.take(which), self.answers[which]
+            scores_of = partial(reranking.score_cells, scorer, queries, reranking.shortlists(scorer, queries, answers))
+            own = scores_of(np.arange(len(which)), answers)
+            for positions, listed in self._competitors(which, BLOCK_FLOATS):
+                counts[which] += count_gaps(positions, scores_of(positions, listed) - own[positions], len(which))
+        return counts
+
     def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
         counts = np.zeros((len(self.answers), 3), np.int64)
         for asking, scores, _ in orders:
             for positions, listed in self._competitors(asking, BLOCK_FLOATS):
                 gaps = scores[listed] - scores[self.answers[asking[positions]]]
-                for column, test in enumerate((gaps > 0, gaps == 0)):
-                    counts[asking, column] += np.bincount(positions[test], minlength=len(asking))
+                counts[asking] += count_gaps(positions, gaps, len(asking))
         return counts
 
     def _describe_protocol(self) -> dict[str, Any]:

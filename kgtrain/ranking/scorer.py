@@ -135,6 +135,17 @@ class Scorer:
             result[batch.queries] = self.finished(self.exact_answers(batch))
         return result
 
+    def score_cells(self, queries: Queries, which: np.ndarray, entities: np.ndarray) -> np.ndarray:
+        """(k,) the score of each entity for its query in `which`. A query's vector is built once."""
+        result, place = np.empty(len(which), np.float32), np.empty(len(queries.anchors), np.int64)
+        for batch in self.batches(queries, np.unique(which), None) if len(which) else ():
+            place[:], place[batch.queries] = -1, np.arange(len(batch.queries))
+            own = np.flatnonzero(place[which] >= 0)
+            for cells in (own[part] for part in row_blocks(len(own), self.model.dim)):
+                outputs = self.exact(batch, self.tensor(place[which[cells]]), self.rows("entity", entities[cells]))
+                result[cells] = self.finished(outputs)
+        return result
+
     def exact_answers(self, batch: QueryBatch) -> Tensor:
         assert batch.answers is not None
         return self.exact(batch, torch.arange(len(batch.queries), device=self.device), batch.answers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 
 from kgtrain.console import progress
-from kgtrain.data.known import KnownAnswers, Queries
+from kgtrain.data.known import KnownAnswers, Queries, positions_in
+from kgtrain.ranking.reranking import QUERIES_AT_ONCE, Reranking, Shortlists, in_last_tier
 from kgtrain.ranking.scorer import NonFiniteScoreError, ScoreBlock, Scorer
 
 ANCHOR, RELATION, CANDIDATE = "anchor", "relation", "candidate"
 _MOST_QUERIES = 2**15
 _MOST_PENDING = 2**21
+# Their queries' numbers, their columns and their scores.
+Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Hits(NamedTuple):
@@ -65,11 +69,13 @@ class TypeFilter(NamedTuple):
     """The types that each relation may have in a search."""
 
     of_entity: np.ndarray  # (entities,) type ids
-    anchors: np.ndarray  # (relations, types) bool
+    anchors: np.ndarray | None  # (relations, types) bool; None for any
     candidates: np.ndarray  # (relations, types) bool
 
     def admits(self, queries: Queries) -> np.ndarray:
         """(n,) whether each query's anchor fits its relation."""
+        if self.anchors is None:
+            return np.ones(len(queries.anchors), bool)
         return self.anchors[queries.relations, self.of_entity[queries.anchors]]
 
     def misfits(self, relations: np.ndarray, candidates: np.ndarray | slice) -> np.ndarray:
@@ -89,6 +95,7 @@ class Search:
     top: int
     excluded: Callable[[Queries], KnownAnswers] | None = None
     types: TypeFilter | None = None
+    reranking: Reranking | None = None  # If answers are excluded too, they must include those in training.
 
     def queries(self, numbers: np.ndarray) -> Queries:
         """They are numbered so that those of one group are consecutive."""
@@ -100,47 +107,88 @@ class Search:
 
     def run(self, scorer: Scorer) -> Iterator[Hits]:
         """Whole groups, in the order of the lists."""
-        total = len(self.anchors) * len(self.relations)
-        order = None if self.candidates is None else np.argsort(self.candidates)
-        ascending = None if self.candidates is None else self.candidates[order]
-        count = len(scorer.tables["entity"]) if ascending is None else len(ascending)
-        # Queries in a group, and groups that the same queries fill.
-        run = (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
-        width = count if CANDIDATE in self.per else 1
-        size = min(_MOST_QUERIES, run * max(1, _MOST_PENDING // (width * min(self.top, run * count // width))))
-        pending = [Hits.none()]
+        total, (run, width) = len(self.anchors) * len(self.relations), self._grouping(scorer)
+        hits_of_group = min(self.top, run * self._count(scorer) // width)
+        most = QUERIES_AT_ONCE if self.reranking else _MOST_QUERIES
+        size, pending = min(most, run * max(1, _MOST_PENDING // max(1, width * hits_of_group))), [Hits.none()]
         with progress("scoring", total, " queries", delay=1) as bar:
             for start in range(0, total, size):
                 asked = np.arange(start, stop := min(total, start + size))
-                if self.types:
-                    asked = asked[self.types.admits(self.queries(asked))]
-                    bar.update(stop - start - len(asked))
-                queries = self.queries(asked)
-                excluded = self.excluded(queries) if self.excluded else None
-                excluded = excluded.among(ascending) if excluded and ascending is not None else excluded
+                asked = asked[self.types.admits(self.queries(asked))] if self.types else asked
                 limit, held = _MOST_PENDING, 0
-                for block in scorer.blocks(queries, ascending):
-                    self._rule_out(scorer, block, queries, ascending, excluded)
-                    numbers, columns, scores = self._shortlist(scorer, block, asked[block.batch.queries], run)
-                    groups = numbers // run * width + (width > 1) * (columns if order is None else order[columns])
-                    pending.append(Hits(groups, numbers, columns if ascending is None else ascending[columns], scores))
+                for numbers, columns, scores in self._contenders_of(scorer, asked, bar.update) if len(asked) else ():
+                    groups = numbers // run * width + (width > 1) * self._places(columns)
+                    pending.append(Hits(groups, numbers, self._entities(columns), scores))
                     if (held := held + len(scores)) > limit:
                         pending, held = [Hits.best(pending, self.top)], 0
                         limit = max(limit, len(pending[0].groups))
-                    bar.update(block.scores.numel() / count)
+                bar.update(stop - bar.n)
                 hits = Hits.best(pending, self.top)
                 is_whole = hits.groups < stop // run * width
                 pending = [hits.take(~is_whole)]
-                yield hits.take(is_whole)
+                yield hits.take(is_whole)._replace(scores=hits.scores[is_whole].astype(self._score_type))
 
-    def _rule_out(
-        self,
-        scorer: Scorer,
-        block: ScoreBlock,
-        queries: Queries,
-        candidates: np.ndarray | None,
-        excluded: KnownAnswers | None,
-    ) -> None:
+    @property
+    def _score_type(self) -> type:
+        return np.float64 if self.reranking else np.float32
+
+    def _count(self, scorer: Scorer) -> int:
+        return len(scorer.tables["entity"] if self.candidates is None else self.candidates)
+
+    def _grouping(self, scorer: Scorer) -> tuple[int, int]:
+        """The queries in a group, and the groups that the same queries fill."""
+        run = (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
+        return run, max(1, self._count(scorer)) if CANDIDATE in self.per else 1
+
+    # Candidates are scored in the order of their ids. A *column* is a position in that order.
+
+    @cached_property
+    def _order(self) -> np.ndarray | None:
+        return None if self.candidates is None else np.argsort(self.candidates)
+
+    @cached_property
+    def _ascending(self) -> np.ndarray | None:
+        return None if self.candidates is None else self.candidates[self._order]
+
+    def _places(self, columns: np.ndarray) -> np.ndarray:
+        """In the user's list."""
+        return columns if self._order is None else self._order[columns]
+
+    def _entities(self, columns: np.ndarray) -> np.ndarray:
+        return columns if self._ascending is None else self._ascending[columns]
+
+    def _contenders_of(self, scorer: Scorer, asked: np.ndarray, advance: Callable[[float], object]) -> Iterator[Cells]:
+        """The cells of these queries that could be hits."""
+        queries, run = self.queries(asked), self._grouping(scorer)[0]
+        excluded = self.excluded(queries) if self.excluded else None
+        if self.reranking:
+            lists = self.reranking.upper_tiers(scorer, queries, None, with_trained=excluded is None)
+            yield (upper := self._admitted(lists, asked, queries, excluded))
+            # A group that the upper tiers fill has no room for the last one.
+            filled = np.bincount(upper[0] // run - asked[0] // run, minlength=1 + (asked[-1] // run - asked[0] // run))
+            short = np.flatnonzero((filled[asked // run - asked[0] // run] < self.top) | (CANDIDATE in self.per))
+            excluded = (excluded or KnownAnswers.none(len(asked))).with_cells(short, lists.cells_of(short))
+            asked, queries = asked[short], queries.take(short)
+        if excluded and self._ascending is not None:
+            excluded = excluded.among(self._ascending)
+        for block in scorer.blocks(queries, self._ascending):
+            self._rule_out(scorer, block, queries, excluded)
+            numbers, columns, scores = self._best_cells(scorer, block, asked[block.batch.queries], run)
+            yield numbers, columns, in_last_tier(scores) if self.reranking else scores
+            advance(block.scores.numel() / self._count(scorer))
+
+    def _admitted(self, lists: Shortlists, asked: np.ndarray, queries: Queries, excluded: KnownAnswers | None) -> Cells:
+        """Those of the listed cells that this search allows."""
+        which, entities = lists.queries, lists.entities
+        columns = entities if self._ascending is None else positions_in(self._ascending, entities)
+        is_kept = columns >= 0
+        if excluded:
+            is_kept &= ~excluded.contains(which, entities)
+        if self.types:
+            is_kept &= self.types.candidates[queries.relations[which], self.types.of_entity[entities]]
+        return asked[which[is_kept]], columns[is_kept], lists.scores[is_kept]
+
+    def _rule_out(self, scorer: Scorer, block: ScoreBlock, queries: Queries, excluded: KnownAnswers | None) -> None:
         """Give known triples, and candidates of the wrong type, a score that is never a hit."""
         batch, piece, _, scores = block
         if not (scores.sum().isfinite() or scores.isfinite().all()):
@@ -151,12 +199,12 @@ class Search:
             which, columns = excluded.pairs(batch.queries, piece.start, piece.stop)
             scores.view(-1).index_fill_(0, scorer.tensor(which * scores.shape[1] + columns), -torch.inf)
         if self.types:
-            entities = piece if candidates is None else candidates[piece]
+            entities = piece if self._ascending is None else self._ascending[piece]
             if (misfits := self.types.misfits(queries.relations[batch.queries], entities)).any():
                 scores.masked_fill_(scorer.tensor(misfits), -torch.inf)
 
-    def _shortlist(self, scorer: Scorer, block: ScoreBlock, numbers: np.ndarray, run: int) -> list[np.ndarray]:
-        """The cells of a block that could be hits: their queries' numbers, their candidates' positions, and scores."""
+    def _best_cells(self, scorer: Scorer, block: ScoreBlock, numbers: np.ndarray, run: int) -> Cells:
+        """The cells of a block that could be hits."""
         batch, piece, rows, scores = block
 
         def margins(outputs: Tensor, which: Tensor | slice, columns: Tensor | slice) -> Tensor:
@@ -174,4 +222,16 @@ class Search:
             cells = _contenders(scores, self.top, lambda last, at: margins(last, slice(None), at))
         exact = scorer.finished(scorer.exact(batch, cells[:, 0], rows, cells[:, 1]))
         which, columns = cells.cpu().numpy().T
-        return [numbers[which], piece.start + columns, exact]
+        return numbers[which], piece.start + columns, exact
+
+
+def best_of_each(
+    scorer: Scorer, queries: Queries, top: int, excluded: Callable[[Queries], KnownAnswers], types: TypeFilter
+) -> Iterator[Hits]:
+    """For any list of queries, in place of a product of anchors and relations."""
+
+    class Listed(Search):
+        def queries(self, numbers: np.ndarray) -> Queries:
+            return queries.take(numbers)
+
+    return Listed(queries.anchors, np.zeros(1, int), None, False, {ANCHOR}, top, excluded, types).run(scorer)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.console import progress
-from kgtrain.data.known import KnownAnswers, Queries
+from kgtrain.data.known import KnownAnswers, Queries, positions_in
 from kgtrain.kernels.hashing import random_bits
 from kgtrain.kernels.types import Band
 from kgtrain.ranking.scorer import FLOAT64_GAIN, QueryBatch, ScoreBlock, Scorer
@@ -20,7 +20,7 @@ _OUT_OF_THE_RACE = -2e38
 class CandidateSet(NamedTuple):
     """Queries that share their candidates."""
 
-    queries: np.ndarray  # positions
+    queries: np.ndarray  # ascending positions
     candidates: np.ndarray | None  # ascending, or None for all entities
 
 
@@ -41,13 +41,28 @@ class RankingTask(NamedTuple):
         ]
         return self._replace(candidate_sets=candidate_sets)
 
+    def of_queries(self, which: np.ndarray, left_out: np.ndarray) -> "RankingTask":
+        """Some of the queries, with further cells that do not compete, as `position in which << 32 | entity`."""
+        sets = (CandidateSet(np.flatnonzero(np.isin(which, queries)), ids) for queries, ids in self.candidate_sets)
+        excluded, used = self.excluded.with_cells(which, left_out), [each for each in sets if len(each.queries)]
+        return RankingTask(self.queries.take(which), self.answers[which], excluded, used, self.entities)
+
+    def competes(self, queries: np.ndarray, entities: np.ndarray) -> np.ndarray:
+        """(k,) whether each entity is set against the answer of its query."""
+        competes = ~self.excluded.contains(queries, entities)
+        for which, candidates in self.candidate_sets:
+            if candidates is not None:
+                own = np.flatnonzero(positions_in(which, queries) >= 0)
+                competes[own] &= positions_in(candidates, entities[own]) >= 0
+        return competes
+
     def count_ahead(self, scorer: Scorer, poll: Poll = lambda: None) -> np.ndarray:
         """(n, 3) candidates above and level with each answer, and scores that are not finite.
 
         `poll` is called often, and may raise to give up.
         """
         counts = np.zeros((len(self.answers), 3), np.int64)
-        with progress("ranking", len(self.answers), " queries") as bar:
+        with progress("ranking", len(self.answers), " queries", delay=1) as bar:
             for which, candidates in self.candidate_sets:
                 total = self.entities if candidates is None else len(candidates)
                 excluded = self.excluded if candidates is None else self.excluded.among(candidates)

@@ -98,3 +98,31 @@ def entity_map(axes: Axes, graph: KnowledgeGraph, vectors: np.ndarray) -> None:
             axes.annotate(name, tuple(points[entry]), (0, 3), textcoords="offset points", fontsize=8, ha="center")
     shares = np.append(sizes**2 / max(float(np.square(sizes).sum()), 1e-30), [0, 0])
     axes.set(xticks=[], yticks=[], xlabel=f"{shares[0]:.1%} of the variance", ylabel=f"{shares[1]:.1%} of the variance")
+
+
+@_chart(10, 1.7)
+def paths(axes: Axes, explanation: dict[str, Any]) -> None:
+    """A row for each path, from the head on the left to the tail on the right."""
+    for row, path in enumerate(explanation["paths"]):
+        here, labels, relations = explanation["head"], [explanation["head_label"]], []
+        for (head, relation, tail), (head_label, _, tail_label) in zip(path["triples"], path["labels"], strict=True):
+            relations.append((relation, "->" if head == here else "<-"))
+            here, label = (tail, tail_label) if head == here else (head, head_label)
+            labels.append(label)
+        places, room = np.linspace(0, 1, len(labels)), 72 // len(labels)
+        boxes = []
+        for number, (place, label) in enumerate(zip(places, labels, strict=True)):
+            colour = COLOURS[0] if number in (0, len(relations)) else GREY
+            style = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour}
+            boxes.append(axes.text(place, -row, _short(label, room), ha="center", va="center", bbox=style, zorder=2))
+        for number, (relation, style_name) in enumerate(relations):
+            start, end = places[number : number + 2]
+            ends = {"patchA": boxes[number].get_bbox_patch(), "patchB": boxes[number + 1].get_bbox_patch()}
+            arrow = {"arrowstyle": style_name, "color": "#565d6b", **ends}
+            axes.annotate("", (end, -row), (start, -row), arrowprops=arrow, zorder=3)
+            axes.text(
+                (start + end) / 2, 0.27 - row, _short(relation, room + 8), ha="center", fontsize=8, color="#565d6b"
+            )
+        axes.text(1.3, -row, f"confidence {path['confidence']:.2f}", ha="right", va="center", color="#565d6b")
+    axes.set(xlim=(-0.13, 1.3), ylim=(-2.4, 0.6))
+    axes.set_axis_off()

@@ -2,8 +2,8 @@
 
 import errno
 import fcntl
-from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kgtrain.console import log
@@ -93,15 +93,22 @@ class Claim(ExitStack):
         return RunFolder(path)
 
     def _lock(self, path: Path) -> None:
-        """The system drops the lock when its holder dies, so a killed run leaves none behind."""
-        try:
-            stream = self.enter_context((path / LOCK).open("ab"))
-        except OSError as error:
-            raise InputError(f"cannot write in {path}: {error.strerror}. Choose another --out.") from None
+        self.enter_context(locked(path, "choose another --out."))
+        self._is_locked = True
+
+
+@contextmanager
+def locked(path: Path, remedy: str) -> Iterator[None]:
+    """The system drops the lock when its holder dies, so a killed run leaves none behind."""
+    try:
+        stream = (path / LOCK).open("ab")
+    except OSError as error:
+        raise InputError(f"cannot write in {path}: {error.strerror}. Mend that, or {remedy}") from None
+    with stream:
         try:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise InputError(f"{path} is locked: another run is using it. Wait, or choose another --out.") from None
+                raise InputError(f"{path} is locked: another run is using it. Wait, or {remedy}") from None
             log.warning("%s cannot be locked (%s). Do not start a second run in it.", path, error.strerror)
-        self._is_locked = True
+        yield

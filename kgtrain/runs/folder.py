@@ -131,6 +131,14 @@ class RunFolder:
         self.check_writer()
         self._write_manifest(self.manifest | fields)
 
+    def amend(self, **fields: Any) -> None:
+        """Add to the manifest of a run that nobody trains. It stays in its format, and only format 1 is not sealed."""
+        if json.loads((self.path / MANIFEST).read_bytes()) != self.manifest:
+            raise FolderLostError(f"{self.path} has changed meanwhile, so nothing is stored in it. Run this again.")
+        manifest = self.manifest | fields
+        self._manifest = sealed(manifest) if "crc32" in manifest else manifest
+        write_json(self.path / MANIFEST, self._manifest)
+
     def _write_manifest(self, manifest: dict[str, Any]) -> None:
         write_json(self.path / MANIFEST, manifest := sealed(manifest))
         self._manifest = manifest

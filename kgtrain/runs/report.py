@@ -2,6 +2,7 @@
 
 import html
 import shlex
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
@@ -28,6 +29,14 @@ pre { background: #f4f5f7; padding: .8rem; white-space: pre-wrap; overflow-wrap:
 pre.settings { columns: 3 }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+@dataclass
+class Findings:
+    ranking: dict[str, Any] | None = None  # by relation, with its protocol as a sentence under "description"
+    vectors_alone: dict[str, Any] | None = None  # where that is re-ranked
+    rules: list[dict[str, Any]] = field(default_factory=list)
+    explanations: list[dict[str, Any]] = field(default_factory=list)
 
 
 def _text(value: object) -> str:
@@ -63,10 +72,26 @@ def _command(words: list[str]) -> str:
     return shlex.join([program.parent.name if program.name == "__main__.py" else program.name, *words[1:]])
 
 
-def page(
-    folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.ndarray, ranking: dict[str, Any] | None
-) -> str:
-    """`ranking` is a result by relation, with its protocol as a sentence under "description"."""
+def _evidence(findings: Findings) -> list[str]:
+    parts = []
+    if findings.rules:
+        rows = (
+            f"<tr><td>{_text(row['rule'])}<td>{row['confidence']:.3f}<td>{row['support']:,}" for row in findings.rules
+        )
+        parts += ["<h2>The strongest rules</h2><table><tr><th>Rule<th>Confidence<th>Support", *rows, "</table>"]
+        parts.append(
+            "<p>Of the main relations. Support counts the training triples that a rule gave, among those tried."
+        )
+    if findings.explanations:
+        parts.append("<h2>Some predictions, and their paths</h2>")
+    for each in findings.explanations:
+        triple = "{head_label} — {relation} → {tail_label}".format_map(each)
+        parts += [f"<p><b>{_text(triple)}</b>", charts.paths(each)]
+    return parts
+
+
+def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.ndarray, findings: Findings) -> str:
+    ranking = findings.ranking
     manifest, name = folder.manifest, _text(folder.path.resolve().name)
     facts = [
         f"{config.model.name} with {config.model.dim} floats a row",
@@ -78,12 +103,15 @@ def page(
     parts = [f"<h1>{name}</h1><p>{_text(' · '.join(facts))}"]
     if ranking:
         overall = {"this model": ranking}
+        if findings.vectors_alone:
+            overall = {"this model, re-ranked by paths": ranking, "its vectors alone": findings.vectors_alone}
         overall |= {title: ranking[key] for key, title in BASELINE_TITLES.items() if key in ranking}
         parts += [f"<h2>Ranking the {ranking['protocol']['split']} triples</h2>", _metrics_table("", overall)]
         parts.append(f"<p>{_text(ranking['description'])}.")
     mapped = counted(min(len(graph.entities), charts.MAPPED_ENTITIES), "entity", "entities")
     parts += [_curves(folder), "<h2>Map of entities</h2>", charts.entity_map(graph, vectors)]
     parts.append(f"<p>The {mapped} with the most triples, by the first two principal components of their directions.")
+    parts += _evidence(findings)
     if ranking:
         by_size = dict(sorted(ranking["by_relation"].items(), key=lambda item: -item[1]["queries"]))
         parts += ["<h2>By relation</h2>", _metrics_table("Relation", by_size)]

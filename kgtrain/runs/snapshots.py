@@ -51,6 +51,11 @@ class Snapshot:
                 raise ValueError("it belongs to another run")
             self._shapes = {name: tuple(array["shape"]) for name, array in self._arrays.items()}
 
+    @property
+    def fingerprint(self) -> int:
+        """It follows the values of the arrays."""
+        return checksum(self._arrays)
+
     def check_shapes(self, model: Model, graph: KnowledgeGraph) -> None:
         for name, table in model.tables.items():
             if self._shapes.get(name) != table.shape(len(graph.entities), len(graph.relations)):

@@ -10,6 +10,7 @@ from typing import Any
 from kgtrain.config.schema import Config
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.files import atomic, discard, remove
+from kgtrain.runs.attachments import ATTACHMENTS
 from kgtrain.runs.folder import CONFIG, FROZEN, GRAPH, GRAPH_FILES, LOG, MANIFEST, REPLACED, REPORT, RESULTS, RunFolder
 from kgtrain.runs.snapshots import Snapshots, best_models, checkpoints, origins, own_files
 
@@ -17,6 +18,7 @@ from kgtrain.runs.snapshots import Snapshots, best_models, checkpoints, origins,
 def start_run(folder: RunFolder, config: Config, graph: KnowledgeGraph, **fields: Any) -> None:
     """An earlier run's files go, and anyone else's stay."""
     files = [folder.path / name for name in (LOG, RESULTS, FROZEN, *(f"{GRAPH}/{name}" for name in GRAPH_FILES))]
+    files += [file for attachment in ATTACHMENTS for file in attachment.files(folder.path)]
     snapshots = [path for series in (best_models, checkpoints, origins) for path in series(folder).paths()]
     if snapshots and not (folder.path / REPLACED).exists():
         of_snapshots = [file for snapshot in snapshots for file in own_files(snapshot)]

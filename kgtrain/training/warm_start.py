@@ -33,7 +33,7 @@ _LAYOUT = (
     *(f"model.{key}" for key in ("name", "dim", "relation_dim", "reciprocal", "phase_scale")),
     *(f"encoder.{key}" for key in ("name", "layers", "bases", "composition", "heads")),
 )
-_RECIPE = ("model.", "encoder.", "loss.", "penalty.", "negatives.")
+_RECIPE = ("model.", "encoder.", "loss.", "penalty.", "negatives.", "rerank.")
 _OPTIMISER = tuple(
     f"train.{key}" for key in ("batch_size", "lr", "matrix_lr_share", "optimizer", "repeats", "schedule")
 )
@@ -150,7 +150,8 @@ class WarmStart:
     def grown_graph(self, settings: Config, given: Mapping[str, Triples] | None) -> tuple[Config, KnowledgeGraph]:
         """For an update: the old run's graph with the input added, and as many epochs as that needs."""
         assert self._run is not None
-        graph, self._triple_counts = grow(self._run.graph, read_additions(settings.data, given), settings.data)
+        additions = read_additions(self._run.graph, settings.data, given)
+        graph, self._triple_counts = grow(self._run.graph, additions, settings.data)
         if not settings.eval.among and self._run.graph.shortlist is not None:
             graph = replace(graph, shortlist=np.array(self._run.graph.shortlist))
         if self._run.fresh_epochs and not (settings.train.epochs or settings.train.steps):

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.data.readers.pieces import Header, joined
+from kgtrain.data.readers.rows import FileReport
 from kgtrain.errors import InputError, check_choice
 
-PLAIN, OPENKE = "plain", "openke"
-TYPE_MARK = "::"
+PLAIN, OPENKE, TYPED = "plain", "openke", "typed"
+TYPE_MARK, TYPED_NAMES = "::", "type::id"
 DIRECTIONS = ("directed", "undirected", "mixed", "mutual")
 _ID_SPACE = r"(\(.*\))?(\{.*\})?"
 
@@ -44,7 +45,7 @@ def _labels(head: str, tail: str) -> dict[str, str]:
 
 def _typed(head: str, tail: str, *, is_automatic: bool) -> Layout:
     ids = _ends(f"{head} {head}_?id {head}_?(index|idx)", f"{tail} {tail}_?id {tail}_?(index|idx)")
-    return Layout("typed", ids | _types(f"{head}_?type", f"{tail}_?type"), _labels(head, tail), True, is_automatic)
+    return Layout(TYPED, ids | _types(f"{head}_?type", f"{tail}_?type"), _labels(head, tail), True, is_automatic)
 
 
 # Such files mostly have names that are distinct anyway, and those must stay as they are.
@@ -134,3 +135,12 @@ def typed_names(types: pa.LargeStringArray, ids: pa.LargeStringArray) -> pa.Larg
         is_typed = pc.and_(pc.equal(starts, types), pc.not_equal(starts, ids))
         return pc.if_else(is_typed, ids, joined(types, TYPE_MARK, ids))
     return joined(types, TYPE_MARK, ids)
+
+
+def without_types(names: pa.LargeStringArray) -> pa.LargeStringArray:
+    return pc.list_element(pc.split_pattern(names, TYPE_MARK, max_splits=1), 1)
+
+
+def has_optional_types(report: FileReport, wanted: str | None) -> bool:
+    """Whether the names were given their types by a header alone, in a layout whose ids may well be distinct."""
+    return not wanted and (report.detected.get("layout"), report.detected.get("names")) == (TYPED, TYPED_NAMES)

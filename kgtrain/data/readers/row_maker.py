@@ -12,7 +12,7 @@ from kgtrain.console import log
 from kgtrain.data.graph import names_array
 from kgtrain.data.readers import column_names
 from kgtrain.data.readers.columns import choose_columns, unused_types
-from kgtrain.data.readers.layouts import DIRECTIONS, EDGE_LAYOUTS, id_space, matches, typed_names
+from kgtrain.data.readers.layouts import DIRECTIONS, EDGE_LAYOUTS, TYPED_NAMES, id_space, matches, typed_names
 from kgtrain.data.readers.own_output import is_own_header
 from kgtrain.data.readers.pieces import Header, Piece, Pieces, Selection
 from kgtrain.data.readers.rows import Batches, Details, FileReport, NamedRows, repeated
@@ -132,8 +132,9 @@ class RowMaker:
         elif columns.ids_are_per_type and (space := id_space(self._header.name(columns.triple[end]))):
             types = repeated(space, len(names))
         if columns.ids_are_per_type and types is not None:
-            names = typed_names(types, names)
-            self._report.detected["names"] = "type::id"
+            written, names = names, typed_names(types, names)
+            if not names.equals(written):
+                self._report.detected["names"] = TYPED_NAMES
         labels = piece.text(columns.details[label_role]) if label_role in columns.details else None
         if type_role in self._unused_types:
             return names, Details(piece.text(self._unused_types[type_role]), labels, are_types_kept=False)

@@ -1,0 +1,128 @@
+"""The training triples as a graph to walk in.
+
+A *step* is a relation with a direction: 2r goes along r, and 2r + 1 against it. So `step ^ 1` is the way back.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from kgtrain.data.graph import HEAD, RELATION, TAIL
+from kgtrain.data.known import KnownAnswers, Queries, spans
+from kgtrain.jit import helper, kernel
+
+
+class Adjacency(NamedTuple):
+    """An entity's edges come in groups, one for each step that it can take. Steps and neighbours are ascending."""
+
+    first_group: ndarray  # (entities + 1,)
+    steps: ndarray  # (groups,) int32
+    first_edge: ndarray  # (groups + 1,)
+    neighbours: ndarray  # (edges,) int32
+
+    @classmethod
+    def of(cls, triples: ndarray, entities: int) -> "Adjacency":
+        """A triple that is repeated gives one edge each way."""
+        starts, edges = np.zeros(entities + 2, np.int64), np.empty(2 * len(triples), np.int64)
+        _sort_edges(triples, starts, edges)
+        first_group, first_edge = np.zeros(entities + 1, np.int64), np.empty(len(edges) + 1, np.int64)
+        steps, neighbours = np.empty(len(edges), np.int32), np.empty(len(edges), np.int32)
+        groups = _group_edges(starts, edges, first_group, steps, first_edge, neighbours)
+        return cls(first_group, steps[:groups], first_edge[: groups + 1], neighbours[: first_edge[groups]])
+
+    @property
+    def entities(self) -> int:
+        return len(self.first_group) - 1
+
+    def answers(self, queries: Queries) -> KnownAnswers:
+        """Those that the training triples give."""
+        ranges = np.empty((2, len(queries.anchors)), np.int64)
+        _find_edges(self, queries.anchors, steps_of(queries), ranges)
+        sets = np.arange(len(queries.anchors))
+        return KnownAnswers(sets, np.repeat(sets, ranges[1] - ranges[0]) << 32 | self.neighbours[spans(*ranges)])
+
+
+def steps_of(queries: Queries) -> ndarray:
+    """(n,) the step from each query's anchor to its answers."""
+    return 2 * queries.relations + queries.head_side
+
+
+@partial(kernel, _nrt=True)
+def _sort_edges(triples: ndarray, starts: ndarray, edges: ndarray) -> None:
+    """List `step << 32 | neighbour` by entity. While the list fills, `starts` runs one place ahead."""
+    for triple in triples:
+        starts[triple[HEAD] + 2] += 1
+        starts[triple[TAIL] + 2] += 1
+    for entity in range(2, len(starts)):
+        starts[entity] += starts[entity - 1]
+    for triple in triples:
+        for back, (start, end) in enumerate(((HEAD, TAIL), (TAIL, HEAD))):
+            edges[starts[triple[start] + 1]] = (2 * np.int64(triple[RELATION]) + back) << 32 | triple[end]
+            starts[triple[start] + 1] += 1
+    for entity in range(len(starts) - 2):
+        edges[starts[entity] : starts[entity + 1]].sort()
+
+
+@kernel
+def _group_edges(
+    starts: ndarray, edges: ndarray, first_group: ndarray, steps: ndarray, first_edge: ndarray, neighbours: ndarray
+) -> int:
+    groups = count = 0
+    for entity in range(len(first_group) - 1):
+        last = -1
+        for edge in edges[starts[entity] : starts[entity + 1]]:
+            if edge >> 32 != last >> 32:
+                steps[groups], first_edge[groups] = edge >> 32, count
+                groups += 1
+            if edge != last:
+                neighbours[count] = edge & 0xFFFFFFFF
+                count += 1
+            last = edge
+        first_group[entity + 1] = groups
+    first_edge[groups] = count
+    return groups
+
+
+@helper
+def edges_by(graph: Adjacency, entity: int, step: int) -> tuple[int, int]:
+    """Where the entity's edges of one step start and stop."""
+    group = graph.first_group[entity]
+    left = graph.first_group[entity + 1] - group
+    if not left:
+        return 0, 0
+    while left > 1:  # A binary search without a branch to mispredict. Walks spend most of their time here.
+        half = left >> 1
+        group += half * (graph.steps[np.uint64(group + half)] <= step)
+        left -= half
+    return graph.first_edge[group], graph.first_edge[group + (graph.steps[group] == step)]
+
+
+@kernel
+def _find_edges(graph: Adjacency, anchors: ndarray, steps: ndarray, ranges: ndarray) -> None:
+    for query in range(len(anchors)):
+        ranges[0, query], ranges[1, query] = edges_by(graph, anchors[query], steps[query])
+
+
+@helper
+def count_by(graph: Adjacency, entity: int, step: int) -> int:
+    start, stop = edges_by(graph, entity, step)
+    return stop - start
+
+
+@helper
+def all_edges(graph: Adjacency, entity: int) -> tuple[int, int]:
+    return graph.first_edge[graph.first_group[entity]], graph.first_edge[graph.first_group[entity + 1]]
+
+
+@helper
+def degree(graph: Adjacency, entity: int) -> int:
+    start, stop = all_edges(graph, entity)
+    return stop - start
+
+
+@helper
+def spread_position(number: int, taken: int, size: int, salt: int) -> int:
+    """Where the `number`th of `taken` evenly spread picks lies among `size` things. The salt shifts them all."""
+    return number if taken == size else (number * size + salt * 40503 % size) // taken

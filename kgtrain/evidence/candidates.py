@@ -1,0 +1,120 @@
+"""A query's candidates and their features. Both come from the vectors and the training triples alone."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.known import Queries
+from kgtrain.evidence.adjacency import Adjacency, steps_of
+from kgtrain.evidence.neighbour_features import LINK_FEATURES, NEIGHBOUR_FEATURES, RandomWalk, describe_by_neighbours
+from kgtrain.evidence.path_features import LONG_WEIGHT, PATH_FEATURES, PRIOR, describe_by_rules
+from kgtrain.evidence.rules import Rules
+from kgtrain.evidence.scope import Scope
+from kgtrain.evidence.threads import PerThread, on_all_cores
+from kgtrain.evidence.walking import Walk
+from kgtrain.evidence.weighing import Reached
+from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.search import TypeFilter, best_of_each
+
+BY_VECTORS, BY_RULES = 100, 50
+_AMONG_CANDIDATES = ("log-probability", "margin to the best", "rank")
+FEATURES = (
+    *PATH_FEATURES,
+    *NEIGHBOUR_FEATURES,
+    "vectors: score",
+    *(f"{judge}: {what}" for judge in ("vectors", "rules") for what in _AMONG_CANDIDATES),
+)
+_NEIGHBOURS, _SCORE = len(PATH_FEATURES), FEATURES.index("vectors: score")
+_QUERIES_FOR_A_THREAD = 32
+# Features are kept in float16.
+_LARGEST = 6e4
+
+
+class Candidates(NamedTuple):
+    """Of n queries, with C places each."""
+
+    entities: ndarray  # (n, C) with -1 in an empty place
+    features: ndarray  # (n, C, features) float16
+
+
+class CandidateFinder:
+    def __init__(
+        self, graph: KnowledgeGraph, adjacency: Adjacency, vectors: ndarray, rules: Mapping[int, Rules], scope: Scope
+    ) -> None:
+        self.graph, self.adjacency = graph, adjacency
+        self._vectors, self._rules, self._scope = vectors, rules, scope
+        self._kinds, self._fits = _fitting_kinds(graph)
+        entities = adjacency.entities
+        self._memory = PerThread(
+            lambda: (
+                Walk.room_for(entities, scope.longest, scope.fan_out, scope.rules),
+                Reached.room_for(entities),
+                np.full(entities, -1, np.int32),
+                RandomWalk.room_for(entities),
+            )
+        )
+
+    def find(self, scorer: Scorer, queries: Queries) -> Candidates:
+        """A query's answers in training are none of its candidates."""
+        shape = len(queries.anchors), BY_VECTORS + BY_RULES
+        entities, features = np.full(shape, -1), np.zeros((*shape, len(FEATURES)), np.float32)
+        for head_side in np.unique(queries.head_side):
+            which, fits = np.flatnonzero(queries.head_side == head_side), self._fits[int(head_side)]
+            types = TypeFilter(self._kinds, None, fits)
+            for hits in best_of_each(scorer, queries.take(which), BY_VECTORS, self.adjacency.answers, types):
+                cells = which[hits.queries], hits.ranks - 1
+                entities[cells], features[(*cells, _SCORE)] = hits.candidates, hits.scores
+
+        def describe(start: int) -> None:
+            part = slice(start, start + _QUERIES_FOR_A_THREAD)
+            self._describe(queries.take(part), entities[part], features[part])
+
+        for _ in on_all_cores(describe, range(0, len(entities), _QUERIES_FOR_A_THREAD)):
+            pass
+        rows, places = np.nonzero(entities[:, BY_VECTORS:] >= 0)
+        cells = rows, BY_VECTORS + places
+        features[(*cells, _SCORE)] = scorer.score_cells(queries, rows, entities[cells])
+        judges = features[..., _SCORE], features[..., LONG_WEIGHT] + features[..., PRIOR]
+        features[..., _SCORE + 1 :] = np.concatenate([_compared(scores, entities >= 0) for scores in judges], axis=2)
+        if self._scope.shortest > 1:
+            features[..., _NEIGHBOURS + np.array(LINK_FEATURES)] = 0
+        return Candidates(entities, features.clip(-_LARGEST, _LARGEST, out=features).astype(np.float16))
+
+    def _describe(self, queries: Queries, entities: ndarray, features: ndarray) -> None:
+        walk, reached, places, random_walk = self._memory.get()
+        asked = zip(queries.anchors.tolist(), steps_of(queries).tolist(), strict=True)
+        for (anchor, step), candidates, out in zip(asked, entities, features, strict=True):
+            if own := self._rules.get(step):
+                rules = own.tree, own.weights, own.lengths, own.confidences, own.band_confidences
+                types, memory = (self._kinds, self._fits[step % 2, step // 2]), (walk, reached, places)
+                describe_by_rules(self.adjacency, rules, (anchor, step), types, memory, candidates, BY_VECTORS, out)
+            describe_by_neighbours(
+                self.adjacency, self._vectors, (anchor, step), (random_walk, places), candidates, out[:, _NEIGHBOURS:]
+            )
+
+
+def _fitting_kinds(graph: KnowledgeGraph) -> tuple[ndarray, ndarray]:
+    """Each entity's kind, and (2, relations, kinds) whether that can be the answer of a tail and of a head query.
+
+    The kinds are the types, and one more that never fits. It has the entities that are only in held-out triples.
+    """
+    if graph.types is None:
+        kinds, fits = np.zeros(len(graph.entities), np.int32), np.ones((2, len(graph.relations), 1), bool)
+    else:
+        kinds, fits = graph.types.ids, graph.relation_types[::-1]
+    return np.where(graph.degrees > 0, kinds, fits.shape[2]).astype(np.int32), np.pad(fits, ((0, 0), (0, 0), (0, 1)))
+
+
+def _compared(scores: ndarray, is_filled: ndarray) -> ndarray:
+    """(n, C, 3) how each of (n, C) scores stands among its query's. Equal scores stand alike."""
+    scores = np.where(is_filled, scores.astype(np.float64), -1e300)
+    margins = scores - scores.max(1, keepdims=True)
+    log_probabilities = margins - np.log(np.exp(margins).sum(1, keepdims=True))
+    order = np.argsort(-scores, axis=1)
+    is_new = np.diff(np.take_along_axis(scores, order, 1), axis=1, prepend=np.inf) != 0
+    ranks = np.empty_like(order)
+    np.put_along_axis(ranks, order, np.maximum.accumulate(is_new * np.arange(scores.shape[1]), axis=1), 1)
+    return np.stack([log_probabilities.clip(-30), margins.clip(-30), np.log1p(ranks)], axis=2) * is_filled[..., None]

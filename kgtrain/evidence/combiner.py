@@ -1,0 +1,118 @@
+"""Weighing a candidate's features: a softmax over each query's candidates, fitted on validation triples.
+
+A combiner has one *member* for each fold of those triples, which never sees that fold. So the members give the
+out-of-fold result, and their mean ranks everything else.
+"""
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from kgtrain.console import progress
+from kgtrain.evidence.candidates import FEATURES
+
+FOLDS = 5
+_BATCH, _RATE, _DECAY, _LEAST_STEPS, _WARM_UP_STEPS = 64, 0.01, 0.01, 100, 20
+# The loss levels off for an answer that is far down its list, as the reciprocal rank does.
+_PATIENCE = 0.3
+# Fitting starts from an even mix of the vectors and the rules, which few triples cannot lead far astray.
+_FIRST_WEIGHTS = {"vectors: margin to the best": 0.5, "rules: margin to the best": 0.5}
+# A relation's own weights learn at this share of the rate.
+_STEP_SHARE = 0.3
+OUT_OF_THE_RACE = -1e9
+
+
+class Capacity(NamedTuple):
+    hidden: int  # 0 for a linear combiner, which treats all relations alike
+    epochs: float
+
+
+class Examples(NamedTuple):
+    """Answers that are among their query's candidates."""
+
+    features: ndarray  # (queries, C, features)
+    steps: ndarray  # (queries,)
+    queries: ndarray  # (n,) of each answer
+    places: ndarray  # (n,) among the candidates
+    competes: ndarray  # (n, C) whether a place holds the answer, or a candidate that is no other known answer
+    folds: ndarray  # (n,)
+
+
+class Combiner(NamedTuple):
+    """With M members, F features and H hidden units. Step s has row s + 1, and a step without a row has row 0."""
+
+    means: Tensor  # (F,)
+    deviations: Tensor  # (F,)
+    linear: Tensor  # (F, M)
+    step_linear: Tensor  # (rows, F, M)
+    inner: Tensor  # (F, M * H)
+    biases: Tensor  # (M * H,)
+    step_biases: Tensor  # (rows, M * H)
+    outer: Tensor  # (M, H)
+
+    def scores(self, features: Tensor, steps: Tensor) -> Tensor:
+        """(n, C, M) for (n, C, F) features and (n,) steps."""
+        rows = torch.where(steps + 1 < len(self.step_linear), steps + 1, 0)
+        inputs = (features.to(self.means.dtype) - self.means) / self.deviations
+        scores = inputs @ (self.linear + _STEP_SHARE * self.step_linear[rows])
+        if not self.outer.shape[1]:
+            return scores
+        biases = (self.biases + self.step_biases[rows])[:, None]
+        hidden = torch.baddbmm(biases, inputs, self.inner.expand(len(inputs), -1, -1)).relu_()
+        return scores + hidden @ torch.block_diag(*self.outer).T
+
+    def with_steps(self, old_steps: ndarray) -> "Combiner":
+        """For a graph whose steps were these, or -1, in the graph that it was fitted on."""
+        rows = torch.tensor([0, *np.where(old_steps + 1 < len(self.step_linear), old_steps + 1, 0)])
+        return self._replace(step_linear=self.step_linear[rows], step_biases=self.step_biases[rows])
+
+
+def _untrained(examples: Examples, hidden: int, generator: torch.Generator) -> Combiner:
+    every = max(1, len(examples.queries) // 2000)
+    sample = torch.from_numpy(examples.features[examples.queries[::every]][examples.competes[::every]]).float()
+    deviations, rows = sample.std(0, correction=0).clamp(min=0.05), int(examples.steps.max()) + 2 if hidden else 1
+    first = torch.tensor([_FIRST_WEIGHTS.get(name, 0.0) for name in FEATURES]) * deviations
+
+    def uniform(*shape: int, bound: float) -> Tensor:
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+    return Combiner(
+        means=sample.mean(0),
+        deviations=deviations,
+        linear=first[:, None].repeat(1, FOLDS),
+        step_linear=torch.zeros(rows, len(FEATURES), FOLDS),
+        inner=uniform(len(FEATURES), FOLDS * hidden, bound=len(FEATURES) ** -0.5),
+        biases=uniform(FOLDS * hidden, bound=len(FEATURES) ** -0.5),
+        step_biases=torch.zeros(rows, FOLDS * hidden),
+        outer=uniform(FOLDS, hidden, bound=0.1 / max(1, hidden) ** 0.5),
+    )
+
+
+def fit_combiner(examples: Examples, capacity: Capacity, deadline: float) -> Combiner:
+    """All members learn side by side from the same batches. The rate falls to 0 by the last step or the deadline."""
+    generator, started = torch.Generator().manual_seed(0), time.monotonic()
+    combiner = _untrained(examples, capacity.hidden, generator)
+    learned = combiner[2:] if capacity.hidden else [combiner.linear]
+    optimiser = torch.optim.AdamW([each.requires_grad_() for each in learned], weight_decay=_DECAY, fused=True)
+    features, steps, queries, places, competes, folds = map(torch.from_numpy, examples)
+    total = max(_LEAST_STEPS, math.ceil(capacity.epochs * len(queries) / _BATCH))
+    with progress("fitting the combiner", total, " steps", delay=1) as bar, torch.enable_grad():
+        for number in range(total):
+            done = max(number / total, (time.monotonic() - started) / max(1e-9, deadline - started))
+            if done >= 1:
+                break
+            optimiser.param_groups[0]["lr"] = _RATE * min(1, (number + 1) / _WARM_UP_STEPS) * (1 - done)
+            batch = torch.randint(len(queries), (_BATCH,), generator=generator)
+            scores = combiner.scores(features[queries[batch]], steps[queries[batch]]).mT
+            scores = scores.masked_fill(~competes[batch, None], OUT_OF_THE_RACE).log_softmax(2)
+            losses = -torch.expm1(_PATIENCE * scores[torch.arange(_BATCH), :, places[batch]]) / _PATIENCE
+            optimiser.zero_grad()
+            (losses * (folds[batch, None] != torch.arange(FOLDS))).mean().backward()
+            optimiser.step()
+            bar.update()
+    return Combiner(*(each.detach() for each in combiner))

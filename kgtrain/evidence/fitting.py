@@ -1,0 +1,187 @@
+"""Fitting a re-ranker to a model. The test triples are put aside first, so they cannot influence it."""
+
+import math
+import time
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from kgtrain.console import counted, log, progress
+from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph, no_triples
+from kgtrain.data.known import KnownAnswers, Queries
+from kgtrain.evidence.adjacency import Adjacency, steps_of
+from kgtrain.evidence.candidates import BY_RULES, BY_VECTORS, FEATURES, CandidateFinder, Candidates
+from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, Examples, fit_combiner
+from kgtrain.evidence.mining import Miner
+from kgtrain.evidence.reranker import Reranker, folds_of, member_scores, shortlists_of
+from kgtrain.evidence.scope import Scope
+from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
+from kgtrain.ranking.reranking import Reranking, Shortlists, count_listed, in_parts
+from kgtrain.ranking.scorer import Scorer
+
+_TRIPLES_PER_EFFORT, _MOST_TRIPLES, _LEAST_TRIPLES = 20_000, 40_000, 200
+# Of the vectors' products over all entities, in multiplications.
+_PRODUCTS_PER_EFFORT = 1e12
+_TRIPLES_AT_ONCE = 512
+# The gain must be this many standard errors. Otherwise it may be luck, and the vectors' order is kept.
+_STANDARD_ERRORS = 2
+# By these shares of a time limit, each stage is over.
+_RULES_BY, _CANDIDATES_BY, _COMBINERS_BY = 0.45, 0.7, 0.88
+
+
+class Clock(NamedTuple):
+    started: float
+    limit: float | None
+
+    def deadline(self, share: float) -> float:
+        return self.started + share * (self.limit or math.inf)
+
+
+def mine_rules(graph: KnowledgeGraph, adjacency: Adjacency, scope: Scope, clock: Clock) -> Reranker:
+    """A re-ranker that has no combiner yet."""
+    log.info("Mining rules of up to %d steps, each of which follows up to %d paths.", scope.longest, scope.fan_out)
+    rules = Miner(graph, adjacency, scope).mine_all(clock.deadline(_RULES_BY))
+    if time.monotonic() >= clock.deadline(_RULES_BY):
+        log.warning("the time limit cut the mining short, so some relations have fewer rules or none.")
+    return Reranker(scope, rules, None, {"rules": sum(len(own.steps) for own in rules.values())})
+
+
+def with_combiner(
+    reranker: Reranker, finder: CandidateFinder, scorer: Scorer, protocol: Protocol, hidden: int | None, clock: Clock
+) -> Reranker:
+    """It is fitted on validation triples of any relation, and judged by those that the run's `protocol` asks for."""
+    graph = replace(finder.graph, test=no_triples())
+    triples = _chosen_triples(graph, scorer, protocol, reranker.scope)
+    log.info("Finding the candidates of %s.", counted(len(triples), "validation triple"))
+    held_out = _HeldOut(graph, triples, finder, scorer, protocol, clock.deadline(_CANDIDATES_BY))
+    capacities = _capacities(len(held_out.examples.queries), hidden, reranker.scope)
+    best, tried, deadline = None, [], clock.deadline(_COMBINERS_BY)
+    for number, capacity in enumerate(capacities):
+        # Each may take its share of the time that is left.
+        share = (1 + capacity.hidden / 8) / sum(1 + later.hidden / 8 for later in capacities[number:])
+        combiner = fit_combiner(held_out.examples, capacity, (now := time.monotonic()) + share * (deadline - now))
+        tried.append({"hidden": capacity.hidden, "mrr_of_shortlists": held_out.mrr_of_shortlists(combiner)})
+        if tried[-1] is max(tried, key=lambda each: each["mrr_of_shortlists"]):
+            best = combiner
+        log.info(
+            "Fitted %s.", f"a combiner of {capacity.hidden} hidden units" if capacity.hidden else "a linear combiner"
+        )
+    verdict = held_out.judge(best, scorer, finder.adjacency)
+    summary = reranker.summary | {"hidden": best and best.outer.shape[1], "tried": tried, "valid": verdict}
+    is_better = verdict["gain"] > _STANDARD_ERRORS * verdict["standard_error"]
+    return reranker._replace(combiner=best if is_better else None, summary=summary)
+
+
+def _chosen_triples(graph: KnowledgeGraph, scorer: Scorer, protocol: Protocol, scope: Scope) -> ndarray:
+    """As many validation triples as the effort allows, in a random order, but those of the run's question first."""
+    products = 2 * np.count_nonzero(graph.degrees) * scorer.model.dim
+    affordable = scope.effort * min(_TRIPLES_PER_EFFORT, _PRODUCTS_PER_EFFORT / products)
+    triples = np.random.default_rng(0).permutation(graph.valid)
+    triples = triples[np.argsort(~protocol.asks(triples).any(0), kind="stable")]
+    return triples[: round(min(_MOST_TRIPLES, max(_LEAST_TRIPLES, affordable)))]
+
+
+def _capacities(examples: int, hidden: int | None, scope: Scope) -> list[Capacity]:
+    """Those to choose among. A wide combiner is tried only where there are examples and time for it."""
+    if not examples:
+        return []
+    widths = [0, 32, 96] if examples > 10_000 and scope.effort >= 3 else [0, 32]
+    return [
+        Capacity(width, 2 if not width else 5 if width < 64 else 10)
+        for width in (widths if hidden is None else [hidden])
+    ]
+
+
+class _HeldOut:
+    """Validation triples with their candidates."""
+
+    def __init__(
+        self,
+        graph: KnowledgeGraph,
+        triples: ndarray,
+        finder: CandidateFinder,
+        scorer: Scorer,
+        protocol: Protocol,
+        deadline: float,
+    ) -> None:
+        triples = self._find_candidates(triples, finder, scorer, deadline)
+        queries, answers = Queries.both_sides(triples)
+        rows = self._rows(queries)
+        entities = self._candidates.entities[rows]
+        listed, places = np.nonzero(entities == answers[:, None])
+        known = KnownAnswers.find(queries, [graph.valid], len(graph.entities))
+        is_known = known.contains(listed[:, None], entities[listed].clip(0))
+        competes = (entities[listed] >= 0) & (~is_known | (entities[listed] == answers[listed, None]))
+        folds = np.tile(folds_of(triples), 2)[listed]
+        self.examples = Examples(self._candidates.features, self._steps, rows[listed], places, competes, folds)
+        # An entity that is only in test triples must not compete either.
+        is_seen = graph.degrees > 0
+        is_seen[graph.valid[:, [HEAD, TAIL]]] = True
+        among = np.flatnonzero(is_seen) if protocol.among is None else protocol.among[is_seen[protocol.among]]
+        self._evaluation = Evaluation(
+            graph,
+            triples,
+            "valid",
+            replace(protocol, among=None if is_seen.all() and protocol.among is None else among),
+        )
+
+    def _find_candidates(self, triples: ndarray, finder: CandidateFinder, scorer: Scorer, deadline: float) -> ndarray:
+        """Gives the triples that there was time for."""
+        queries = Queries.both_sides(triples)[0]
+        distinct, positions = queries.distinct()
+        shape = len(distinct.anchors), BY_VECTORS + BY_RULES
+        self._keys, self._steps = distinct.keys, steps_of(distinct)
+        self._candidates = Candidates(np.full(shape, -1, np.int32), np.zeros((*shape, len(FEATURES)), np.float16))
+        is_done, count = np.zeros(len(distinct.anchors), bool), 0
+        with progress("finding candidates", len(triples), " triples") as bar:
+            while count < len(triples) and not (count and time.monotonic() >= deadline):
+                wanted = np.unique(positions.reshape(2, -1)[:, count : count + _TRIPLES_AT_ONCE])
+                if len(wanted := wanted[~is_done[wanted]]):
+                    found = finder.find(scorer, distinct.take(wanted))
+                    self._candidates.entities[wanted], self._candidates.features[wanted] = found
+                is_done[wanted], count = True, min(len(triples), count + _TRIPLES_AT_ONCE)
+                bar.update(count - bar.n)
+        if count < len(triples):
+            log.warning("the time limit leaves time for only %s.", counted(count, "validation triple"))
+        return triples[:count]
+
+    def _rows(self, queries: Queries) -> ndarray:
+        return np.searchsorted(self._keys, queries.keys)
+
+    def _shortlists(self, combiner: Combiner, queries: Queries, answers: ndarray) -> Shortlists:
+        """Each by the member that never saw its triple."""
+        rows, positions = np.unique(self._rows(queries), return_inverse=True)
+        candidates = Candidates(*(each[rows] for each in self._candidates))
+        scores = member_scores(combiner, candidates, self._steps[rows])
+        return shortlists_of(candidates.entities[positions], scores[positions, :, folds_of(queries.triples(answers))])
+
+    def mrr_of_shortlists(self, combiner: Combiner) -> float:
+        """An answer outside its shortlist counts as 0, since every combiner gives it the same rank."""
+        task, total = self._evaluation.task, 0.0
+        for which in in_parts(task.queries):
+            answers = task.answers[which]
+            lists = self._shortlists(combiner, task.queries.take(which), answers)
+            own = lists.scores_of(np.arange(len(which)), answers)
+            counts = count_listed(task, which, lists, own)
+            total += np.sum(~np.isnan(own) / self._evaluation.ranks_from(counts))
+        return float(total / len(task.answers))
+
+    def judge(self, combiner: Combiner | None, scorer: Scorer, adjacency: Adjacency) -> dict[str, Any]:
+        """The out-of-fold metrics against all entities, and their gain over the vectors'."""
+        evaluation = self._evaluation
+        ranks = before = evaluation.ranks_from(evaluation.count_ahead(scorer))
+        if combiner:
+            reranking = Reranking(adjacency.answers, lambda _, *asked: self._shortlists(combiner, *asked))
+            ranks = evaluation.ranks_from(evaluation.count_reranked(scorer, reranking))
+        gains = 1 / ranks - 1 / before
+        # The two queries of a triple are no independent samples.
+        triples = np.unique(evaluation.queries.triples(evaluation.answers), axis=0, return_inverse=True)[1]
+        spread = math.sqrt(np.square(np.bincount(triples, gains - gains.mean())).sum()) / len(gains)
+        return metrics(ranks) | {
+            "vectors": metrics(before),
+            "gain": float(gains.mean()),
+            "standard_error": spread if len(evaluation.triples) >= FOLDS else 1.0,
+            "triples": len(evaluation.triples),
+        }

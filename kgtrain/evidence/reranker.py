@@ -1,0 +1,92 @@
+"""The re-ranker: what is stored of it, and how it gives each query a shortlist."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from kgtrain.data.known import Queries
+from kgtrain.evidence.adjacency import steps_of
+from kgtrain.evidence.candidates import CandidateFinder, Candidates
+from kgtrain.evidence.combiner import FOLDS, OUT_OF_THE_RACE, Combiner
+from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
+from kgtrain.evidence.scope import Scope
+from kgtrain.kernels.hashing import random_bits
+from kgtrain.ranking.reranking import Shortlists
+from kgtrain.ranking.scorer import Scorer
+from kgtrain.tables.store import row_blocks
+
+_QUERIES_AT_ONCE = 32
+# Scores are rounded, so that one does not depend on which other queries were asked with it.
+_DIGITS = 6
+
+
+class Reranker(NamedTuple):
+    scope: Scope
+    rules: dict[int, Rules]  # by step
+    combiner: Combiner | None  # None if it did not beat the vectors
+    summary: dict[str, Any]  # of its fitting, with no time in it
+
+    def as_arrays(self) -> dict[str, ndarray]:
+        description = json.dumps({"scope": self.scope._asdict(), "summary": self.summary})
+        rules = rules_as_arrays(self.rules, self.scope.longest)
+        weights = self.combiner._asdict() if self.combiner else {}
+        return {
+            "description": np.frombuffer(description.encode(), np.uint8),
+            **{f"rules.{name}": array for name, array in rules.items()},
+            **{f"combiner.{name}": tensor.numpy() for name, tensor in weights.items()},
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, ndarray]) -> "Reranker":
+        def part(prefix: str) -> dict[str, ndarray]:
+            return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
+
+        description, weights = json.loads(arrays["description"].tobytes()), part("combiner.")
+        combiner = Combiner(**{name: torch.from_numpy(array) for name, array in weights.items()}) if weights else None
+        return cls(Scope(**description["scope"]), rules_from_arrays(part("rules.")), combiner, description["summary"])
+
+
+def folds_of(triples: ndarray) -> ndarray:
+    """(n,) Both queries of a triple, and all triples between two entities, are in one fold."""
+    ends = torch.from_numpy(np.sort(triples[:, ::2].astype(np.int64), axis=1))
+    return (random_bits(random_bits(0, ends[:, 0]), ends[:, 1]) % FOLDS).numpy()
+
+
+def member_scores(combiner: Combiner, candidates: Candidates, steps: ndarray) -> ndarray:
+    """(n, C, members) in the precision of the combiner's weights."""
+    parts = [
+        combiner.scores(torch.from_numpy(candidates.features[part]), torch.from_numpy(steps[part]))
+        for part in row_blocks(len(steps), 1, _QUERIES_AT_ONCE)
+    ]
+    return torch.cat(parts).numpy()
+
+
+def shortlists_of(entities: ndarray, scores: ndarray) -> Shortlists:
+    """From (n, C) candidates and their scores, which become log-probabilities."""
+    is_filled = entities >= 0
+    scores = torch.from_numpy(np.where(is_filled, scores, OUT_OF_THE_RACE)).double().log_softmax(1).numpy()
+    return Shortlists.of(np.nonzero(is_filled)[0], entities[is_filled], scores[is_filled].round(_DIGITS))
+
+
+class Shortlister:
+    def __init__(self, finder: CandidateFinder, combiner: Combiner) -> None:
+        self._finder, self._combiner = finder, Combiner(*(each.double() for each in combiner))
+
+    def by_all_members(self, scorer: Scorer, queries: Queries, answers: ndarray | None) -> Shortlists:
+        entities, scores, positions = self._scored(scorer, queries)
+        return shortlists_of(entities[positions], scores.mean(2)[positions])
+
+    def out_of_fold(self, scorer: Scorer, queries: Queries, answers: ndarray | None) -> Shortlists:
+        """For validation triples: each is ranked by the member that never saw it."""
+        assert answers is not None
+        entities, scores, positions = self._scored(scorer, queries)
+        return shortlists_of(entities[positions], scores[positions, :, folds_of(queries.triples(answers))])
+
+    def _scored(self, scorer: Scorer, queries: Queries) -> tuple[ndarray, ndarray, ndarray]:
+        distinct, positions = queries.distinct()
+        candidates = self._finder.find(scorer, distinct)
+        return candidates.entities, member_scores(self._combiner, candidates, steps_of(distinct)), positions
