@@ -6,13 +6,30 @@ import random
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from common import KGTRAIN, NO_RANKING, ONE_WORKER, data, events, main, peer, report, run, start_until, torchrun, train
+import torch
+from common import (
+    KGTRAIN,
+    NO_RANKING,
+    ONE_WORKER,
+    best_times,
+    data,
+    events,
+    main,
+    peer,
+    report,
+    run,
+    start_until,
+    torchrun,
+    train,
+)
 
+import kgtrain
 from kgtrain.data.writing import write_lines
 
 STEP = "model.dim=100", "train.batch_size=1024", "negatives.count=64", "negatives.chunk=64", "negatives.in_batch=false"
@@ -134,6 +151,21 @@ def neighbours() -> None:
     report("similar", seconds=finished.seconds, table_gb=0.8, peak_gb=finished.peak_bytes / 1e9)
 
 
+def single_query() -> None:
+    """One `predict` after another from a loaded model of 1M entities and 10M triples, with and without types."""
+    Path("types.tsv").write_text("".join(f"entity/{number}\t{number % 4}\n" for number in range(10**6)))
+    file = generate(10**7, 10**6)
+    for name, types in (("untyped", []), ("typed", ["data.types=types.tsv"])):
+        train("--data", file, *types, *STEP_AS_AT_SCALE, *NO_RANKING, *ONE_WORKER, "train.steps=100")
+        model = kgtrain.load("run", "cpu")
+        table, query = torch.tensor(model.entity_vectors()), torch.randn(100)
+        ask = partial(model.predict, "entity/7", "relation/3")
+        ours, *bare = best_times(
+            ask, partial(torch.mv, table, query), partial(np.dot, table.numpy(), query), repeats=20
+        )
+        report(name, milliseconds=1000 * ours, bare_product=1000 * min(bare), ratio=ours / min(bare))
+
+
 def kills() -> None:
     """20 SIGKILLs, every other one during a save, against an unbroken run."""
     arguments = "--data", data("codex-s"), *ONE_WORKER, "train.steps=6000", "train.checkpoint_seconds=0.15"
@@ -153,4 +185,4 @@ def kills() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, reading, hundred_million, many_entities, disk, neighbours, kills)
+    main(__doc__, reading, hundred_million, many_entities, disk, neighbours, single_query, kills)

@@ -40,6 +40,18 @@ def planted_triples(groups=12, size=5, seed=0):
     return [triples[i] for i in np.random.default_rng(seed).permutation(len(triples))]
 
 
+def workplace_triples(people=240, seed=0):
+    """With a planted rule: nine in ten people live in the town of their firm. Whom they know is random."""
+    generator = np.random.default_rng(seed)
+    towns, triples = generator.integers(25, size=60), set()
+    for person, firm in enumerate(generator.integers(60, size=people)):
+        town = towns[firm] if generator.random() < 0.9 else generator.integers(25)
+        triples |= {(f"p::{person}", "works at", f"f::{firm}"), (f"f::{firm}", "based in", f"t::{towns[firm]}")}
+        triples |= {(f"p::{person}", "lives in", f"t::{town}")}
+        triples |= {(f"p::{person}", "knows", f"p::{other}") for other in generator.integers(people, size=2)}
+    return list(map(tuple, generator.permutation(sorted(triples)).tolist()))
+
+
 def write_tsv(path, rows):
     Path(path).write_text("".join("\t".join(map(str, row)) + "\n" for row in rows), encoding="utf-8")
     return Path(path)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pandas as pd
 import polars as pl
@@ -11,6 +12,7 @@ import pytest
 from reading_support import FORMS, named, read, reading, saved, stored
 from support import write_tsv
 
+import kgtrain
 from kgtrain import InputError, load_config
 from kgtrain.data.readers import text
 from kgtrain.data.readers.triples import read_triples
@@ -349,3 +351,15 @@ class TestTablesInMemory:
         assert batch.others.to_pylist() == [{"note": "007", "weight": weight}] * 4
         for source in (TRIPLES, write_tsv("plain.tsv", TRIPLES)):
             assert next(read_triples(source, load_config().data, keep_others=True)[0]).others.shape == (4, 0)
+
+
+def test_ids_that_never_repeat_across_types_keep_their_names(cli):
+    Path("edges.csv").write_text("head,relation,tail,head_type,tail_type\na,r,b,drug,gene\nc,r,b,drug,gene\n")
+    for how, names, types in (
+        ([], "a b c", None),
+        (["data.layout=typed"], "drug::a drug::c gene::b", {"drug", "gene"}),
+    ):
+        cli("train", "--data", "edges.csv", "--out", "run", "--overwrite", "data.split=false", "train.steps=1", *how)
+        model = kgtrain.load("run")
+        assert (sorted(model.entities), model.types and set(model.types)) == (names.split(), types)
+        assert len(model.score("edges.csv")) == 2

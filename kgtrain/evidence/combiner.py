@@ -6,15 +6,19 @@ out-of-fold result, and their mean ranks everything else.
 
 import math
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from kgtrain.console import progress
 from kgtrain.evidence.candidates import FEATURES
+from kgtrain.kernels.processor import threads
+from kgtrain.machine import usable_cores
 
 FOLDS = 5
 _BATCH, _RATE, _DECAY, _LEAST_STEPS, _WARM_UP_STEPS = 64, 0.01, 0.01, 100, 20
@@ -25,6 +29,8 @@ _FIRST_WEIGHTS = {"vectors: margin to the best": 0.5, "rules: margin to the best
 # A relation's own weights learn at this share of the rate.
 _STEP_SHARE = 0.3
 OUT_OF_THE_RACE = -1e9
+# A step is small, so threads wait for each other often. On a busy machine that costs more than a short fit can gain.
+_STEPS_FOR_A_THREAD, _MOST_THREADS = 1000, 4
 
 
 class Capacity(NamedTuple):
@@ -93,26 +99,39 @@ def _untrained(examples: Examples, hidden: int, generator: torch.Generator) -> C
     )
 
 
+class _AdamW:
+    """torch's own class would first import its compiler, which takes longer than most fits."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights = [each.requires_grad_() for each in weights]
+        self._means, self._squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
+        self._steps = [torch.zeros(()) for _ in weights]
+
+    def step(self, loss: Tensor, rate: float) -> None:
+        state = self._weights, list(torch.autograd.grad(loss, self._weights)), self._means, self._squares
+        usual: dict[str, Any] = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "maximize": False}
+        with torch.no_grad():
+            adamw(*state, [], self._steps, fused=True, lr=rate, weight_decay=_DECAY, **usual)
+
+
 def fit_combiner(examples: Examples, capacity: Capacity, deadline: float) -> Combiner:
     """All members learn side by side from the same batches. The rate falls to 0 by the last step or the deadline."""
     generator, started = torch.Generator().manual_seed(0), time.monotonic()
     combiner = _untrained(examples, capacity.hidden, generator)
-    learned = combiner[2:] if capacity.hidden else [combiner.linear]
-    optimiser = torch.optim.AdamW([each.requires_grad_() for each in learned], weight_decay=_DECAY, fused=True)
+    optimiser = _AdamW(combiner[2:] if capacity.hidden else [combiner.linear])
     features, steps, queries, places, competes, folds = map(torch.from_numpy, examples)
     total = max(_LEAST_STEPS, math.ceil(capacity.epochs * len(queries) / _BATCH))
-    with progress("fitting the combiner", total, " steps", delay=1) as bar, torch.enable_grad():
+    cores = min(usable_cores(), _MOST_THREADS, 1 + total // _STEPS_FOR_A_THREAD)
+    with progress("fitting the combiner", total, " steps", delay=1) as bar, torch.enable_grad(), threads(cores):
         for number in range(total):
             done = max(number / total, (time.monotonic() - started) / max(1e-9, deadline - started))
             if done >= 1:
                 break
-            optimiser.param_groups[0]["lr"] = _RATE * min(1, (number + 1) / _WARM_UP_STEPS) * (1 - done)
+            rate = _RATE * min(1, (number + 1) / _WARM_UP_STEPS) * (1 - done)
             batch = torch.randint(len(queries), (_BATCH,), generator=generator)
             scores = combiner.scores(features[queries[batch]], steps[queries[batch]]).mT
             scores = scores.masked_fill(~competes[batch, None], OUT_OF_THE_RACE).log_softmax(2)
             losses = -torch.expm1(_PATIENCE * scores[torch.arange(_BATCH), :, places[batch]]) / _PATIENCE
-            optimiser.zero_grad()
-            (losses * (folds[batch, None] != torch.arange(FOLDS))).mean().backward()
-            optimiser.step()
+            optimiser.step((losses * (folds[batch, None] != torch.arange(FOLDS))).mean(), rate)
             bar.update()
     return Combiner(*(each.detach() for each in combiner))

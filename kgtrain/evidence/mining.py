@@ -51,8 +51,8 @@ class Miner:
             return _useful(self._study(step, promising[step], self._work[step // 2], _EPOCHS))
 
         with progress("weighing rules", len(promising), " steps") as bar:
-            for step, rules in zip(promising, on_all_cores(weighed, list(promising)), strict=True):
-                found[step] = rules
+            for step, useful in zip(promising, on_all_cores(weighed, list(promising)), strict=True):
+                found[step] = useful
                 bar.update()
         return found
 
