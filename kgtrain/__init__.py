@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 from kgtrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from kgtrain.api.calibrating import calibrate
+    from kgtrain.api.comparing import compare
+    from kgtrain.api.ensembling import ensemble
     from kgtrain.api.reranking import rerank
     from kgtrain.api.trained_model import TrainedModel, load
     from kgtrain.api.training import train, update
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
     from kgtrain.config.files import load_config
     from kgtrain.config.schema import Config
     from kgtrain.errors import InputError, KgtrainError, RunError, RunInterrupted
+    from kgtrain.search.seeds import train_seeds
+    from kgtrain.search.tuning import tune
     from kgtrain.tables.embedding import EmbeddingTable
 
 __all__ = [
@@ -26,11 +31,16 @@ __all__ = [
     "RunError",
     "RunInterrupted",
     "TrainedModel",
+    "calibrate",
     "check",
+    "compare",
+    "ensemble",
     "load",
     "load_config",
     "rerank",
     "train",
+    "train_seeds",
+    "tune",
     "update",
 ]
 _HOMES = {
@@ -40,6 +50,11 @@ _HOMES = {
     "api.trained_model": ("TrainedModel", "load"),
     "api.training": ("train", "update"),
     "api.reranking": ("rerank",),
+    "api.calibrating": ("calibrate",),
+    "api.comparing": ("compare",),
+    "api.ensembling": ("ensemble",),
+    "search.seeds": ("train_seeds",),
+    "search.tuning": ("tune",),
     "checking.survey": ("check",),
 }
 

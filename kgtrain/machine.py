@@ -9,6 +9,7 @@ from typing import NamedTuple
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # In v2 and in v1: the files with the limit and the use, and the prefix of the totals in memory.stat.
 _MEMORY_FILES = ("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_own_cores: int | None = None
 
 
 def _words(path: Path) -> list[str]:
@@ -29,6 +30,12 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
         yield from (each for each in (folder, *folder.parents) if each.is_relative_to(root / name))
 
 
+def limit_cores(count: int) -> None:
+    """For a process that shares the machine with others like it."""
+    global _own_cores
+    _own_cores = count
+
+
 def usable_cores(cgroups: Path = CGROUPS) -> int:
     """The least of the affinity mask and the CPU quota, which `os.cpu_count` both ignores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -36,7 +43,7 @@ def usable_cores(cgroups: Path = CGROUPS) -> int:
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
-    return cores
+    return min(cores, _own_cores or cores)
 
 
 def usable_memory(cgroups: Path = CGROUPS) -> int:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from kgtrain.api.explaining import with_evidence
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.console import log
+from kgtrain.data.duplicates import occur_in
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.index import GraphScan
 from kgtrain.data.known import KnownAnswers, Queries
@@ -16,7 +17,8 @@ from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup, warn_of_untrained
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.errors import InputError, check_choice, check_top
-from kgtrain.ranking.reranking import Reranking
+from kgtrain.ranking.ensemble import EnsembleScorer
+from kgtrain.ranking.reranking import QUERIES_AT_ONCE, Reranking
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.search import ANCHOR, CANDIDATE, RELATION, Hits, Search, TypeFilter
 
@@ -83,6 +85,17 @@ class Question:
             types,
         )
 
+    def hits(self, search: Search, scorer: Scorer) -> Iterator[Hits]:
+        if not self.best_per_candidate:
+            return search.run(scorer)
+        search = replace(search, per={RELATION if self.ask == "relation" else CANDIDATE}, top=1)
+        return iter([Hits.best([hits._replace(groups=hits.groups * 0) for hits in search.run(scorer)], self.top)])
+
+    def identities(self, search: Search, hits: Hits) -> np.ndarray:
+        """(n, 3) what makes a hit the same row as one of another model's: its triple, or else its candidate alone."""
+        triples = search.queries(hits.queries).triples(hits.candidates)
+        return triples * (np.array(ROLES) == self.ask) if self.best_per_candidate else triples
+
     def _given_ids(self, index: GraphScan) -> dict[str, np.ndarray]:
         """Of each slot that is not open."""
         lookup, ids = NameLookup(index, skip_unknown=self.skip_unknown), {}
@@ -117,15 +130,18 @@ def _allowed_types(graph: KnowledgeGraph, given: Mapping[str, np.ndarray]) -> di
 
 def predictions(question: Question, parts: ModelParts, labels: Labels) -> Iterator[pa.Table]:
     graph, index, scorer = parts.graph, parts.index, parts.scorer
-    search = replace(question.search(index), reranking=parts.evidence.reranking() if question.rerank else None)
+    reranking = parts.evidence.reranking() if question.rerank else None
+    alone = replace(question.search(index), most_queries=QUERIES_AT_ONCE) if reranking else question.search(index)
+    search = replace(alone, reranking=reranking)
     explainer = parts.evidence.explainer if question.evidence else None
     if search.head_side and (search.reranking or parts.config.model.reciprocal):
         log.info("These are the scores of head queries. `kgtrain score` gives the same with --side head.")
-    found, has_warned, count = search.run(scorer), False, 0
-    if question.best_per_candidate:
-        search = replace(search, per={RELATION if question.ask == "relation" else CANDIDATE}, top=1)
-        found = iter([Hits.best([hits._replace(groups=hits.groups * 0) for hits in search.run(scorer)], question.top)])
-    for hits in found:
+    calibration = parts.probabilities.optional(reranked=search.reranking is not None)
+    members = scorer.members if isinstance(scorer, EnsembleScorer) else []
+    has_warned, count = False, 0
+    for hits, *theirs in zip(
+        question.hits(search, scorer), *(question.hits(alone, own) for own in members), strict=True
+    ):
         queries = search.queries(hits.queries)
         triples, count = queries.triples(hits.candidates), count + len(hits.queries)
         has_warned = has_warned or warn_of_untrained(graph, triples[:, ::2], triples[:, 1])
@@ -134,9 +150,23 @@ def predictions(question: Question, parts: ModelParts, labels: Labels) -> Iterat
             is_known = index.known(queries).contains(np.arange(len(triples)), hits.candidates)
             table = table.append_column("known", pa.array(is_known))
         table = labels.of_triples(table, triples)
+        if calibration:
+            table = with_probabilities(table, parts, queries, "head" if search.head_side else "tail", search.reranking)
+        if theirs:
+            votes = [occur_in(question.identities(search, hits), question.identities(search, own)) for own in theirs]
+            table = table.append_column("agreement", pa.array(np.mean(votes, axis=0).round(3)))
         yield with_evidence(table, graph, explainer, triples, search.head_side) if explainer else table
     if search.types and not count:
         log.warning("no triple is left that has the types of its relation. --untyped ranks all types.")
+
+
+def with_probabilities(
+    table: pa.Table, parts: ModelParts, queries: Queries, side: str, reranking: Reranking | None
+) -> pa.Table:
+    chances = parts.probabilities.of_scores(
+        parts.scorer, queries, table["score"].to_numpy(), side, reranking is not None
+    )
+    return table.append_column("probability", pa.array(chances))
 
 
 def scored_triples(graph: KnowledgeGraph, triples: np.ndarray, scores: np.ndarray) -> pa.Table:
@@ -157,11 +187,8 @@ def with_other_columns(table: pa.Table, others: pa.Table) -> pa.Table:
 def score_triples(scorer: Scorer, triples: np.ndarray, side: str, reranking: Reranking | None = None) -> np.ndarray:
     """(n,) scores of (n, 3) triples."""
     check_choice("side", side, ("tail", "head"))
-    queries, answers = Queries.both_sides(triples)
-    which = queries.head_side == (side == "head")
-    if reranking:
-        return reranking.score_pairs(scorer, queries.take(which), answers[which])
-    return scorer.score_pairs(queries.take(which), answers[which])
+    asked = Queries.one_side(triples, side)
+    return reranking.score_pairs(scorer, *asked) if reranking else scorer.score_pairs(*asked)
 
 
 def neighbours(

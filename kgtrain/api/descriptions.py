@@ -5,7 +5,7 @@ from typing import Any
 
 from kgtrain.config.files import config_text
 from kgtrain.config.schema import KEYS, SECTIONS, Config
-from kgtrain.console import byte_size, counted, table
+from kgtrain.console import byte_size, counted, printable, table
 from kgtrain.ranking.baselines import BASELINE_TITLES
 from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
 from kgtrain.training.plan import Plan
@@ -61,8 +61,39 @@ def _chosen_triples(protocol: dict[str, Any]) -> int:
     return protocol.get("triples_chosen", protocol["triples_in_split"])
 
 
+def describe_interval(result: dict[str, Any]) -> str:
+    return "95% interval of the MRR: {:.4f} to {:.4f}".format(*result["mrr_interval"])
+
+
+def describe_classification(result: dict[str, Any]) -> str:
+    return (
+        "accuracy {accuracy:.4f}  F1 {f1:.4f}  AUROC {auroc:.4f}  average precision {average_precision:.4f}  "
+        "Brier score {brier:.4f}  calibration error {calibration_error:.4f}"
+    ).format_map(result)
+
+
+def describe_calibration(result: dict[str, Any]) -> str:
+    lines = [
+        f"calibrated on {counted(result['true'], 'validation triple')} and {result['false']:,} "
+        f"{result['negatives']} false ones" + (", with the re-ranker" if result["reranked"] else ""),
+        f"  out of fold: {describe_classification(result['valid'])}",
+        describe_base_rate(result),
+    ]
+    return "\n".join(lines)
+
+
+def describe_base_rate(result: dict[str, Any]) -> str:
+    others = "like the given false triples" if result["negatives"] == "given" else "random"
+    return (
+        f"The probabilities assume a base rate of {result['base_rate']:.3g}: "
+        f"that share of the triples you ask about are true, and the others are {others}."
+    )
+
+
 def describe_ranking(result: dict[str, Any]) -> str:
     lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {describe_protocol(result)}"]
+    if "mrr_interval" in result:
+        lines.append(f"  {describe_interval(result)}")
     if result.get("reranked"):
         lines.append("  re-ranked by paths" + (", out of fold" if result["protocol"]["split"] == "valid" else ""))
     if unlisted := result["protocol"].get("unlisted_answers"):
@@ -76,6 +107,9 @@ def describe_ranking(result: dict[str, Any]) -> str:
         lines.append(f"  tied: in {result['tied']:.2%} of the queries, a candidate has exactly the answer's score")
     baselines = {name: title for name, title in BASELINE_TITLES.items() if name in result}
     lines += [f"  {title}: {summary(result[name])}" for name, title in baselines.items()]
+    if counts := result.get("classification"):
+        lines.append(f"{counts['true']:,} true against {counts['false']:,} false triples, as {counts['side']} queries:")
+        lines.append(f"  {describe_classification(result)}")
     for kind in ("side", "relation"):
         if breakdown := result.get(f"by_{kind}"):
             rows = [
@@ -89,17 +123,48 @@ def describe_ranking(result: dict[str, Any]) -> str:
 def describe_training(result: dict[str, Any]) -> str:
     speed = f"{result['train_seconds']:.1f} s, {result['examples_per_second']:,.0f} examples/s"
     best = f"; the best model is that of step {result['best_step']:,}" if result["best_step"] != result["steps"] else ""
-    rankings = [describe_ranking(result[split]) for split in ("valid", "test") if result[split]]
     lines = [f"run: {result['run']}", f"trained {counted(result['steps'], 'step')} in {speed}{best}"]
-    lines += _describe_warm_start(result.get("init", {}))
+    return "\n".join([*lines, *_describe_warm_start(result.get("init", {})), *_describe_outcome(result)])
+
+
+def describe_ensemble(result: dict[str, Any]) -> str:
+    members = ", ".join(f"{printable(own['run'])} ({own['weight']:.0%})" for own in result["members"])
+    return "\n".join([f"run: {result['run']}", f"an ensemble of {members}", *_describe_outcome(result)])
+
+
+def _describe_outcome(result: dict[str, Any]) -> Iterator[str]:
     if fitted := result.get("rerank"):
-        lines.append(describe_reranker(fitted))
-        rankings += [
-            f"{split}, by the vectors alone: {summary(own)}"
-            for split, own in fitted["vectors"].items()
-            if fitted["used"]
+        yield describe_reranker(fitted)
+    yield from (describe_ranking(result[split]) for split in ("valid", "test") if result[split])
+    if fitted and fitted["used"]:
+        yield from (f"{split}, by the vectors alone: {summary(own)}" for split, own in fitted["vectors"].items())
+
+
+def describe_comparison(result: dict[str, Any]) -> str:
+    runs, first = result["runs"], result["runs"][0]
+    extras = [name for name in ("accuracy", "auroc", "calibration_error") if name in first]
+    rows = [
+        [
+            own["run"] + (", re-ranked" if own["reranked"] else ""),
+            "{:.4f} to {:.4f}".format(*own["mrr_interval"]),
+            *metric_cells(own, 4).values(),
+            *(f"{own[name]:.4f}" for name in extras),
         ]
-    return "\n".join([*lines, *rankings])
+        for own in runs
+    ]
+    lines = [f"{first['protocol']['split']}: {describe_protocol(first)}", ""]
+    lines.append(table([["run", "95% interval", *METRICS, "queries", *extras], *rows]))
+    names = [own["run"] for own in runs]
+    for kind in (kind for kind in ("side", "relation") if f"by_{kind}" in first):
+        rows = [[part, *(f"{own[f'by_{kind}'][part]['mrr']:.4f}" for own in runs)] for part in first[f"by_{kind}"]]
+        lines += ["", table([[f"MRR by {kind}", *names], *rows])]
+    rows = [[key, *("unset" if own is None else str(own) for own in each)] for key, each in result["settings"].items()]
+    lines += ["", table([["setting", *names], *rows]) if rows else "Their settings are the same.", ""]
+    for pair in result["differences"]:
+        verdict = "within noise" if pair["within_noise"] else "better" if pair["mrr"] > 0 else "worse"
+        figures = "MRR {:+.4f}, from {:+.4f} to {:+.4f}".format(pair["mrr"], *pair["interval"])
+        lines.append(printable(f"{pair['run']} against {pair['against']}: {figures}: {verdict}"))
+    return "\n".join(lines)
 
 
 def describe_reranker(result: dict[str, Any]) -> str:

@@ -3,10 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from kgtrain.config.schema import RerankConfig
@@ -20,34 +17,18 @@ from kgtrain.evidence.reranker import Reranker, Shortlister
 from kgtrain.evidence.scope import Scope
 from kgtrain.models.tables import ENTITY
 from kgtrain.ranking.reranking import Reranking
-from kgtrain.runs.attachments import RERANKER
-from kgtrain.runs.folder import RunFolder
-
-
-class StoredReranker(NamedTuple):
-    """It is read with the model, but its faults matter only to a command that uses it."""
-
-    arrays: Mapping[str, np.ndarray] | None = None
-    damage: InputError | None = None
-    stale_run: Path | None = None
-
-    @classmethod
-    def read(cls, folder: RunFolder, model: int) -> "StoredReranker":
-        try:
-            return cls(RERANKER.load(folder, model), None, folder.path if RERANKER.is_stale(folder, model) else None)
-        except InputError as error:
-            return cls(damage=error)
+from kgtrain.runs.attachments import Stored
 
 
 class Evidence:
     def __init__(
-        self, config: RerankConfig, graph: KnowledgeGraph, tables: Mapping[str, Tensor], stored: StoredReranker
+        self, config: RerankConfig, graph: KnowledgeGraph, tables: Mapping[str, Tensor], stored: Stored
     ) -> None:
         self._config, self._graph, self._tables, self._stored = config, graph, tables, stored
 
     @cached_property
     def reranker(self) -> Reranker | None:
-        arrays, damage, stale_run = self._stored
+        arrays, _, damage, stale_run = self._stored
         if damage:
             raise damage
         if stale_run:

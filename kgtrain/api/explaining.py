@@ -40,8 +40,7 @@ def explanation(parts: ModelParts, triple: np.ndarray, top: int, side: str, *, r
 def _standing(parts: ModelParts, triple: np.ndarray, head_side: bool, reranking: Reranking | None) -> dict[str, Any]:
     """Among what `predict` would list: the entities of the relation's types, less the other known answers."""
     graph, scorer, only = parts.graph, parts.scorer, np.zeros(1, np.int64)
-    both, answers = Queries.both_sides(triple[None])
-    query, answer = both.take(only + head_side), answers[only + head_side]
+    query, answer = Queries.one_side(triple[None], "head" if head_side else "tail")
     known, candidates = parts.index.known(query), None
     if graph.types is not None:
         candidates = np.flatnonzero(graph.relation_types[int(not head_side), triple[1]][graph.types.ids])

@@ -8,15 +8,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kgtrain.api.evidence import Evidence, StoredReranker
+from kgtrain.api.evidence import Evidence
+from kgtrain.api.probabilities import Probabilities
 from kgtrain.config.schema import Config
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.index import GraphIndex, GraphScan
+from kgtrain.files import PathLike
 from kgtrain.kernels.devices import CPU, accelerator, device_named, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
 from kgtrain.models import Model
+from kgtrain.models.ensemble import Ensemble, Member
+from kgtrain.ranking.ensemble import scorer_for
 from kgtrain.ranking.scorer import Scorer
+from kgtrain.runs.attachments import CALIBRATION, RERANKER, Stored
 from kgtrain.runs.folder import CHECKPOINTS, RunFolder
 from kgtrain.runs.snapshots import saved_model
 from kgtrain.training.neighbours import encode_all
@@ -29,6 +34,11 @@ def computing_on(device: torch.device) -> Iterator[None]:
         yield
 
 
+def first_device(config: Config) -> str | int:
+    devices = config.parallel.devices
+    return devices if isinstance(devices, str) else devices[0]
+
+
 @dataclass
 class ModelParts:
     config: Config
@@ -37,24 +47,32 @@ class ModelParts:
     device: torch.device
     is_asked_once: bool = True  # So no index or copy of the tables would pay for itself.
     fingerprint: int = 0
-    stored: StoredReranker = field(default_factory=StoredReranker)
+    stored: Stored = field(default_factory=Stored)  # the re-ranker
+    stored_calibration: Stored = field(default_factory=Stored)
+    ensemble: Ensemble | None = None
 
     @classmethod
     def read(cls, folder: RunFolder, device: str | int, *, is_asked_once: bool = True) -> "ModelParts":
         chosen, config, graph = device_named(device), folder.config(), folder.graph()
-        snapshot = saved_model(folder, model := build_model(config), graph)
+        ensemble = _ensemble_of(folder)
+        snapshot = saved_model(folder, model := ensemble or build_model(config), graph)
         if model.encoder and snapshot.path.parent.name == CHECKPOINTS:
             tables = snapshot.load(model.tables)
             with using(chosen):
                 tables |= encode_all(model, graph, tables, chosen)
         else:
             tables = snapshot.load(model.scoring_tables)
-        stored = StoredReranker.read(folder, snapshot.fingerprint)
-        return cls(config, graph, tables, chosen, is_asked_once, snapshot.fingerprint, stored)
+        fingerprint = snapshot.fingerprint
+        reranker, calibration = RERANKER.read(folder, fingerprint), CALIBRATION.read(folder, fingerprint)
+        return cls(config, graph, tables, chosen, is_asked_once, fingerprint, reranker, calibration, ensemble)
+
+    @classmethod
+    def open(cls, run: PathLike, device: str | int) -> "ModelParts":
+        return RunFolder.read(run, lambda folder: cls.read(folder, device))
 
     @cached_property
     def model(self) -> Model:
-        return build_model(self.config)
+        return self.ensemble or build_model(self.config)
 
     @cached_property
     def index(self) -> GraphScan:
@@ -68,8 +86,20 @@ class ModelParts:
             size = sum(table.nbytes for table in tables.values())
             if device != CPU and not self.is_asked_once and 2 * size < accelerator().card(device.index).free_bytes:
                 tables = {name: table.to(device) for name, table in tables.items()}
-            return Scorer(self.model, tables, fp32_kernels(self.config, device))
+            return scorer_for(self.model, tables, fp32_kernels(self.config, device))
+
+    @cached_property
+    def probabilities(self) -> Probabilities:
+        return Probabilities(self.graph, self.evidence, self.stored_calibration, self.stored.file)
 
     @cached_property
     def evidence(self) -> Evidence:
         return Evidence(self.config.rerank, self.graph, self.tables, self.stored)
+
+
+def _ensemble_of(folder: RunFolder) -> Ensemble | None:
+    members = [
+        Member(build_model(Config(model=member["model"])), member["weight"])
+        for member in folder.manifest.get("members", ())
+    ]
+    return Ensemble(members) if members else None

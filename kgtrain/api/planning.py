@@ -1,10 +1,10 @@
 """From what a caller asks for to a plan: a new run, one that starts from an earlier model, or one that is resumed."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kgtrain.api import resuming
 from kgtrain.config.files import load_config
@@ -23,12 +23,16 @@ from kgtrain.training.plan import Plan, make_plan
 from kgtrain.training.warm_start import WarmStart
 
 Data = Triples | Mapping[str, Triples]
+# It sees each event of a run's log, and may raise to end the run. A run with one ranks nothing at its end.
+Referee = Callable[[str, Mapping[str, Any]], None]
 
 
 class Request(NamedTuple):
     config: Config
     triples: Mapping[str, Triples] | None  # by split, in place of the files that the settings would name
     reranks: bool = False
+    graph: KnowledgeGraph | None = None  # what those give, where it is loaded already
+    referee: Referee | None = None
 
     @classmethod
     def of(cls, config: Config, data: Data | None, reranks: bool = False) -> "Request":
@@ -61,7 +65,7 @@ def plan_run(request: Request, previous: RunFolder | None, out: Path | None, ran
     is_warm = (settings.init.run or settings.init.vectors or settings.init.graph) and not has_begun
     warm_start = WarmStart(settings, out) if is_warm else None
     if previous:
-        graph = resuming.resumed_graph(request.config, request.triples, settings, previous)
+        graph = resuming.resumed_graph(request.config, request.triples, settings, previous, request.graph)
     else:
         settings, graph = new_graph(request, warm_start)
     plan = make_plan(settings.updated({"parallel.ranks": ranks}), graph)
@@ -71,6 +75,8 @@ def plan_run(request: Request, previous: RunFolder | None, out: Path | None, ran
 def new_graph(request: Request, warm_start: WarmStart | None = None) -> tuple[Config, KnowledgeGraph]:
     """The graph of a new run, and its settings with all that a warm start takes over."""
     config = request.config
+    if request.graph:
+        return config, request.graph
     settings = warm_start.inherit(config) if warm_start else config
     if warm_start and config.init.graph:
         settings, graph = warm_start.grown_graph(settings, request.triples)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.api.descriptions import describe_protocol
+from kgtrain.api.descriptions import describe_base_rate, describe_classification, describe_interval, describe_protocol
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.api.trained_model import TrainedModel
 from kgtrain.console import quietly
@@ -15,12 +15,13 @@ from kgtrain.evidence.explaining import rule_text
 from kgtrain.files import atomic, new_output
 from kgtrain.ranking.evaluation import Protocol
 from kgtrain.runs.folder import REPORT, RunFolder
+from kgtrain.runs.integrity import read_group
 
 _RELATIONS, _RULES, _RULES_OF_A_RELATION = 40, 15, 3
 _PREDICTIONS, _PATHS = 4, 3
 
 
-def write_report(run: str, out: str | None, device: str) -> Path:
+def write_report(run: str, out: str | None, device: str, negatives: str | None = None) -> Path:
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("the report is drawn with matplotlib, which is not installed. Run: pip install matplotlib")
     from kgtrain.runs.report import Findings, page
@@ -29,11 +30,12 @@ def write_report(run: str, out: str | None, device: str) -> Path:
     graph, model, target = parts.graph, TrainedModel(parts), Path(out) if out else Path(run, REPORT)
     protocol = Protocol.of_run(model.config.eval, graph)
     with (new_output if out else atomic)(target) as partial:
-        findings = Findings()
+        findings = Findings(search=_search_won_by(folder))
         if split := next((split for split in ("test", "valid") if protocol.asks(graph.splits[split]).any()), None):
             sample = model.config.eval.final_sample
-            ranking = model.evaluate(split, by=["relation"], sample=sample)
-            findings.ranking = ranking | {"description": describe_protocol(ranking)}
+            ranking = model.evaluate(split, by=["relation"], sample=sample, negatives=negatives)
+            findings.ranking = ranking | {"description": f"{describe_protocol(ranking)}. {describe_interval(ranking)}"}
+            findings.classification = _classification(parts, ranking)
             findings.vectors_alone = model.evaluate(split, sample=sample, rerank=False) if model.reranked else None
         if len(graph.train):
             relations = _main_relations(parts, protocol)
@@ -45,6 +47,31 @@ def write_report(run: str, out: str | None, device: str) -> Path:
             page(folder, model.config, graph, model.entity_vectors(), findings), "utf-8", "backslashreplace"
         )
     return target
+
+
+def _search_won_by(folder: RunFolder) -> dict[str, Any] | None:
+    group = read_group(folder.path.resolve().parent)
+    return group if group and "trials" in group and group["run"] == folder.path.resolve().name else None
+
+
+def _classification(parts: ModelParts, ranking: dict[str, Any]) -> dict[str, Any] | None:
+    """On the false triples that the report was given, or else on those that the run was calibrated with."""
+    if counts := ranking.get("classification"):
+        result, notes = (
+            ranking,
+            [f"{counts['true']:,} {ranking['protocol']['split']} triples against {counts['false']:,} false ones."],
+        )
+    elif calibration := parts.probabilities.optional(reranked=ranking["reranked"]):
+        result, notes = (
+            calibration.summary["valid"],
+            ["The validation triples, out of fold.", describe_base_rate(calibration.summary)],
+        )
+    else:
+        return None
+    return {
+        "reliability": result["reliability"],
+        "notes": [*notes, describe_classification(result).replace("  ", ", ")],
+    }
 
 
 def _main_relations(parts: ModelParts, protocol: Protocol) -> list[int]:

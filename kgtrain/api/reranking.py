@@ -1,25 +1,23 @@
 """`kgtrain rerank`: fitting a re-ranker to a run, and storing it there."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kgtrain.api.model_parts import ModelParts, computing_on
+from kgtrain.api.model_parts import ModelParts, computing_on, first_device
 from kgtrain.api.trained_model import load_for_command
 from kgtrain.config.schema import Config, RerankConfig
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import KnowledgeGraph, find_ids
+from kgtrain.data.graph import KnowledgeGraph, find_ids, translated
 from kgtrain.errors import InputError
 from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner
 from kgtrain.evidence.reranker import Reranker
 from kgtrain.evidence.scope import Scope
 from kgtrain.files import PathLike
 from kgtrain.ranking.evaluation import Protocol
-from kgtrain.runs.attachments import RERANKER
-from kgtrain.runs.claim import locked
+from kgtrain.runs.attachments import RERANKER, attaching
 from kgtrain.runs.folder import RunFolder
 
 NO_VALIDATION = (
@@ -37,10 +35,8 @@ def rerank(
     """
     started, given = time.monotonic(), (config or Config()).flat(given_only=True)
     changes = {key: value for key, value in given.items() if key.startswith("rerank.")}
-    if RunFolder.open(run).path != Path(run):
-        raise InputError(f"the new run in {run} has no model yet. Wait for it, or continue it with --resume.")
-    with locked(Path(run), "copy the run and re-rank the copy."):
-        parts = ModelParts.read(folder := RunFolder.open(run), device)
+    with attaching(run) as folder:
+        parts = ModelParts.read(folder, device)
         settings, graph = parts.config.updated(changes).rerank, parts.graph
         clock = Clock(started, settings.time_limit_seconds)
         with computing_on(parts.device):
@@ -51,9 +47,7 @@ def rerank(
                     raise InputError(
                         f"{others[0]} cannot go with --combiner-from, whose combiner needs its own settings."
                     )
-                reranker = _borrowed(
-                    parts, RunFolder.read(combiner_from, lambda other: ModelParts.read(other, "cpu")), clock
-                )
+                reranker = _borrowed(parts, ModelParts.open(combiner_from, "cpu"), clock)
         RERANKER.save(folder, parts.fingerprint, reranker.as_arrays())
     if not reranker.combiner:
         log.warning("the re-ranker does not beat the vectors on held-out validation triples, so their order is kept.")
@@ -64,9 +58,8 @@ def rerank(
 
 def with_reranker(result: dict[str, Any], config: Config) -> dict[str, Any]:
     """A finished training's result, once its run is re-ranked. A re-ranker that it has already is kept."""
-    run, devices = result["run"], RunFolder.open(result["run"]).config().parallel.devices
-    device = devices if isinstance(devices, str) else devices[0]
-    parts = RunFolder.read(run, lambda folder: ModelParts.read(folder, device))
+    run, device = result["run"], first_device(RunFolder.open(result["run"]).config())
+    parts = ModelParts.open(run, device)
     if parts.stored.arrays is not None and not config.rerank.model_fields_set:
         fitted = reranker_as_json(Reranker.from_arrays(parts.stored.arrays))
     else:
@@ -107,7 +100,7 @@ def _borrowed(parts: ModelParts, source: ModelParts, clock: Clock) -> Reranker:
             f"the combiner was fitted to the scores of {source.config.model.name}, and this run's model is "
             f"{parts.config.model.name}. Take it from a run of the same model."
         )
-    _warn_of_overlap(graph, theirs.valid, entities, relations)
+    _warn_of_overlap(graph, translated(theirs.valid, theirs, graph))
     old_steps = np.where(relations[:, None] >= 0, 2 * relations[:, None] + [0, 1], -1).ravel()
     combiner = original.combiner and original.combiner.with_steps(
         old_steps[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
@@ -118,11 +111,9 @@ def _borrowed(parts: ModelParts, source: ModelParts, clock: Clock) -> Reranker:
     )
 
 
-def _warn_of_overlap(graph: KnowledgeGraph, fitted_on: np.ndarray, entities: np.ndarray, relations: np.ndarray) -> None:
+def _warn_of_overlap(graph: KnowledgeGraph, fitted_on: np.ndarray) -> None:
     for split in ("valid", "test"):
-        heads, kinds, tails = graph.splits[split].T
-        theirs = np.stack([entities[heads], relations[kinds], entities[tails]], axis=1).astype(np.int32)
-        if len(theirs) and (count := int(occur_in(theirs, fitted_on).sum())):
+        if count := int(occur_in(graph.splits[split], fitted_on).sum()):
             log.warning(
                 "the combiner was fitted on %s of this run, so the metrics on those may be too high.",
                 counted(count, f"{split} triple"),

@@ -29,6 +29,7 @@ _REMEDY = "Restore it, or start a new run with another --out."
 
 def resumed_settings(given: Config, run: RunFolder) -> Config:
     """The run's saved settings under those given now. The machine's part is chosen afresh unless it was ever set."""
+    run.check_trainable()
     if "imported" in run.manifest:
         raise InputError(f"{run.path} was imported, and has no training to resume. Start from it with --init-from.")
     saved, now = run.config().flat(), given.flat(given_only=True)
@@ -50,11 +51,15 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
 
 
 def resumed_graph(
-    given: Config, triples: Mapping[str, Triples] | None, settings: Config, run: RunFolder
+    given: Config,
+    triples: Mapping[str, Triples] | None,
+    settings: Config,
+    run: RunFolder,
+    loaded: KnowledgeGraph | None,
 ) -> KnowledgeGraph:
     """The data that the command names, if it is unchanged, or the run's own copy where it names none."""
     own, data = run.graph(), settings.data
-    if triples is None and not any(key.startswith("data.") for key in given.flat(given_only=True)):
+    if triples is None and not loaded and not any(key.startswith("data.") for key in given.flat(given_only=True)):
         return own.in_memory()
     if settings.init.graph:
         if not holds_all(own, read_additions(own, data, triples), data):
@@ -62,7 +67,7 @@ def resumed_graph(
         return own.in_memory()
     if data.split is False and len(own.valid) + len(own.test):  # In format 1, a folder's splits were held out anyway.
         data = data.model_copy(update={"split": None})
-    graph = load_graph(data, settings.train.seed, triples)
+    graph = loaded or load_graph(data, settings.train.seed, triples)
     # A warm start may have taken the types and the labels from its source.
     types = own.types if graph.types is None else graph.types
     has_own_labels = graph.labels is not None and data.nodes

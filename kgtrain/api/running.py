@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kgtrain.api.fitting import Validation, fit, prepared, rank
+from kgtrain.api.planning import Referee
 from kgtrain.console import log
 from kgtrain.errors import RunInterrupted, describe_failure
 from kgtrain.kernels.processor import threads
@@ -37,6 +38,7 @@ class Run(Journal):
     inheritance: Inheritance | None
     ranks: Ranks | None
     remains: Remains
+    referee: Referee | None = None
     _started: float = field(default_factory=time.perf_counter)
     _saved_step: int | None = None  # of the best model that this process saved last
 
@@ -72,6 +74,8 @@ class Run(Journal):
     def log(self, event: str, **fields: Any) -> None:
         setup = {"setup_seconds": time.perf_counter() - self._started} if event == "start" else {}
         self.folder.log(event, **fields, **setup)
+        if self.referee:
+            self.referee(event, fields)
 
     def save_checkpoint(self, state: Progress) -> None:
         checkpoints(self.folder).save(self._backend.write_checkpoint, asdict(state))
@@ -140,7 +144,7 @@ class Run(Journal):
     def _judge_best(self, last_step: int) -> dict[str, Any]:
         """The last checkpoint is saved, so the best model can take its place in the tables."""
         plan, series, results = self.plan, best_models(self.folder), {}
-        splits = plan.ranked_splits if plan.config.eval.final else []
+        splits = plan.ranked_splits if plan.config.eval.final and not self.referee else []
         best = series.newest() if plan.steps_per_validation else None
         if splits or not best:
             with self._backend.whole_model(None if self._saved_step == last_step else best) as model:

@@ -9,20 +9,20 @@ import pyarrow as pa
 
 from kgtrain.api import asking
 from kgtrain.api.asking import Names
-from kgtrain.api.evaluating import ranked
+from kgtrain.api.calibrating import classified, false_triples
+from kgtrain.api.evaluating import Request, ranked
 from kgtrain.api.explaining import explanation
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import Config, DataConfig
 from kgtrain.console import log
 from kgtrain.data.graph import KINDS
+from kgtrain.data.known import Queries
 from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup, warn_of_untrained
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.data.readers.triples import Triples
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import PathLike
-from kgtrain.ranking.evaluation import Evaluation, Protocol
-from kgtrain.ranking.given import GivenCandidates
 from kgtrain.ranking.similarity import SimilarityScorer
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.export import export, vector_sets
@@ -67,16 +67,20 @@ class TrainedModel:
         """Like `entity_vectors`. `inverse` gives the rows that a reciprocal model uses for head queries."""
         return self._vectors("inverse_relations" if inverse else "relations", "relation", names)
 
-    def _vectors(self, table: str, kind: str, names: Names) -> np.ndarray:
+    def _vector_set(self, table: str) -> np.ndarray:
         sets = vector_sets(self._parts.model, self._graph, self._parts.tables)
         check_choice("the table", table, sets)
+        return sets[table].values
+
+    def _vectors(self, table: str, kind: str, names: Names) -> np.ndarray:
+        values = self._vector_set(table)
         if names is None:
-            return sets[table].values
+            return values
         lookup = self._lookup()
         ids = lookup.ids(kind, [names] if isinstance(names, str) else names)
         lookup.check()
         self._warn_of_untrained(kind, ids)
-        return np.array(sets[table].values[ids[0] if isinstance(names, str) else ids])
+        return np.array(values[ids[0] if isinstance(names, str) else ids])
 
     def _warn_of_untrained(self, kind: str, ids: np.ndarray) -> None:
         warn_of_untrained(self._graph, *((ids, ids[:0]) if kind == "entity" else (ids[:0], ids)))
@@ -106,6 +110,7 @@ class TrainedModel:
         sample_candidates: int = 0,
         tail_candidates: PathLike | None = None,
         head_candidates: PathLike | None = None,
+        negatives: Triples | None = None,
         baseline: bool = True,
         rerank: bool = True,
         ranks: PathLike | None = None,
@@ -114,36 +119,18 @@ class TrainedModel:
     ) -> dict[str, Any]:
         """Rank a split, or else `triples`, and give what `kgtrain eval --json` prints. Arguments are as its flags.
 
-        `triples` is a file, a table or a list of (head, relation, tail) names. `reading` has its `data` settings.
+        `triples` and `negatives` are files, tables or lists of (head, relation, tail) names. `reading` has their
+        `data` settings.
         """
-        check_choice("the split", split, self._graph.splits)
-        graph, lookup = self._graph, self._lookup(skip_unknown)
-        ids = graph.splits[split] if triples is None else lookup.triples(triples, _data(reading)).ids
-        label = split if triples is None else "given"
-        files = {end: Path(file) for end, file in (("tail", tail_candidates), ("head", head_candidates)) if file}
-        if files and (sample or sample_candidates or typed or relation or side or among is not None):
-            raise InputError(
-                "given candidates cannot go with --sample, --sample-candidates, --typed, --relation, --side or --among."
-            )
-        if files:
-            lists = {end: lookup.candidates(file, end) for end, file in files.items()}
-            evaluation: Evaluation = GivenCandidates(graph, ids, label, ties, lists)
-        else:
-            own = Protocol(typed=self.config.eval.typed) if everything else Protocol.of_run(self.config.eval, graph)
-            protocol = Protocol(
-                filtered=not raw,
-                ties=ties,
-                typed=own.typed if typed is None else typed,
-                sample=sample,
-                sample_candidates=sample_candidates,
-                relations=lookup.distinct_ids("relation", relation) if relation else own.relations,
-                side=side or own.side,
-                among=own.among if among is None else lookup.listed(among),
-            )
-            lookup.check()
-            evaluation = Evaluation(graph, ids, label, protocol)
-        reranking = self._parts.evidence.reranking(out_of_fold=label == "valid") if rerank else None
-        return ranked(self._parts, evaluation, reranking, [by] if isinstance(by, str) else by, baseline, ranks)
+        candidates = {end: Path(file) for end, file in (("tail", tail_candidates), ("head", head_candidates)) if file}
+        choice = raw, ties, typed, relation, side, among, everything, sample, sample_candidates
+        request = Request(split, triples, *choice, candidates, skip_unknown, _data(reading))
+        evaluation = request.evaluation(self._parts, request.triples_of(self._parts))
+        false = None if negatives is None else false_triples(self._lookup(skip_unknown), negatives, _data(reading))
+        reranking = self._parts.evidence.reranking(out_of_fold=evaluation.split == "valid") if rerank else None
+        of_classes = {} if false is None else classified(self._parts, evaluation, false, reranking)
+        by = [by] if isinstance(by, str) else by
+        return ranked(self._parts, evaluation, reranking, by, baseline, ranks)[0] | of_classes
 
     def predict(self, head: Names = None, relation: Names = None, tail: Names = None, **options: Any) -> pa.Table:
         """The best triples, as the columns head, relation, tail, score and rank. `predict_batches` has the options."""
@@ -185,6 +172,7 @@ class TrainedModel:
         triples: Triples,
         *,
         side: str = "tail",
+        probability: bool = False,
         rerank: bool = True,
         labels: Mapping[str, str] | None = None,
         skip_unknown: bool = False,
@@ -195,15 +183,15 @@ class TrainedModel:
         ids, others = self._lookup(skip_unknown).triples(triples, _data(reading), keep_others=True)
         warn_of_untrained(graph, ids[:, ::2], ids[:, 1])
         reranking = self._parts.evidence.reranking() if rerank else None
-        if (
-            side == "tail"
-            and (reranking or self.config.model.reciprocal)
-            and {"score", "side"} & set(others.column_names)
-        ):
+        has_two_scores = reranking or self._parts.model.config.reciprocal
+        if side == "tail" and has_two_scores and {"score", "side"} & set(others.column_names):
             log.warning("these are scores of tail queries. For rows that asked for a head, pass --side head.")
         with computing_on(self._parts.device):
-            table = asking.scored_triples(graph, ids, asking.score_triples(self._parts.scorer, ids, side, reranking))
-        return asking.with_other_columns(Labels(graph, labels).of_triples(table, ids), others)
+            scores = asking.score_triples(self._parts.scorer, ids, side, reranking)
+            table = Labels(graph, labels).of_triples(asking.scored_triples(graph, ids, scores), ids)
+            if probability:
+                table = asking.with_probabilities(table, self._parts, Queries.one_side(ids, side)[0], side, reranking)
+        return asking.with_other_columns(table, others)
 
     def explain(
         self, head: str, relation: str, tail: str, *, top: int = 5, side: str = "tail", rerank: bool = True
@@ -240,9 +228,9 @@ class TrainedModel:
         if type:
             typed = graph.entities_of_type(type)
             candidates = typed if candidates is None else np.intersect1d(candidates, typed)
-        chosen = vector_sets(self._parts.model, graph, self._parts.tables)["relations" if relations else "entities"]
+        chosen = self._vector_set("relations" if relations else "entities")
         with computing_on(self._parts.device):
-            scorer = SimilarityScorer(as_tensor(chosen.values), metric, fp32_kernels(self.config, self._parts.device))
+            scorer = SimilarityScorer(as_tensor(chosen), metric, fp32_kernels(self.config, self._parts.device))
             return pa.concat_tables(asking.neighbours(scorer, ids, candidates, top, kind, Labels(graph, labels)))
 
     def export(self, out: PathLike, format: str, *, table: str | None = None, type: str | None = None) -> None:
@@ -264,4 +252,4 @@ def load(run: PathLike, device: str | int = "auto") -> TrainedModel:
 
 def load_for_command(run: PathLike, device: str | int) -> TrainedModel:
     """Like `load`, for one question."""
-    return TrainedModel(RunFolder.read(run, lambda folder: ModelParts.read(folder, device)))
+    return TrainedModel(ModelParts.open(run, device))

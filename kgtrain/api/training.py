@@ -54,9 +54,14 @@ def train(
     if launch().ranks > 1:
         result = _train_as_rank(request, folder, options)
     else:
-        _check_machine(request.config, may_imagine_ranks=dry_run)
+        check_machine(request.config, may_imagine_ranks=dry_run)
         result = _train(request, folder, None, [], **options)
     return with_reranker(result, request.config) if rerank and not (dry_run or launch().rank) else result
+
+
+def train_alone(request: Request, out: Path, *, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
+    """One of a group of runs."""
+    return _train(request, out, None, [], dry_run=False, resume=resume, overwrite=overwrite)
 
 
 def update(run: PathLike, data: Data, out: PathLike, config: Config | None = None, **options: bool) -> dict[str, Any]:
@@ -65,7 +70,7 @@ def update(run: PathLike, data: Data, out: PathLike, config: Config | None = Non
     return train(config, out, data=data, **options)
 
 
-def _check_machine(config: Config, *, may_imagine_ranks: bool = False) -> None:
+def check_machine(config: Config, *, may_imagine_ranks: bool = False) -> None:
     if isinstance(config.parallel.devices, tuple):
         check_gpus(config.parallel.devices, "parallel.devices")
     model_class(config.model.name)
@@ -80,7 +85,7 @@ def _train_as_rank(request: Request, out: Path | None, options: dict[str, Any]) 
     """Every rank gives rank 0's result, or raises if that does."""
     config, problem = request.config, None
     try:
-        _check_machine(config)
+        check_machine(config)
     except InputError as error:
         problem = str(error)
     ranks = Ranks(launch(), config.parallel.stall_seconds)
@@ -160,7 +165,7 @@ def _train(
         else:
             start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
         log.info("Run folder: %s", folder.path)
-        return Run(plan, folder, stop, inheritance, ranks, remains).finish()
+        return Run(plan, folder, stop, inheritance, ranks, remains, request.referee).finish()
 
 
 def _first_launch(run: RunFolder, config: Config) -> float:

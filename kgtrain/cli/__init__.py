@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from kgtrain.cli import asking, data, evidence, exchange, training
+from kgtrain.cli import asking, data, evidence, exchange, measuring, training
 from kgtrain.cli.streams import forgiving_streams
 from kgtrain.errors import KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
 from kgtrain.signals import signals_to_handle, unwind
@@ -27,8 +27,9 @@ def cli() -> None:
     show_notes()
 
 
-for command in (*training.COMMANDS, *data.COMMANDS, *asking.COMMANDS, *evidence.COMMANDS, *exchange.COMMANDS):
-    cli.add_command(command)
+for module in (training, measuring, data, asking, evidence, exchange):
+    for command in module.COMMANDS:
+        cli.add_command(command)
 
 
 def main() -> NoReturn:

@@ -96,6 +96,7 @@ def predict(
     show_default=True,
     help="The query whose score is given. They differ with reciprocal relations or a re-ranker.",
 )
+@click.option("--probability", is_flag=True, help="Add the chance that each is true. It needs `kgtrain calibrate`.")
 @options.rerank
 @labels
 @options.skip_unknown

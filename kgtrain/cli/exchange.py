@@ -25,12 +25,13 @@ def export(run: str, out: str, **how: Any) -> None:
 @click.command(cls=options.Command)
 @options.run
 @click.option("--out", metavar="FILE", help="A new file.  [default: report.html in the run folder, which is replaced]")
+@click.option("--negatives", metavar="FILE", help="False triples for the test split, to draw the reliability curve on.")
 @options.device
-def report(run: str, out: str | None, device: str) -> None:
+def report(run: str, out: str | None, device: str, negatives: str | None) -> None:
     """Write one self-contained HTML page on a run."""
     from kgtrain.api.reporting import write_report
 
-    print(write_report(run, out, device))
+    print(write_report(run, out, device, negatives))
 
 
 @click.command("import", cls=options.Command)

@@ -1,5 +1,6 @@
-"""The commands `train`, `update`, `eval`, `check` and `settings`."""
+"""The commands `train`, `update`, `tune`, `ensemble`, `check` and `settings`."""
 
+import time
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 @click.option("--init-vectors", metavar="FILE", help="Start the entities from these named vectors.")
 @click.option("--freeze", type=click.Choice(["entities", "all"]), help="Keep the rows that are taken over as they are.")
 @click.option("--rerank", is_flag=True, help="Then fit a re-ranker, as `kgtrain rerank` does.")
+@click.option("--seeds", type=int, metavar="N", help="Train with N seeds on one split, and join them in an ensemble.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and what they need, and train nothing.")
 @options.as_json
 @options.overrides
@@ -33,7 +35,14 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 
     flags = {"run": run.pop("init_from"), "vectors": run.pop("init_vectors"), "freeze": run.pop("freeze")}
     config = load_config(file, [*overrides, *(f"init.{key}={value}" for key, value in flags.items() if value)], data)
-    _train(config, as_json, **run)
+    if (seeds := run.pop("seeds")) is None or run["dry_run"]:
+        return _train(config, as_json, **run)
+
+    from kgtrain.search.descriptions import describe_seeds
+    from kgtrain.search.seeds import train_seeds
+
+    del run["dry_run"]
+    return options.show(train_seeds(config, seeds, **run), describe_seeds, as_json)
 
 
 @click.command(cls=options.Command)
@@ -71,41 +80,45 @@ def _train(config: "Config", as_json: bool, **run: Any) -> None:
         options.show(result, describe, as_json)
 
 
-@click.command("eval", cls=options.Command)
-@options.run
-@click.option("--split", type=click.Choice(["test", "valid", "train"]), default="test", show_default=True)
-@click.option("--triples", metavar="FILE", help="Rank these instead of a split.")
-@click.option("--relation", multiple=True, metavar="NAME", help="Rank only this relation's triples. Repeatable.")
-@click.option("--side", type=click.Choice(["tail", "head", "both"]), help="Ask only for tails, or only for heads.")
-@click.option("--among", metavar="FILE", help="Rank against these entities only, given one on each line.")
-@click.option("--everything", is_flag=True, help="Ignore the relations, side and list that the run validated by.")
-@click.option("--raw", is_flag=True, help="Let other true answers compete, instead of filtering them out.")
-@click.option("--ties", type=click.Choice(["mean", "pessimistic", "optimistic"]), default="mean", show_default=True)
-@click.option("--by", type=click.Choice(["relation", "side"]), multiple=True, help="Add metrics for each of these.")
-@click.option("--typed/--untyped", default=None, help="Rank within the answer's type.  [default: as the run did]")
-@click.option("--sample", type=click.IntRange(0), default=0, metavar="N", help="Rank a fixed sample of N triples.")
-@click.option("--sample-candidates", type=click.IntRange(0), default=0, metavar="N", help="Rank against N entities.")
+@click.command(cls=options.Command)
+@click.option("--config", "file", metavar="FILE", help="A YAML file of settings, ranges and choices.")
+@click.option("--data", metavar="PATH|NAME", help="A folder, a file or a data set's name. Replaces configured inputs.")
+@click.option("--out", required=True, metavar="DIR", help="A new folder for the search and its best run.")
 @click.option(
-    "--tail-candidates", metavar="FILE", help="Each triple's own candidate tails: .npy, .npz or lines of names."
+    "--budget", metavar="TIME", help="For the whole command, such as 90s or 2h.  [default: 10m, without --trials]"
 )
-@click.option("--head-candidates", metavar="FILE", help="The same for heads.")
-@click.option("--ranks", metavar="FILE", help="Write each query's rank to this new file.")
-@click.option("--baseline/--no-baseline", default=True, show_default=True, help="Also rank by counts alone.")
-@options.rerank
-@options.skip_unknown
-@options.device
+@click.option("--trials", type=click.IntRange(1), metavar="N", help="Stop when the search has this many trials.")
+@click.option("--resume", is_flag=True, help="Start or continue the search in --out.")
 @options.as_json
 @options.overrides
-def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], **protocol: Any) -> None:
-    """Rank held-out triples with a run's best model."""
-    if overrides and not protocol["triples"]:
-        raise click.UsageError(f"{overrides[0]} is unexpected. Settings here only say how to read --triples.")
-    reading = options.reading(overrides)
+def tune(file: str | None, data: str | None, overrides: tuple[str, ...], as_json: bool, **how: Any) -> None:
+    """Search for good settings, and keep the best run.
 
-    from kgtrain.api.descriptions import describe_ranking
-    from kgtrain.api.trained_model import load_for_command
+    Settings that you give stay fixed. One can also have a range, as in train.lr=0.01..1, or choices, as in
+    model.name=[complex,rotate].
+    """
+    started = time.monotonic()
 
-    options.show(load_for_command(run, device).evaluate(reading=reading, **protocol), describe_ranking, as_json)
+    from kgtrain.config.files import load_search
+
+    config, ranges = load_search(file, overrides, data)
+
+    from kgtrain.search import descriptions, tuning
+
+    options.show(tuning.tune(config, ranges=ranges, started=started, **how), descriptions.describe_search, as_json)
+
+
+@click.command(cls=options.Command)
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...")
+@click.option("--out", required=True, metavar="RUN", help="The new run folder.")
+@click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
+@options.device
+@options.as_json
+def ensemble(as_json: bool, **how: Any) -> None:
+    """Join runs of one graph into a run whose score is the mean of theirs."""
+    from kgtrain.api import descriptions, ensembling
+
+    options.show(ensembling.ensemble(**how), descriptions.describe_ensemble, as_json)
 
 
 @click.command(cls=options.Command)
@@ -134,4 +147,4 @@ def settings() -> None:
     print(settings_reference(), end="")
 
 
-COMMANDS = [train, update, evaluate, check, settings]
+COMMANDS = [train, update, tune, ensemble, check, settings]

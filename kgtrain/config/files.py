@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from kgtrain.config.ranges import Ranges, is_searched, parse_ranges
 from kgtrain.config.schema import DATA_SET_NAMES, KEYS, SAMPLE, SECTIONS, Config, unknown_key
 from kgtrain.console import log
 from kgtrain.errors import InputError
@@ -31,16 +32,37 @@ def load_config(
     data: PathLike | None = None,
 ) -> Config:
     """The settings of `file`, then `overrides` such as `"train.lr=0.1"`, then `data` in place of every input."""
+    return _load(file, overrides, data, None)
+
+
+def load_search(file: PathLike | None, overrides: Sequence[str], data: PathLike | None) -> tuple[Config, Ranges]:
+    """Like `load_config`, where a setting may also have a range or choices."""
+    ranges: Ranges = {}
+    return _load(file, overrides, data, ranges), ranges
+
+
+def _load(file: PathLike | None, overrides: Sequence[str], data: PathLike | None, ranges: Ranges | None) -> Config:
     config = Config()
     if file is not None:
         values, origins = _read_file(Path(file))
-        config = config.updated(_anchored(values, Path(file).absolute().parent), origins)
+        config = _layered(config, _anchored(values, Path(file).absolute().parent), origins, ranges)
     values = _parse_overrides(overrides)
     if data is not None:
         for key in (key for key in ("data.path", *_FILE_LISTS) if values.get(key)):
             log.warning("%s is ignored, because --data replaces every input. Use data.train instead of --data.", key)
         values = {key: value for key, value in values.items() if key not in _FILE_LISTS} | {"data.path": str(data)}
-    return config.updated(_anchored(values, Path.cwd()), dict.fromkeys(values, "command line"))
+    return _layered(config, _anchored(values, Path.cwd()), dict.fromkeys(values, "command line"), ranges)
+
+
+def _layered(config: Config, values: dict[str, Any], origins: Mapping[str, str], ranges: Ranges | None) -> Config:
+    """With `ranges`, those among the values go there. A later layer's value replaces a range, and the reverse."""
+    if ranges is not None:
+        searched = parse_ranges({key: value for key, value in values.items() if is_searched(key, value)}, origins)
+        for key in values:
+            ranges.pop(key, None)
+        ranges |= searched
+        values = values | dict.fromkeys(searched)
+    return config.updated(values, origins)
 
 
 def config_text(config: Config) -> str:

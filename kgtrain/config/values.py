@@ -1,11 +1,15 @@
 """The kinds of value that a setting can have, each with the ways in which people write it."""
 
+import re
 from decimal import Decimal, InvalidOperation
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from kgtrain.errors import InputError
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 DELIMITER_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
 
@@ -54,6 +58,16 @@ def _encoding(name: str) -> str:
     except LookupError:
         raise ValueError("the name of a text encoding, such as utf-8, utf-16, cp1252 or latin-1") from None
     return name
+
+
+def duration(value: str | float) -> float:
+    """Seconds, from a number of them or from a text such as `90s`, `10m` or `1h30m`."""
+    text, part = str(value).lower().replace(" ", "")[:50], r"(\d+(?:\.\d+)?)(s|sec|m|min|h|d)"
+    text += "s" if re.fullmatch(r"[\d.]+", text) else ""
+    seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(part, text))
+    if not (seconds and re.fullmatch(f"({part})+", text)):
+        raise InputError(f"the budget cannot be {value!r}. It should be a time such as 90s, 10m or 1h30m.")
+    return seconds
 
 
 def _lower(value: Any) -> Any:

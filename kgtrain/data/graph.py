@@ -69,6 +69,7 @@ class KnowledgeGraph:
     types: EntityTypes | None = None
     labels: pa.LargeStringArray | None = None  # (entities,) for display; empty where an entity has none
     shortlist: np.ndarray | None = None  # ascending int64 ids of the entities in `eval.among`
+    split_seed: int | None = None  # if kgtrain has just held the triples out; a run folder does not keep it
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -157,6 +158,13 @@ class KnowledgeGraph:
             for array in arrays:
                 digests[name].update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return {name: digest.hexdigest() for name, digest in digests.items()}
+
+
+def translated(triples: np.ndarray, source: KnowledgeGraph, target: KnowledgeGraph) -> np.ndarray:
+    """(n, 3) triples of one graph in the ids of another, with -1 for a name that it lacks."""
+    entities, relations = find_ids(source.entities, target.entities), find_ids(source.relations, target.relations)
+    columns = (ids.astype(np.int32)[own] for ids, own in zip((entities, relations, entities), triples.T, strict=True))
+    return np.stack(list(columns), axis=1)
 
 
 def offsets_and_text(names: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:

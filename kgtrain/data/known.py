@@ -22,6 +22,12 @@ class Queries(NamedTuple):
         queries = cls(np.concatenate([heads, tails]), np.tile(relations, 2), np.repeat([False, True], len(triples)))
         return queries, np.concatenate([tails, heads])
 
+    @classmethod
+    def one_side(cls, triples: np.ndarray, side: str) -> tuple["Queries", np.ndarray]:
+        queries, answers = cls.both_sides(triples)
+        which = queries.head_side == (side == "head")
+        return queries.take(which), answers[which]
+
     def triples(self, answers: np.ndarray) -> np.ndarray:
         """(n, 3) the triple that each query makes with its answer."""
         heads, tails = np.where(self.head_side, [answers, self.anchors], [self.anchors, answers])

@@ -51,7 +51,8 @@ def pooled(graph: KnowledgeGraph, config: DataConfig) -> KnowledgeGraph:
 
 def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[KnowledgeGraph, dict[str, dict[str, int]]]:
     """The split graph, and the leaks of each held-out split."""
-    graph = split_graph(whole, config, seed if config.seed is None else config.seed)
+    seed = seed if config.seed is None else config.seed
+    graph = replace(split_graph(whole, config, seed), split_seed=seed)
     log.info(
         "Held out %s valid and %s test triples. data.split=false trains on all.",
         f"{len(graph.valid):,}",

@@ -136,9 +136,9 @@ class NameLookup:
         self.check(remedy)
         return np.sort(ids)
 
-    def triples(self, triples: Triples, config: DataConfig, *, keep_others: bool = False) -> FoundTriples:
+    def triples(self, triples: Triples, config: DataConfig, **purpose: bool) -> FoundTriples:
         """Those of a file, a table or a list, in their order, less those with an unknown name."""
-        rows, report = read_triples(triples, config, keep_others=keep_others)
+        rows, report = read_triples(triples, config, **purpose)
         batches = list(rows)
         columns = [pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3)]
         if has_optional_types(report, config.layout) and not has_typed_names(self._graph):

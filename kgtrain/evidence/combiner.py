@@ -6,17 +6,16 @@ out-of-fold result, and their mean ranks everything else.
 
 import math
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from kgtrain.console import progress
 from kgtrain.evidence.candidates import FEATURES
+from kgtrain.evidence.optimiser import AdamW
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
 
@@ -99,26 +98,11 @@ def _untrained(examples: Examples, hidden: int, generator: torch.Generator) -> C
     )
 
 
-class _AdamW:
-    """torch's own class would first import its compiler, which takes longer than most fits."""
-
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weights = [each.requires_grad_() for each in weights]
-        self._means, self._squares = ([torch.zeros_like(each) for each in weights] for _ in range(2))
-        self._steps = [torch.zeros(()) for _ in weights]
-
-    def step(self, loss: Tensor, rate: float) -> None:
-        state = self._weights, list(torch.autograd.grad(loss, self._weights)), self._means, self._squares
-        usual: dict[str, Any] = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "maximize": False}
-        with torch.no_grad():
-            adamw(*state, [], self._steps, fused=True, lr=rate, weight_decay=_DECAY, **usual)
-
-
 def fit_combiner(examples: Examples, capacity: Capacity, deadline: float) -> Combiner:
     """All members learn side by side from the same batches. The rate falls to 0 by the last step or the deadline."""
     generator, started = torch.Generator().manual_seed(0), time.monotonic()
     combiner = _untrained(examples, capacity.hidden, generator)
-    optimiser = _AdamW(combiner[2:] if capacity.hidden else [combiner.linear])
+    optimiser = AdamW(combiner[2:] if capacity.hidden else [combiner.linear], _DECAY)
     features, steps, queries, places, competes, folds = map(torch.from_numpy, examples)
     total = max(_LEAST_STEPS, math.ceil(capacity.epochs * len(queries) / _BATCH))
     cores = min(usable_cores(), _MOST_THREADS, 1 + total // _STEPS_FOR_A_THREAD)

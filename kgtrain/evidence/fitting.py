@@ -177,8 +177,7 @@ class _HeldOut:
             ranks = evaluation.ranks_from(evaluation.count_reranked(scorer, reranking))
         gains = 1 / ranks - 1 / before
         # The two queries of a triple are no independent samples.
-        triples = np.unique(evaluation.queries.triples(evaluation.answers), axis=0, return_inverse=True)[1]
-        spread = math.sqrt(np.square(np.bincount(triples, gains - gains.mean())).sum()) / len(gains)
+        spread = math.sqrt(np.square(np.bincount(evaluation.triple_of_query, gains - gains.mean())).sum()) / len(gains)
         return metrics(ranks) | {
             "vectors": metrics(before),
             "gain": float(gains.mean()),

@@ -122,10 +122,10 @@ class Supervisor(ExitStack):
 
     def _messages(self, timeout: float) -> dict[Child, Any]:
         ready = wait([child.control for child in self.children], timeout)
-        return {child: _receive(child) for child in self.children if child.control in ready}
+        return {child: receive(child) for child in self.children if child.control in ready}
 
 
-def _receive(child: Child) -> Any:
+def receive(child: Child) -> Any:
     try:
         message = child.control.recv()
     except (EOFError, OSError):

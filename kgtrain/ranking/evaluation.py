@@ -14,6 +14,7 @@ from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError, check_choice
 from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
+from kgtrain.ranking.intervals import interval
 from kgtrain.ranking.reranking import Reranking
 from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
 from kgtrain.ranking.task import CandidateSet, RankingTask
@@ -100,6 +101,7 @@ class Evaluation:
         self.triples, is_asked = triples[chosen], asked[:, chosen].ravel()
         queries, answers = Queries.both_sides(self.triples)
         self.queries, self.answers = queries.take(is_asked), answers[is_asked]
+        self.triple_of_query = np.tile(np.arange(len(chosen)), 2)[is_asked]
 
     @cached_property
     def task(self) -> RankingTask:
@@ -167,6 +169,7 @@ class Evaluation:
             return metrics(ranks[which]) | {name: metrics(theirs[which]) for name, theirs in others.items()}
 
         result = row(slice(None)) | {"tied": float(np.mean(counts[:, 1] > 0))}
+        result["mrr_interval"] = interval(1 / ranks, self.triple_of_query, (0.0, 1.0))
         result |= {"protocol": self._describe_protocol(), "unseen": self._count_unseen()}
         if "side" in by:
             sides = {"head": self.queries.head_side, "tail": ~self.queries.head_side}

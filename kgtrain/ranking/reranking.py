@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from kgtrain.console import progress
-from kgtrain.data.known import KnownAnswers, Queries, positions_in
+from kgtrain.data.known import KnownAnswers, Queries, positions_in, spans
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.task import RankingTask
 
@@ -22,9 +22,8 @@ QUERIES_AT_ONCE = 1024
 
 def in_parts(queries: Queries) -> list[ndarray]:
     """The positions of the queries, some at a time. Equal queries, and those of one relation, come together."""
-    return np.split(
-        np.argsort(queries.keys, kind="stable"), range(QUERIES_AT_ONCE, len(queries.keys), QUERIES_AT_ONCE)
-    )[: len(queries.keys)]
+    order = np.argsort(queries.keys, kind="stable")
+    return [order[start : start + QUERIES_AT_ONCE] for start in range(0, len(order), QUERIES_AT_ONCE)]
 
 
 def _shifted(scores: ndarray, shift: ndarray | float) -> ndarray:
@@ -94,19 +93,20 @@ class Reranking(NamedTuple):
             scores[rest] = _shifted(scorer.score_cells(queries, which[rest], entities[rest]), shifts)
         return scores
 
-    def score_pairs(self, scorer: Scorer, queries: Queries, answers: ndarray) -> ndarray:
-        """(n,) the score of each query's answer."""
-        scores = np.empty(len(answers))
-        distinct, positions = queries.distinct()
+    def score_pairs(
+        self, scorer: Scorer, queries: Queries, answers: ndarray, *, tells_answers: bool = False
+    ) -> ndarray:
+        """(n,) the score of each query's answer. Unless the answers are told, equal queries share one shortlist."""
+        scores, everyone = np.empty(len(answers)), np.arange(len(answers))
+        asked, positions = (queries, everyone) if tells_answers else queries.distinct()
         by_query = np.argsort(positions, kind="stable")
-        with progress("re-ranking", len(distinct.anchors), " queries", delay=1) as bar:
-            for part in in_parts(distinct):
-                some, pairs = (
-                    distinct.take(part),
-                    by_query[slice(*np.searchsorted(positions, (part[0], part[-1] + 1), sorter=by_query))],
-                )
-                lists = self.shortlists(scorer, some, None)
-                scores[pairs] = self.score_cells(scorer, some, lists, positions[pairs] - part[0], answers[pairs])
+        starts = np.searchsorted(positions, np.arange(len(asked.anchors) + 1), sorter=by_query)
+        with progress("re-ranking", len(asked.anchors), " queries", delay=1) as bar:
+            for part in in_parts(asked):
+                some, pairs = asked.take(part), by_query[spans(starts[part], starts[part + 1])]
+                lists = self.shortlists(scorer, some, answers[part] if tells_answers else None)
+                which = np.repeat(np.arange(len(part)), starts[part + 1] - starts[part])
+                scores[pairs] = self.score_cells(scorer, some, lists, which, answers[pairs])
                 bar.update(len(part))
         return scores
 

@@ -5,6 +5,7 @@ or is shown to a user is scored again, pair by pair in float64.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -47,6 +48,11 @@ class QueryBatch(NamedTuple):
     vectors: Tensor  # (n, width) float64
     relation_row: int  # of the first query, and so of all where the model needs that
     answers: Tensor | None  # (n, dim) their answers' rows
+    members: tuple["QueryBatch", ...] = ()  # of an ensemble, which has no vectors of its own
+
+    def of_queries(self, which: Tensor | slice) -> "QueryBatch":
+        """With only some of the vectors."""
+        return self._replace(vectors=self.vectors[which], members=tuple(own.of_queries(which) for own in self.members))
 
 
 class ScoreBlock(NamedTuple):
@@ -94,8 +100,12 @@ class Scorer:
                 rows = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
                     scores = buffers.get("scores", 1, len(batch.queries), len(rows))
-                    self._compare(batch.vectors.float()[None], self._projected(rows[None], batch.relation_row), scores)
+                    self.compare_block(batch, rows, scores)
                     yield ScoreBlock(batch, piece, rows, scores[0])
+
+    def compare_block(self, batch: QueryBatch, rows: Tensor, out: Tensor) -> None:
+        """Fill the (1, n, m) outputs for (m, dim) candidates."""
+        self._compare(batch.vectors.float()[None], self._projected(rows.contiguous()[None], batch.relation_row), out)
 
     def _candidates_at_once(self, batches: list[QueryBatch], *, are_listed: bool) -> int:
         sizes, queries = self.sizes, max(len(batch.queries) for batch in batches)
@@ -109,8 +119,8 @@ class Scorer:
     @property
     def reads_in_place(self) -> bool:
         """Whether a block of candidates is compared where it lies in the table."""
-        is_on_device = self.tables["entity"].device == self.device
-        return is_on_device and not self.model.projection_table and self.model.comparator is not Comparator.MODULUS
+        is_ready = self.tables["entity"].device == self.device and self.tables["entity"].is_contiguous()
+        return is_ready and not self.model.projection_table and self.model.comparator is not Comparator.MODULUS
 
     def exact(self, batch: QueryBatch, which: Tensor, rows: Tensor, chosen: Tensor | None = None) -> Tensor:
         """(k,) float64 outputs for the batch's (k,) queries `which`. Each meets its own row, or its `chosen` one."""
@@ -157,7 +167,7 @@ class Scorer:
         """
         queries, comparator, distances = batch.vectors, self.model.comparator, outputs.abs()
         error, norms = (16 + queries.shape[1] / 4) * torch.finfo(torch.float32).eps, queries.norm(dim=1)
-        stretch = self._projection(batch.relation_row).norm() if self.model.projection_table else None
+        stretch = self.stretch(batch)
         if comparator is Comparator.DOT:
             return torch.zeros_like(norms), error * norms * (1 if stretch is None else stretch)
         slopes = torch.zeros_like(norms) + (0 if stretch is None else error * stretch * queries.shape[1] ** 0.5)
@@ -165,6 +175,10 @@ class Scorer:
             in_square = 2 * error * (2 * norms + distances).square()
             return in_square / torch.maximum(distances, in_square.sqrt()).clamp(min=1e-300) + 1e-14, slopes
         return error * (distances + queries.abs().sum(1) / 8) + 1e-12, slopes
+
+    def stretch(self, batch: QueryBatch) -> Tensor | None:
+        """The most by which the batch's projection lengthens a row, if the model projects."""
+        return self._projection(batch.relation_row).norm() if self.model.projection_table else None
 
     def _compare(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         self.kernels.compare(self.model.comparator, queries, candidates, out)
@@ -183,21 +197,28 @@ class Scorer:
 
     def batches(self, queries: Queries, which: np.ndarray, answers: np.ndarray | None) -> Iterator[QueryBatch]:
         """The queries at the positions `which`, as vectors."""
-        model, table = self.model, self.model.relation_table
-        shared = [self.rows(each.name, np.arange(each.fixed_rows)).double() for each in model.shared_tables]
-        rows = model.relation_rows(torch.tensor(queries.relations[which]), torch.tensor(queries.head_side[which]))
-        relation_rows, edges = rows.numpy(), [0, len(which)]
-        if model.one_relation_per_chunk:
-            order = np.argsort(relation_rows, kind="stable")
-            which, relation_rows = which[order], relation_rows[order]
-            edges[1:1] = np.flatnonzero(np.diff(relation_rows)) + 1
+        edges = [0, len(which)]
+        if self.model.one_relation_per_chunk:
+            order = np.argsort(relation_rows := self._relation_rows(queries.take(which)), kind="stable")
+            which, edges[1:1] = which[order], np.flatnonzero(np.diff(relation_rows[order])) + 1
         for first, last in pairwise(edges):
             for start in range(first, last, self.sizes.queries):
-                part = slice(start, min(start + self.sizes.queries, last))
-                chosen, relation_row = which[part], int(relation_rows[start])
-                relations = self.rows(table.name, relation_rows[part][: 1 if table.is_per_chunk else None]).double()
-                anchors = self._projected(self.rows("entity", queries.anchors[chosen]).double()[None], relation_row)
-                head_side = self.tensor(queries.head_side[chosen])[None]
-                vectors = model.query(anchors, model.relation_operand(relations[None], *shared), head_side)
-                answer_rows = None if answers is None else self.rows("entity", answers[chosen])
-                yield QueryBatch(chosen, vectors[0].contiguous(), relation_row, answer_rows)
+                chosen = which[start : min(start + self.sizes.queries, last)]
+                batch = self.batch(queries, chosen)
+                yield batch if answers is None else batch._replace(answers=self.rows("entity", answers[chosen]))
+
+    def batch(self, queries: Queries, chosen: np.ndarray) -> QueryBatch:
+        """A few queries, which have one relation row if the model needs that."""
+        model, table, relation_rows = self.model, self.model.relation_table, self._relation_rows(queries.take(chosen))
+        relations = self.rows(table.name, relation_rows[: 1 if table.is_per_chunk else None]).double()
+        anchors = self._projected(self.rows("entity", queries.anchors[chosen]).double()[None], int(relation_rows[0]))
+        operands = model.relation_operand(relations[None], *self._shared_rows)
+        vectors = model.query(anchors, operands, self.tensor(queries.head_side[chosen])[None])
+        return QueryBatch(chosen, vectors[0].contiguous(), int(relation_rows[0]), None)
+
+    @cached_property
+    def _shared_rows(self) -> list[Tensor]:
+        return [self.rows(each.name, np.arange(each.fixed_rows)).double() for each in self.model.shared_tables]
+
+    def _relation_rows(self, queries: Queries) -> np.ndarray:
+        return self.model.relation_rows(torch.tensor(queries.relations), torch.tensor(queries.head_side)).numpy()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kgtrain.console import progress
 from kgtrain.data.known import KnownAnswers, Queries, positions_in
-from kgtrain.ranking.reranking import QUERIES_AT_ONCE, Reranking, Shortlists, in_last_tier
+from kgtrain.ranking.reranking import Reranking, Shortlists, in_last_tier
 from kgtrain.ranking.scorer import NonFiniteScoreError, ScoreBlock, Scorer
 
 ANCHOR, RELATION, CANDIDATE = "anchor", "relation", "candidate"
@@ -96,6 +96,7 @@ class Search:
     excluded: Callable[[Queries], KnownAnswers] | None = None
     types: TypeFilter | None = None
     reranking: Reranking | None = None  # If answers are excluded too, they must include those in training.
+    most_queries: int | None = None  # in one of the parts that it yields
 
     def queries(self, numbers: np.ndarray) -> Queries:
         """They are numbered so that those of one group are consecutive."""
@@ -109,8 +110,10 @@ class Search:
         """Whole groups, in the order of the lists."""
         total, (run, width) = len(self.anchors) * len(self.relations), self._grouping(scorer)
         hits_of_group = min(self.top, run * self._count(scorer) // width)
-        most = QUERIES_AT_ONCE if self.reranking else _MOST_QUERIES
-        size, pending = min(most, run * max(1, _MOST_PENDING // max(1, width * hits_of_group))), [Hits.none()]
+        size, pending = (
+            min(self.most_queries or _MOST_QUERIES, run * max(1, _MOST_PENDING // max(1, width * hits_of_group))),
+            [Hits.none()],
+        )
         with progress("scoring", total, " queries", delay=1) as bar:
             for start in range(0, total, size):
                 asked = np.arange(start, stop := min(total, start + size))
@@ -208,7 +211,7 @@ class Search:
         batch, piece, rows, scores = block
 
         def margins(outputs: Tensor, which: Tensor | slice, columns: Tensor | slice) -> Tensor:
-            fixed, slopes = scorer.rounding(batch._replace(vectors=batch.vectors[which]), outputs.double())
+            fixed, slopes = scorer.rounding(batch.of_queries(which), outputs.double())
             return 4 * (fixed + slopes * rows[columns].norm(dim=1))
 
         def of_each_candidate(start: int, stop: int) -> Tensor:

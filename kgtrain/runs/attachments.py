@@ -7,16 +7,27 @@ not at all. run.json also says which model it was fitted to.
 import io
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from kgtrain.errors import InputError
-from kgtrain.files import atomic, is_partial, remove
-from kgtrain.runs.folder import RunFolder
+from kgtrain.files import PathLike, atomic, is_partial, remove
+from kgtrain.runs.claim import locked
+from kgtrain.runs.folder import MANIFEST, REPLACED, RunFolder
 from kgtrain.runs.integrity import DamagedRunError, reading
+
+
+class Stored(NamedTuple):
+    """An attachment is read with the model, but its faults matter only to a command that uses it."""
+
+    arrays: Mapping[str, np.ndarray] | None = None
+    file: str | None = None  # whose name follows its content
+    damage: InputError | None = None
+    stale_run: Path | None = None
 
 
 class Attachment(NamedTuple):
@@ -36,25 +47,33 @@ class Attachment(NamedTuple):
         for path in {*self.files(run.path), *filter(is_partial, folder.iterdir())} - {target}:
             remove(path)
 
-    def is_stale(self, run: RunFolder, model: int) -> bool:
-        with reading(run.path / "run.json"):
-            return self.name in run.manifest and run.manifest[self.name]["model"] != model
-
-    def load(self, run: RunFolder, model: int) -> dict[str, np.ndarray] | None:
-        """None if the run has none that was fitted to this model."""
-        if self.name not in run.manifest or self.is_stale(run, model):
-            return None
+    def read(self, run: RunFolder, model: int) -> Stored:
+        if self.name not in run.manifest:
+            return Stored()
         try:
+            with reading(run.path / MANIFEST):
+                if run.manifest[self.name]["model"] != model:
+                    return Stored(stale_run=run.path)
             with reading(run.path / self.name / str(run.manifest[self.name].get("file"))) as path:
                 if f"{zlib.crc32(content := path.read_bytes()):08x}" != path.stem:
                     raise ValueError("its checksum is wrong")
-                return dict(np.load(io.BytesIO(content), allow_pickle=False))
+                return Stored(dict(np.load(io.BytesIO(content), allow_pickle=False)), path.name)
         except DamagedRunError as error:
-            raise InputError(f"{error.problem} Restore it from a copy, or {self.remedy}.") from None
+            return Stored(damage=InputError(f"{error.problem} Restore it from a copy, or {self.remedy}."))
 
 
 RERANKER = Attachment("reranker", "run `kgtrain rerank` again. --no-rerank goes on without it")
-ATTACHMENTS = (RERANKER,)
+CALIBRATION = Attachment("calibration", "run `kgtrain calibrate` again")
+ATTACHMENTS = (RERANKER, CALIBRATION)
+
+
+@contextmanager
+def attaching(run: PathLike) -> Iterator[RunFolder]:
+    """The run, locked against training and other attachments."""
+    if (path := RunFolder.open(run).path).name == REPLACED:
+        raise InputError(f"the new run in {run} has no model yet. Wait for it, or continue it with --resume.")
+    with locked(path, "copy the run and work on the copy."):
+        yield RunFolder.open(path)
 
 
 def made_stale(manifest: Mapping[str, dict]) -> dict[str, dict]:

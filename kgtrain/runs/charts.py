@@ -126,3 +126,33 @@ def paths(axes: Axes, explanation: dict[str, Any]) -> None:
         axes.text(1.3, -row, f"confidence {path['confidence']:.2f}", ha="right", va="center", color="#565d6b")
     axes.set(xlim=(-0.13, 1.3), ylim=(-2.4, 0.6))
     axes.set_axis_off()
+
+
+@_chart(5, 3)
+def search(axes: Axes, trials: Sequence[dict[str, Any]]) -> None:
+    """Each trial where it ended, and the best so far."""
+    ends = [(own["started"] + own["seconds"], own["mrr"], own["state"]) for own in trials if own["mrr"] is not None]
+    for label, colour, is_complete in (("stopped early", GREY, False), ("complete", COLOURS[0], True)):
+        if points := sorted(end[:2] for end in ends if (end[2] == "complete") == is_complete):
+            seconds, mrrs = np.array(points).T
+            axes.scatter(seconds, mrrs, s=16, color=colour, label=label, zorder=2)
+            if is_complete:
+                axes.step(seconds, np.maximum.accumulate(mrrs), where="post", color=COLOURS[1], label="best so far")
+    axes.set(xlabel="seconds", ylabel="validation MRR", xlim=(0, None))
+    axes.legend(frameon=False, loc="lower right")
+
+
+@_chart(5, 3)
+def importances(axes: Axes, by_setting: dict[str, float]) -> None:
+    keys = sorted(by_setting, key=by_setting.__getitem__)
+    axes.barh(keys, [by_setting[key] for key in keys], color=COLOURS[0])
+    axes.set(xlabel="share of what sets the best trials apart")
+
+
+@_chart(5, 3.4)
+def reliability(axes: Axes, bins: Sequence[dict[str, Any]]) -> None:
+    claimed, true, counts = (np.array([own[key] for own in bins]) for key in ("probability", "true", "triples"))
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle="--")
+    axes.plot(claimed, true, color=COLOURS[0])
+    axes.scatter(claimed, true, s=10 + 120 * counts / counts.max(), color=COLOURS[0], zorder=2)
+    axes.set(xlabel="probability", ylabel="share that is true")

@@ -10,6 +10,7 @@ from kgtrain.console import log
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike, is_partial
 from kgtrain.runs.folder import MANIFEST, RunFolder
+from kgtrain.runs.integrity import read_group
 
 LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")
@@ -27,6 +28,21 @@ def numbered_folder(parent: Path, prefix: str = "", digits: int = 1, first: int 
         except FileExistsError:
             continue
         return path
+
+
+def created(out: Path | None) -> Path:
+    """`out`, or else a new numbered folder."""
+    try:
+        (path := out or numbered_folder(DEFAULT_PARENT, digits=3)).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {error.filename}: {error.strerror}. Choose another --out.") from None
+    return path
+
+
+def is_free(path: Path) -> bool:
+    if path.is_dir():
+        return all(entry.name in (LOCK, "lost+found") or is_partial(entry) for entry in path.iterdir())
+    return not path.exists()
 
 
 def run_of_launch(out: Path | None, agents: Collection[str]) -> Path | None:
@@ -60,11 +76,7 @@ class Claim(ExitStack):
                 on_failure.pop_all()
 
     def take(self) -> RunFolder:
-        try:
-            self.path = self.path or numbered_folder(DEFAULT_PARENT, digits=3)
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot create {error.filename}: {error.strerror}. Choose another --out.") from None
+        self.path = created(self.path)
         if not self._is_locked:
             self._lock(self.path)
             if self._existing_run(self.path):
@@ -74,12 +86,12 @@ class Claim(ExitStack):
         return folder
 
     def _existing_run(self, path: Path) -> RunFolder | None:
-        if not path.exists():
+        if is_free(path):
             return None
         if not path.is_dir():
             raise InputError(f"--out {path} is a file. Choose a new or empty folder.")
-        if all(entry.name in (LOCK, "lost+found") or is_partial(entry) for entry in path.iterdir()):
-            return None
+        if group := read_group(path):
+            raise InputError(f"--out {path} is a folder of `kgtrain {group['command']}`. Use that, or another folder.")
         if not RunFolder(path).is_run():
             raise InputError(
                 f"--out {path} holds files and is not a run folder: it has no {MANIFEST} that kgtrain wrote. "

@@ -18,6 +18,7 @@ from kgtrain.data.writing import formulas, quoted, warn_of_formulas, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_folder, new_output
 from kgtrain.models import Model
+from kgtrain.models.ensemble import Ensemble
 from kgtrain.models.tables import Index
 from kgtrain.runs.arrays import write_array
 from kgtrain.runs.dglke_layout import write_dglke
@@ -162,6 +163,8 @@ def export(
     check_choice("the format", format, FORMATS)
     if table and table not in sets:
         raise InputError(f"this model has no table {table!r}. It has {', '.join(sets)}.")
+    if format == "dglke" and isinstance(model, Ensemble):
+        raise InputError("DGL-KE has no ensembles. Export one of the runs that this one was made of.")
     if format == "dglke" and (table or entities is not None):
         raise InputError("DGL-KE's layout holds a whole model, so it cannot go with --table or --type.")
     if entities is not None and table not in (None, "entities"):

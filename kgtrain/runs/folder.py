@@ -22,10 +22,12 @@ from kgtrain.errors import InputError, RunError
 from kgtrain.files import PathLike, atomic, is_partial, remove, write_json, write_text
 from kgtrain.runs.integrity import (
     FORMAT,
+    GROUP,
     DamagedRunError,
     changed_setting,
     checksum,
     map_array,
+    read_group,
     read_manifest,
     reading,
     sealed,
@@ -70,6 +72,8 @@ class RunFolder:
     def _signature(self) -> list[object]:
         parts: list[object] = [(self.path / REPLACED).exists()]
         with suppress(OSError):
+            parts.append((self.path / GROUP).read_bytes())
+        with suppress(OSError):
             parts.append((self.path / MANIFEST).read_bytes())
             parts += [set(self.path.glob(f"{name}/[0-9]*")) for name in (BEST, CHECKPOINTS)]
         return parts
@@ -77,7 +81,9 @@ class RunFolder:
     @classmethod
     def open(cls, path: PathLike) -> "RunFolder":
         """An existing run that has its settings and its graph."""
-        folder = cls(Path(path))
+        if (group := read_group(Path(path))) and not group["run"]:
+            raise InputError(f"`kgtrain {group['command']}` has not finished in {path}. Wait for it, or add --resume.")
+        folder = cls(Path(path, group["run"]) if group else Path(path))
         if (replaced := cls(folder.path / REPLACED)).is_run():
             log.warning("the new run in %s has no model yet. This is the model of the run that it replaces.", path)
             folder = replaced
@@ -105,6 +111,10 @@ class RunFolder:
     def id(self) -> str | None:
         """What ties snapshots and the log to this run. One that began in format 1 has none."""
         return self.manifest.get("id")
+
+    def check_trainable(self) -> None:
+        if "members" in self.manifest:
+            raise InputError(f"{self.path} is an ensemble, which cannot be trained. Use the runs that it was made of.")
 
     def take_over(self, manifest: Mapping[str, Any], config: Config) -> None:
         """Become the run's only writer, with this manifest and these settings."""
@@ -185,6 +195,7 @@ class RunFolder:
             graph = KnowledgeGraph(
                 entities["name"].cast(pa.large_string()).combine_chunks(),
                 relations["name"].cast(pa.large_string()).combine_chunks(),
+                split_seed=None,
                 weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
                 types=EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None,
                 labels=entities["label"].cast(pa.large_string()).combine_chunks() if has_labels else None,

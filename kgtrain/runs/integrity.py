@@ -16,6 +16,7 @@ from kgtrain.errors import InputError
 from kgtrain.version import __version__
 
 FORMAT = 2
+GROUP = "group.json"
 _STATUSES = ("starting", "running", "interrupted", "failed", "finished")
 # The fields that every format has, once a run has started.
 _FIELDS = {"command": list, "given": dict, "total_steps": int, "digests": dict}
@@ -76,6 +77,16 @@ def read_manifest(path: Path) -> dict[str, Any]:
         if status != "starting" and {type(word) for word in manifest["command"]} - {str}:
             raise ValueError("its command should be a list of words")
         return manifest
+
+
+def read_group(folder: Path) -> dict[str, Any] | None:
+    """What a folder of several runs says of itself. None for any other folder."""
+    if (folder / "run.json").exists() or not (folder / GROUP).is_file():
+        return None
+    with reading(folder / GROUP) as path:
+        if (group := json.loads(path.read_bytes())) != sealed(group):
+            raise ValueError("its checksum is wrong")
+        return group
 
 
 def changed_setting(config: Config, manifest: Mapping[str, Any]) -> str | None:

@@ -37,6 +37,8 @@ class Findings:
     vectors_alone: dict[str, Any] | None = None  # where that is re-ranked
     rules: list[dict[str, Any]] = field(default_factory=list)
     explanations: list[dict[str, Any]] = field(default_factory=list)
+    classification: dict[str, Any] | None = None  # with sentences on it under "notes"
+    search: dict[str, Any] | None = None  # the group.json of the search that the run has won
 
 
 def _text(value: object) -> str:
@@ -90,11 +92,29 @@ def _evidence(findings: Findings) -> list[str]:
     return parts
 
 
+def _search(group: dict[str, Any]) -> str:
+    shares = group.get("importances")
+    mattered = charts.importances(shares) if shares else "<p>That needs a finished search with five trials or more."
+    return (
+        f'<div class="pair"><div><h2>The search: {counted(len(group["trials"]), "trial")}</h2>'
+        f"{charts.search(group['trials'])}</div><div><h2>Which settings mattered</h2>{mattered}</div></div>"
+    )
+
+
+def _reliability(result: dict[str, Any]) -> str:
+    notes = "".join(f"<p>{_text(note)}" for note in result["notes"])
+    return (
+        f'<h2>Reliability of the probabilities</h2><div class="pair"><div>{charts.reliability(result["reliability"])}'
+        f"</div><div>{notes}<p>Sound probabilities lie on the dashed line. A larger dot has more triples.</div></div>"
+    )
+
+
 def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.ndarray, findings: Findings) -> str:
     ranking = findings.ranking
     manifest, name = folder.manifest, _text(folder.path.resolve().name)
     facts = [
         f"{config.model.name} with {config.model.dim} floats a row",
+        *(f"{own['weight']:.0%} {own['model']['name']}" for own in manifest.get("members", ())),
         counted(len(graph.entities), "entity", "entities"),
         counted(len(graph.relations), "relation"),
         counted(len(graph.train), "training triple"),
@@ -108,8 +128,11 @@ def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.n
         overall |= {title: ranking[key] for key, title in BASELINE_TITLES.items() if key in ranking}
         parts += [f"<h2>Ranking the {ranking['protocol']['split']} triples</h2>", _metrics_table("", overall)]
         parts.append(f"<p>{_text(ranking['description'])}.")
+    parts += [_search(findings.search)] if findings.search else []
+    parts += [_reliability(findings.classification)] if findings.classification else []
+    parts += [] if "members" in manifest else [_curves(folder)]
     mapped = counted(min(len(graph.entities), charts.MAPPED_ENTITIES), "entity", "entities")
-    parts += [_curves(folder), "<h2>Map of entities</h2>", charts.entity_map(graph, vectors)]
+    parts += ["<h2>Map of entities</h2>", charts.entity_map(graph, vectors)]
     parts.append(f"<p>The {mapped} with the most triples, by the first two principal components of their directions.")
     parts += _evidence(findings)
     if ranking:

@@ -11,27 +11,47 @@ from kgtrain.config.schema import Config
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.files import atomic, discard, remove
 from kgtrain.runs.attachments import ATTACHMENTS
+from kgtrain.runs.claim import LOCK
 from kgtrain.runs.folder import CONFIG, FROZEN, GRAPH, GRAPH_FILES, LOG, MANIFEST, REPLACED, REPORT, RESULTS, RunFolder
 from kgtrain.runs.snapshots import Snapshots, best_models, checkpoints, origins, own_files
 
 
 def start_run(folder: RunFolder, config: Config, graph: KnowledgeGraph, **fields: Any) -> None:
     """An earlier run's files go, and anyone else's stay."""
-    files = [folder.path / name for name in (LOG, RESULTS, FROZEN, *(f"{GRAPH}/{name}" for name in GRAPH_FILES))]
-    files += [file for attachment in ATTACHMENTS for file in attachment.files(folder.path)]
-    snapshots = [path for series in (best_models, checkpoints, origins) for path in series(folder).paths()]
+    files, snapshots = _own_parts(folder)
     if snapshots and not (folder.path / REPLACED).exists():
         of_snapshots = [file for snapshot in snapshots for file in own_files(snapshot)]
         _keep_aside(folder.path, [folder.path / MANIFEST, folder.path / CONFIG, *files, *of_snapshots])
     folder.take_over({"id": secrets.token_hex(8), "status": "starting", **fields}, config)
+    _remove_parts(folder, files, snapshots)
+    folder.save_graph(graph)
+    folder.record(status="running", digests=graph.digests)
+
+
+def remove_run(folder: RunFolder) -> None:
+    """Anyone else's files stay, with the folders that hold them."""
+    folder.remove_partial_files()
+    files, snapshots = _own_parts(folder)
+    _remove_parts(folder, [*files, *(folder.path / name for name in (CONFIG, MANIFEST, LOCK))], snapshots)
+    for path in (*folder.path.glob("*/"), folder.path):
+        with suppress(OSError):
+            path.rmdir()
+
+
+def _own_parts(folder: RunFolder) -> tuple[list[Path], list[Path]]:
+    """Its files, apart from the manifest and the settings, and its snapshots."""
+    files = [folder.path / name for name in (LOG, RESULTS, FROZEN, *(f"{GRAPH}/{name}" for name in GRAPH_FILES))]
+    files += [file for attachment in ATTACHMENTS for file in attachment.files(folder.path)]
+    return files, [path for series in (best_models, checkpoints, origins) for path in series(folder).paths()]
+
+
+def _remove_parts(folder: RunFolder, files: list[Path], snapshots: list[Path]) -> None:
     Snapshots.discard(snapshots)
     with suppress(OSError):
         if b"<title>kgtrain: " in (folder.path / REPORT).read_bytes()[:1000]:
-            files.append(folder.path / REPORT)
+            remove(folder.path / REPORT)
     for file in files:
         remove(file)
-    folder.save_graph(graph)
-    folder.record(status="running", digests=graph.digests)
 
 
 def _keep_aside(folder: Path, files: list[Path]) -> None:

@@ -40,6 +40,10 @@ class StopRequest(ExitStack):
         return self.signal is not None or time.monotonic() >= self._deadline
 
     @property
+    def seconds_left(self) -> float | None:
+        return None if self._deadline == math.inf else max(1e-3, self._deadline - time.monotonic())
+
+    @property
     def cause(self) -> str:
         return signal.Signals(self.signal).name if self.signal else "train.time_limit_seconds"
 

@@ -56,6 +56,7 @@ class OldRun(NamedTuple):
 
     @classmethod
     def of(cls, folder: RunFolder) -> "OldRun":
+        folder.check_trainable()
         config, graph, is_imported = folder.config(), folder.graph(), "imported" in folder.manifest
         names = list((model := build_model(config)).tables)
         snapshot, sums = saved_model(folder, model, graph), {}

@@ -24,6 +24,7 @@ from kgtrain.errors import InputError
 class Purpose(NamedTuple):
     needs_weight: bool = False  # A weight column that the settings name must be there.
     keeps_others: bool = False  # Every row and every column is wanted.
+    wants_false: bool = False  # Where rows are marked, the false ones are wanted and not the true ones.
 
 
 class RowMaker:
@@ -33,7 +34,7 @@ class RowMaker:
 
     def __init__(self, config: DataConfig, report: FileReport, purpose: Purpose) -> None:
         self._config, self._report, self._needs_weight = config, report, purpose.needs_weight
-        self.keeps_others = purpose.keeps_others
+        self.keeps_others, self._wants_false = purpose.keeps_others, purpose.wants_false
         self.least_fields = 2 if config.relation else 3
         is_listed = len(config.columns) == self.least_fields
         self.named_columns: Sequence[str] = [name for name in config.columns if is_listed and not name.isdecimal()]
@@ -84,7 +85,7 @@ class RowMaker:
         for piece in pieces:
             self._check_directions(piece)
             if self._truth and not self.keeps_others:
-                piece = self._without_false_rows(piece, self._truth)
+                piece = self._wanted_rows(piece, self._truth)
             yield self._rows(piece)
         if self._truth and not self.keeps_others:
             self._truth.finish()
@@ -101,12 +102,13 @@ class RowMaker:
                     f"it is {values[row].as_py()!r:.40}, so either column may be the relation. Set data.columns."
                 )
 
-    def _without_false_rows(self, piece: Piece, truth: TruthFilter) -> Piece:
-        is_false = truth.false_rows(piece)
-        if is_false is None or not is_false.any():
+    def _wanted_rows(self, piece: Piece, truth: TruthFilter) -> Piece:
+        if (is_false := truth.false_rows(piece)) is None or (is_kept := is_false == self._wants_false).all():
             return piece
-        self._report.count("rows marked false left out (data.truth)", int(is_false.sum()))
-        kept = np.flatnonzero(~is_false)
+        self._report.count(
+            f"rows marked {str(not self._wants_false).lower()} left out (data.truth)", int((~is_kept).sum())
+        )
+        kept = np.flatnonzero(is_kept)
         columns = {position: values.take(kept) for position, values in piece.columns.items()}
         return Piece(columns, lambda row: piece.place(int(kept[row])))
 

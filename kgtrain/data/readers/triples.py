@@ -35,15 +35,18 @@ class Table(Protocol):
 Triples: TypeAlias = PathLike | Table | Iterable[Sequence[str]]
 
 
-def read_triples(source: Triples, config: DataConfig, *, keep_others: bool = False) -> tuple[Batches, FileReport]:
+def read_triples(
+    source: Triples, config: DataConfig, *, keep_others: bool = False, wants_false: bool = False
+) -> tuple[Batches, FileReport]:
     """The triples in their order, a batch at a time, and a report that is filled in on the way.
 
     With `keep_others`, each batch has the input's other columns, and rows that are marked false are kept.
+    With `wants_false`, rows that are marked true are left out instead.
     """
     report = report_for(source)
 
     def batches() -> Batches:
-        yield from read_source(source, report, config, Purpose(keeps_others=keep_others))
+        yield from read_source(source, report, config, Purpose(keeps_others=keep_others, wants_false=wants_false))
         check_truth_is_found([report], config)
 
     return batches(), report

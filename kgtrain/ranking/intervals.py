@@ -1,0 +1,22 @@
+"""How far a mean over queries could move with another sample of triples."""
+
+import numpy as np
+from numpy import ndarray
+
+_RESAMPLES, _MOST_DRAWN = 2000, 1000
+
+
+def interval(values: ndarray, triples: ndarray, bounds: tuple[float, float]) -> list[float]:
+    """A 95% bootstrap interval for the mean of (n,) values, which lie within the bounds.
+
+    `triples` has each value's (n,) triple, numbered from 0. A triple's queries are alike, so they are drawn together.
+    """
+    sums, counts = np.bincount(triples, values), np.bincount(triples)
+    if (size := len(sums)) < 2:
+        return list(bounds)
+    order, drawn = np.lexsort((sums, counts)), min(size, _MOST_DRAWN)
+    draws = order[np.random.default_rng(0).integers(size, size=(_RESAMPLES, drawn))]
+    deviations = np.quantile(sums[draws].sum(1) / counts[draws].sum(1), [0.025, 0.975]) - values.mean()
+    # A smaller draw strays further, by a known factor. And few triples understate their own spread, as Student found.
+    scale = (drawn / size) ** 0.5 * (size / (size - 1)) ** 1.75
+    return (values.mean() + scale * deviations).clip(*bounds).tolist()

@@ -1,0 +1,1 @@
+"""Many runs on one graph: several seeds, and the search for settings."""

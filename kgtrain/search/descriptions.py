@@ -1,0 +1,42 @@
+"""The results of a search and of several seeds, as text for people."""
+
+from collections import Counter
+from typing import Any
+
+from kgtrain.api.descriptions import describe_ensemble, describe_ranking
+from kgtrain.console import counted, table
+from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
+
+_TRIALS_SHOWN = 5
+
+
+def describe_search(result: dict[str, Any]) -> str:
+    trials, baseline = result["trials"], result["baseline"]
+    states = ", ".join(f"{count} {state}" for state, count in Counter(trial["state"] for trial in trials).most_common())
+    shown = sorted((trial for trial in trials if trial["state"] == "complete"), key=lambda trial: -trial["mrr"])
+    shown = [
+        trial for place, trial in enumerate(shown) if place < _TRIALS_SHOWN or trial["number"] == baseline["trial"]
+    ]
+    keys = [key for key, value in shown[0]["settings"].items() if any(own["settings"][key] != value for own in shown)]
+    rows = [
+        [
+            f"{trial['number']}{' (defaults)' if trial['number'] == baseline['trial'] else ''}",
+            *(f"{trial['mrr']:.4f}", f"{trial['seconds']:.0f}"),
+            *(str(trial["settings"][key]).lower() for key in keys),
+        ]
+        for trial in shown
+    ]
+    lines = [f"run: {result['run']}", f"config: {result['config']}", f"{counted(len(trials), 'trial')}: {states}"]
+    lines += ["", table([["trial", "valid MRR", "seconds", *keys], *rows]), ""]
+    lines += [f"valid, with the defaults: {summary(baseline['valid'])}"] if baseline["valid"] else []
+    return "\n".join(lines + [describe_ranking(result[split]) for split in ("valid", "test") if result[split]])
+
+
+def describe_seeds(result: dict[str, Any]) -> str:
+    lines = []
+    for split, mean in result["mean"].items():
+        rows = {own["run"]: own[split] for own in result["seeds"]}
+        rows |= {"mean": mean, "standard deviation": result["spread"][split], "their ensemble": result[split]}
+        cells = [[name, *list(metric_cells({"queries": 0} | row, 4).values())[:-1]] for name, row in rows.items()]
+        lines += [table([[split, *METRICS], *cells]), ""]
+    return "\n".join([*lines, describe_ensemble(result)])
