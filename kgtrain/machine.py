@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,11 +40,16 @@ def limit_cores(count: int) -> None:
 def usable_cores(cgroups: Path = CGROUPS) -> int:
     """The least of the affinity mask and the CPU quota, which `os.cpu_count` both ignores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for folder in _cgroup_folders(cgroups, "cpu"):
-        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        if len(quota) == 2 and quota[0].isdigit():
-            cores = min(cores, max(1, int(quota[0]) // int(quota[1])))
-    return min(cores, _own_cores or cores)
+    return min(cores, _own_cores or cores, *_core_quotas(cgroups))
+
+
+@cache  # A loaded model asks at every query.
+def _core_quotas(cgroups: Path) -> list[int]:
+    quotas = (
+        _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        for folder in _cgroup_folders(cgroups, "cpu")
+    )
+    return [max(1, int(quota[0]) // int(quota[1])) for quota in quotas if len(quota) == 2 and quota[0].isdigit()]
 
 
 def usable_memory(cgroups: Path = CGROUPS) -> int:

@@ -81,10 +81,12 @@ def test_every_grouping_gives_the_exact_best(trained, monkeypatch, ask, per):
     assert len(found) == len(expected)
 
 
-def test_ties_go_to_the_earlier_entity():
-    vectors = torch.tensor(np.random.default_rng(0).integers(0, 2, (300, 3)), dtype=torch.float32)
+@pytest.mark.parametrize(("entities", "levels", "block"), [(300, 2, 64), (20_100, 2, 2**15), (16_600, 400, 2**15)])
+def test_ties_go_to_the_earlier_entity(entities, levels, block):
+    vectors = torch.tensor(np.random.default_rng(0).integers(0, levels, (entities, 3)), dtype=torch.float32)
+    vectors[-1] += 1  # The best of some queries is in a last, short stretch.
     scorer = SimilarityScorer(vectors, "dot", select_kernels(torch.device("cpu")))
-    scorer.sizes = BlockSizes(8, 64, 2**20)
+    scorer.sizes = BlockSizes(8, block, 2**20)
     (hits,) = search.Search(np.arange(20), np.zeros(1, int), None, False, {search.ANCHOR}, 7).run(scorer)
     expected = np.argsort(-(vectors[:20] @ vectors.T).numpy(), kind="stable")[:, :7]
     np.testing.assert_array_equal(hits.candidates.reshape(20, 7), expected)

@@ -118,7 +118,7 @@ def test_runs_of_another_split_or_graph_are_refused(cli, members):
 
 
 def test_seeds_share_a_split_and_each_can_be_repeated(cli):
-    write_tsv("all.tsv", planted_triples())
+    write_tsv("all.tsv", workplace_triples())
     command = "train", "--data", "all.tsv", "--out", "run", "--seeds", 3, *settings("train.seed=4"), "--json"
     result = cli(*command).json
     assert result["runs"] == [f"run/seed-{seed}" for seed in (4, 5, 6)]

@@ -39,11 +39,10 @@ def test_the_metrics_are_those_of_scikit_learn_with_any_ties(levels):
 
 def test_a_map_recovers_known_probabilities():
     generator = np.random.default_rng(0)
-    standings = Standings(
-        generator.normal(-5, 3, 8000), generator.normal(size=(8000, 2)), generator.integers(3, size=8000)
-    )
+    n = 30_000
+    standings = Standings(generator.normal(-5, 3, n), generator.normal(size=(n, 2)), generator.integers(3, size=n))
     truth = 1 / (1 + np.exp(-(0.7 * standings.heights + 1 + standings.facts[:, 0] + standings.relations)))
-    is_true = generator.random(8000) < truth
+    is_true = generator.random(n) < truth
     fitted = probabilities(OddsMap.fit(standings, is_true, 3).log_odds(standings), is_true.mean())
     assert np.abs(fitted - truth).mean() < 0.015
 
@@ -92,7 +91,8 @@ def test_the_base_rate_is_said_and_can_be_set(cli, work):
     odds = []
     for flags, rate in (([], "0.5"), (["--base-rate", 0.2], "0.2")):
         assert f"base rate of {rate}" in cli("calibrate", "run", *flags).out
-        assert f"base rate of {rate}" in (finished := cli(*score)).err
+        finished = cli(*score)
+        assert f"base rate of {rate}" in finished.err
         chances = np.array([float(line.split("\t")[-1]) for line in finished.out.splitlines()[1:]])
         odds.append(chances / (1 - chances))
     assert odds[0] == pytest.approx(4 * odds[1])
@@ -119,7 +119,8 @@ def test_a_run_without_a_calibration_is_classified_with_a_warning(cli, work):
 
 def test_a_file_with_marks_gives_its_false_rows(work):
     true, false = read_tsv(work / "data/test.tsv"), read_tsv(work / "false-test.tsv")
-    write_tsv("marked.tsv", [(*triple, 1) for triple in true] + [(*triple, -1) for triple in false])
+    rows = [(*triple, 1) for triple in true] + [(*triple, -1) for triple in false]
+    write_tsv("marked.tsv", [("head", "relation", "tail", "label"), *rows])
     model = kgtrain.load(work / "run")
     assert model.evaluate(negatives="marked.tsv")["auroc"] == model.evaluate(negatives=false)["auroc"]
 

@@ -19,6 +19,7 @@ from support import (
     start,
     train,
     wait_for,
+    workplace_triples,
     write_tsv,
 )
 
@@ -34,7 +35,7 @@ def trials_in(folder):
 
 
 def test_a_search_beats_its_first_trial_and_keeps_one_run_that_its_config_repeats(cli):
-    write_tsv("all.tsv", planted_triples())
+    write_tsv("all.tsv", workplace_triples())
     fixed = "train.batch_size=64", "train.epochs=2", "model.init=0.01", "eval.side=tail", "parallel.devices=cpu"
     result = cli("tune", "--data", "all.tsv", "--out", "found", "--trials", 16, *fixed, "--json").json
     trials, defaults = result["trials"], cli("train", "--data", "all.tsv", *fixed, "--out", "usual", "--json").json

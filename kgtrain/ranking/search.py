@@ -1,8 +1,9 @@
 """The exact best few of anchors x relations x candidates, in memory that does not grow with that product."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,12 +13,16 @@ from torch import Tensor
 
 from kgtrain.console import progress
 from kgtrain.data.known import KnownAnswers, Queries, positions_in
+from kgtrain.kernels.processor import threads
 from kgtrain.ranking.reranking import Reranking, Shortlists, in_last_tier
 from kgtrain.ranking.scorer import NonFiniteScoreError, ScoreBlock, Scorer
 
 ANCHOR, RELATION, CANDIDATE = "anchor", "relation", "candidate"
 _MOST_QUERIES = 2**15
 _MOST_PENDING = 2**21
+_STRETCH = 256
+# Up to here, waking torch's threads costs more than they save, above all while those of NumPy's product still spin.
+_MOST_SCORES_FOR_ONE_THREAD = 2**22
 # Their queries' numbers, their columns and their scores.
 Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -48,12 +53,25 @@ class Hits(NamedTuple):
         return hits.take(hits.ranks <= top)
 
 
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of (n, m) scores. Maxima are many times faster, so a long row is first narrowed to its best stretches."""
+    if scores.shape[1] < 8 * count * _STRETCH:
+        return scores.topk(min(count, scores.shape[1]))
+    numbers = partial(torch.arange, device=scores.device)
+    stretches = scores.unfold(1, _STRETCH, _STRETCH).amax(2)
+    columns = (_STRETCH * stretches.topk(count).indices[:, :, None] + numbers(_STRETCH)).flatten(1)
+    left_over = numbers(_STRETCH * stretches.shape[1], scores.shape[1]).expand(len(scores), -1)
+    columns = torch.cat([columns, left_over], dim=1)
+    best, places = scores.gather(1, columns).topk(count)
+    return best, columns.gather(1, places)
+
+
 def _contenders(scores: Tensor, top: int, margins: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """The (k, 2) cells that could be among the best `top` of their rows, if it were not for rounding.
 
     `margins` says how far below each row's last hit another may lie, given its (n,) scores and columns.
     """
-    best, columns = scores.topk(min(top + 1, scores.shape[1]))
+    best, columns = _top(scores, top + 1)
     rows = torch.arange(len(scores), device=scores.device)
     is_kept, close = best[:, :top] > -torch.inf, rows.new_empty(0, 2)
     if best.shape[1] > top:
@@ -175,8 +193,9 @@ class Search:
         if excluded and self._ascending is not None:
             excluded = excluded.among(self._ascending)
         for block in scorer.blocks(queries, self._ascending):
-            self._rule_out(scorer, block, queries, excluded)
-            numbers, columns, scores = self._best_cells(scorer, block, asked[block.batch.queries], run)
+            with threads(1) if block.scores.numel() <= _MOST_SCORES_FOR_ONE_THREAD else nullcontext():
+                self._rule_out(scorer, block, queries, excluded)
+                numbers, columns, scores = self._best_cells(scorer, block, asked[block.batch.queries], run)
             yield numbers, columns, in_last_tier(scores) if self.reranking else scores
             advance(block.scores.numel() / self._count(scorer))
 
@@ -204,7 +223,7 @@ class Search:
         if self.types:
             entities = piece if self._ascending is None else self._ascending[piece]
             if (misfits := self.types.misfits(queries.relations[batch.queries], entities)).any():
-                scores.masked_fill_(scorer.tensor(misfits), -torch.inf)
+                scores.masked_fill_(torch.from_numpy(misfits).to(scores.device), -torch.inf)
 
     def _best_cells(self, scorer: Scorer, block: ScoreBlock, numbers: np.ndarray, run: int) -> Cells:
         """The cells of a block that could be hits."""

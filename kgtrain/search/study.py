@@ -125,7 +125,8 @@ def importances(trials: list[Trial]) -> dict[str, float]:
     trials = [trial for trial in trials if trial.valid and trial.state in (COMPLETE, PRUNED)]
     columns = {key: [trial.settings[key] for trial in trials] for key in (trials[0].settings if trials else ())}
     distributions = {key: _covering(values) for key, values in columns.items() if len(set(values)) > 1}
-    if len(trials) < 5 or not distributions:
+    mrrs = sorted(trial.mrr for trial in trials)
+    if len(trials) < 5 or not distributions or mrrs[0] == mrrs[-max(2, math.ceil(len(trials) / 4))]:
         return {}
     study = optuna.create_study(direction="maximize")
     for trial in trials:

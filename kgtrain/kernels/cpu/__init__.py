@@ -85,13 +85,19 @@ class CpuKernels(Kernels):
 
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         # torch's MKL is the fastest on Intel, but leaves AMD's wide vector units unused.
-        if is_amd() and targets("avx512bf16") and torch.get_num_threads() == 1:
+        if left.shape[:2] == (1, 1) and not self.bf16:  # One query, for which NumPy has a kernel of its own.
+            self._numpy_product(left, right, out)
+        elif is_amd() and targets("avx512bf16") and torch.get_num_threads() == 1:
             products.multiply(left, right, out, self.buffers, bf16=self.bf16)
         elif self.bf16 or not is_amd():
             super().matmul(left, right, out)
         else:
-            with np.errstate(all="ignore"):  # Callers test for non-finite values, and say what to do about them.
-                np.matmul(left.numpy(), right.numpy(), out=out.numpy())
+            self._numpy_product(left, right, out)
+
+    @staticmethod
+    def _numpy_product(left: Tensor, right: Tensor, out: Tensor) -> None:
+        with np.errstate(all="ignore"):  # Callers test for non-finite values, and say what to do about them.
+            np.matmul(left.numpy(), right.numpy(), out=out.numpy())
 
     def _l2(self, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         self.matmul(queries, candidates.mT, out)
