@@ -141,10 +141,41 @@ def test_seeds_that_are_stopped_resume_to_the_same_models(cli, small_data):
     process.send_signal(signal.SIGINT)
     assert "--resume" in finish(process, 130).err
     assert json.loads(Path("run/seed-0/run.json").read_text())["status"] == "interrupted"
-    assert "not finished" in cli("eval", "run", status=2).err
+    assert "no finished run" in cli("eval", "run", status=2).err
     assert "standard deviation" in cli(*command).out
     train(small_data, "whole", "train.steps=3000")
     assert_same_model("whole", "run/seed-0")
+
+
+def test_seeds_are_never_mixed_with_those_of_other_settings(cli, small_data):
+    def seeds(count, *words, status=0):
+        return cli(
+            "train",
+            "--data",
+            small_data,
+            "--out",
+            "run",
+            "--seeds",
+            count,
+            *settings(*words[1:]),
+            words[0],
+            status=status,
+        )
+
+    def rates():
+        return [kgtrain.load(folder).config.train.lr for folder in sorted(Path("run").glob("seed-*"))]
+
+    seeds(3, "--resume", "train.lr=0.01")
+    seeds(3, "--overwrite", "train.lr=0.2", "train.time_limit_seconds=1e-6", status=143)
+    seeds(3, "--resume", "train.lr=0.2")
+    assert rates() == [0.2] * 3
+    assert "train.lr was 0.2" in seeds(4, "--resume", "train.lr=0.5", status=2).err
+    shutil.rmtree("run/ensemble")
+    assert "ensemble is gone" in cli("eval", "run", status=2).err
+    seeds(3, "--resume", "train.lr=0.2")
+    assert len(cli("predict", "run", "--head", "g0::0", "--json").json["predictions"]) == 10
+    seeds(2, "--overwrite", "train.lr=0.3")
+    assert rates() == [0.3] * 2
 
 
 def test_each_seed_takes_a_card_of_its_own(small_data):

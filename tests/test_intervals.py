@@ -96,3 +96,24 @@ def test_compare_refuses_what_is_not_comparable(cli, runs, small_data):
     assert "--untyped" in cli("compare", runs[0], "typed", status=2).err
     cli("compare", runs[0], "typed", "--untyped")
     assert "two or more" in cli("compare", "typed", status=2).err
+    assert "number their entities" in cli("compare", *runs, "--sample-candidates", 9, status=2).err
+
+
+def test_a_leak_through_a_warm_start_is_refused_too(cli, runs, small_data):
+    train(write_splits("other", planted_triples(seed=1)), "resplit")
+    train(small_data, "warm", "init.run=resplit")
+    write_tsv("new.tsv", [("g0::new", "r0", "g1::0")])
+    cli("update", "warm", "new.tsv", "--out", "grown")
+    for command in (
+        ["compare", runs[0], "warm"],
+        ["compare", runs[0], "grown"],
+        ["ensemble", runs[0], "warm", "--out", "e"],
+    ):
+        assert "started from a run that was trained on" in cli(*command, status=2).err
+
+
+def test_an_ensemble_has_no_settings_of_training_to_compare(cli, runs):
+    cli("ensemble", *runs, "--out", "both")
+    differing = cli("compare", *runs, "both", "--json").json["settings"]
+    assert differing["train.steps"] == [3, 40, None]
+    assert "train.optimizer" not in differing

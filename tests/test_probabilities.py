@@ -117,6 +117,12 @@ def test_a_run_without_a_calibration_is_classified_with_a_warning(cli, work):
     assert "flatters" in cli("eval", work / "run", "--negatives", work / "false-valid.tsv").err
 
 
+def test_a_sample_keeps_the_base_rate(work):
+    model = kgtrain.load(work / "run")
+    whole, half = (model.evaluate(negatives=work / "false-test.tsv", sample=n)["classification"] for n in (0, 40))
+    assert (half["true"], half["false"]) == (40, np.ceil(whole["false"] / 2))
+
+
 def test_a_file_with_marks_gives_its_false_rows(work):
     true, false = read_tsv(work / "data/test.tsv"), read_tsv(work / "false-test.tsv")
     rows = [(*triple, 1) for triple in true] + [(*triple, -1) for triple in false]

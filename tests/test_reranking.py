@@ -9,6 +9,8 @@ import pytest
 from support import MODEL_NAMES, ROOT, read_tsv, run, settings, train, workplace_triples, write_splits, write_tsv
 
 import kgtrain
+from kgtrain.evidence.reranker import folds_of
+from kgtrain.runs.folder import RunFolder
 
 SHORT = "rerank.longest=2", "rerank.hidden=0"
 TYPED = "data.type_separator=::"
@@ -133,7 +135,7 @@ def test_the_validation_mrr_is_out_of_fold(cli, data):
     fitted = cli("rerank", "run", "rerank.longest=3", "rerank.hidden=64", "--json").json["valid"]["mrr"]
     assert cli("eval", "run", "--split", "valid", "--json").json["mrr"] == pytest.approx(fitted, abs=1e-3)
     seen = cli("eval", "run", "--triples", "data/valid.tsv", "--json")
-    assert "was fitted on 70 triples" in seen.err
+    assert "was fitted on 70 validation triples" in seen.err
     assert seen.json["mrr"] > fitted + 0.03
 
 
@@ -229,6 +231,34 @@ def test_a_time_limit_that_is_too_short_is_said_and_leaves_a_sound_run(cli, data
     assert cli("eval", "run", "--json").json["mrr"] > 0
 
 
+def test_a_working_re_ranker_is_not_lost_in_silence(cli, data, runs):
+    shutil.copytree(runs / "plain", "run")
+    assert "keeps the one that it has" in cli("rerank", "run", "--time-limit", 0.001, status=1).err
+    assert kgtrain.load("run").reranked
+    write_tsv("new.tsv", [("p::1", "knows", "p::new")])
+    assert "kgtrain rerank" in cli("update", "run", "new.tsv", "--out", "grown").err
+
+
+def test_a_borrowed_combiner_keeps_each_triple_in_its_fold(data, runs):
+    shutil.copytree(data, "data")
+    write_tsv("data/train.tsv", read_tsv(data / "train.tsv")[::-1])
+    train("data", "run")
+    graphs = [RunFolder.open(folder).graph() for folder in ("run", runs / "plain")]
+    assert not np.array_equal(graphs[0].valid, graphs[1].valid)
+    folds = [folds_of(graph, graph.valid).tolist() for graph in graphs]
+    assert folds[0] == folds[1]
+    assert set(folds[0]) == {0, 1, 2, 3, 4}
+
+
+def test_explain_and_score_say_what_kind_of_triple_they_are_given(cli, data, runs):
+    first = {split: read_tsv(data / f"{split}.tsv")[0] for split in ("train", "valid", "test")}
+    for split, triple in first.items():
+        finished = cli("explain", runs / "typed", *triple, "--json")
+        assert (finished.json["split"], "was fitted on" in finished.err) == (split, split == "valid")
+    assert "was fitted on 70" in cli("score", runs / "typed", data / "valid.tsv").err
+    assert "never the head" in cli("explain", runs / "typed", "t::3", "lives in", "p::3").err
+
+
 def test_without_paths_of_one_step_nothing_is_learned_from_them(cli):
     pairs = np.unique(np.random.default_rng(0).integers(300, size=(500, 2)), axis=0)
     pairs = np.random.default_rng(0).permutation(pairs).tolist()
@@ -237,3 +267,4 @@ def test_without_paths_of_one_step_nothing_is_learned_from_them(cli):
     gains = [cli("rerank", "run", f"rerank.shortest={n}", "--json").json["valid"]["gain"] for n in (1, 2)]
     assert gains[0] > 0.7
     assert gains[1] < 0.1
+    assert "of 2 to" in cli("explain", "run", *read_tsv("data/train.tsv")[0]).out

@@ -98,6 +98,19 @@ def test_a_stopped_search_keeps_its_finished_trials(cli, small_data, number):
     assert "data has changed" in cli("tune", "--out", "found", "--resume", status=2).err
 
 
+def test_a_resumed_search_keeps_later_work_and_replaces_what_is_gone(cli, small_data):
+    how = "--data", small_data, "--out", "found", "--resume", *settings("train.lr=[1e-6,0.3]")
+    first = cli("tune", *how, "--trials", 1, "--json").json
+    shutil.rmtree(first["run"])
+    assert cli("tune", *how, "--trials", 1, "--json").json["test"]["mrr"] == first["test"]["mrr"]
+    cli("calibrate", "found")
+    cli("report", "found")
+    later = cli("tune", *how, "--trials", 2, "--json").json
+    assert later["winner"] == 2
+    assert "probability" in cli("predict", first["run"], "--head", "g0::0").out
+    assert not Path("found/report.html").exists()
+
+
 def test_a_budget_that_is_too_short_still_gives_a_model(cli, small_data):
     finished = cli(
         "tune", "--data", small_data, "--out", "found", "--budget", "0.01s", "parallel.devices=cpu", "--json"

@@ -119,13 +119,26 @@ def test_new_entities_need_types_and_old_ones_keep_their_labels(cli, small_data)
     train(small_data, "old", "data.nodes=nodes.tsv")
     write_tsv("new.tsv", [("G0::0", "r0", "x")])
     command = "update", "old", "new.tsv", "--out", "new", *ON_CPU
-    assert "for the 1 new entity" in cli(*command, status=2).err
+    assert "Give them with data.nodes" in cli(*command, status=2).err
     Path("nodes.tsv").unlink()
     write_tsv("more.tsv", [("id", "name", "kind"), ("x", "Ex", "g1")])
     cli(*command, "data.nodes=more.tsv")
     model = kgtrain.load("new")
     assert named("new")["train"][-1] == ("g0::0", "r0", "x")
     assert (model.labels, model.types[-1]) == ([*kgtrain.load("old").labels, "Ex"], "g1")
+
+
+def test_a_new_id_is_not_taken_for_an_old_label_and_a_typed_name_needs_no_row(cli, small_data):
+    names = sorted({end for triple in planted_triples() for end in triple[::2]})
+    write_tsv("nodes.tsv", [("id", "name", "kind"), *((name, name.upper(), name[:2]) for name in names)])
+    train(small_data, "old", "data.nodes=nodes.tsv")
+    write_tsv("new.tsv", [("G0::0", "r0", "G0::1")])
+    write_tsv("more.tsv", [("id", "name", "kind"), ("G0::0", "A namesake", "g0")])
+    assert "'G0::1' for 'g0::1'" in cli("update", "old", "new.tsv", "data.nodes=more.tsv", "--out", "a", *ON_CPU).err
+    assert named("a")["train"][-1] == ("G0::0", "r0", "g0::1")
+    write_tsv("new.tsv", [("g2::new", "r0", "g0::1")])
+    assert "no row for any new entity" in cli("update", "old", "new.tsv", "--out", "b", *ON_CPU).err
+    assert kgtrain.load("b").types[-1] == "g2"
 
 
 def test_surprises_are_named(cli, old, small_data):

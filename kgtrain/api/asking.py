@@ -14,7 +14,7 @@ from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.index import GraphScan
 from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.data.labels import Labels
-from kgtrain.data.lookup import NameLookup, warn_of_untrained
+from kgtrain.data.lookup import NameLookup, warn_of_odd_types, warn_of_untrained
 from kgtrain.data.readers.columns import ROLES
 from kgtrain.errors import InputError, check_choice, check_top
 from kgtrain.ranking.ensemble import EnsembleScorer
@@ -118,12 +118,7 @@ def _allowed_types(graph: KnowledgeGraph, given: Mapping[str, np.ndarray]) -> di
     assert graph.types is not None
     allowed = dict(zip(("head", "tail"), graph.relation_types, strict=True))
     for end in [end for end in allowed if end in given and "relation" in given]:
-        usual = allowed[end][given["relation"]].any(0)
-        if len(odd := given[end][~usual[graph.types.ids[given[end]]]]):
-            log.warning(
-                "%r is of the type %r, which is never the %s of the given relation in training.",
-                *(graph.entities[odd[0]].as_py(), graph.types.names[graph.types.ids[odd[0]]], end),
-            )
+        warn_of_odd_types(graph, given[end], allowed[end][given["relation"]].any(0), end)
         allowed[end] = np.ones_like(allowed[end])
     return allowed
 

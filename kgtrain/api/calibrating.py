@@ -1,5 +1,6 @@
 """`kgtrain calibrate`, and `eval --negatives`, which measures the result."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -89,9 +90,10 @@ def classified(
         raise InputError(
             "none of the false triples has the chosen relation, and an answer among the chosen candidates."
         )
-    if count := int(
-        np.any([occur_in(false, own) for own in (*parts.graph.splits.values(), evaluation.triples)], 0).sum()
-    ):
+    if evaluation.sampled_share < 1:  # The base rate stays as it is.
+        false = np.random.default_rng(0).permutation(false)[: math.ceil(evaluation.sampled_share * len(false))]
+    known = *parts.graph.splits.values(), evaluation.triples
+    if count := int(np.any([occur_in(false, own) for own in known], 0).sum()):
         log.warning(
             "the negatives have %s that the graph holds as true. They count as false.", counted(count, "triple")
         )
@@ -117,8 +119,9 @@ def classified(
 def _stored_or_fitted(parts: ModelParts, false: np.ndarray, side: str, reranked: bool) -> tuple[OddsMap, float]:
     if parts.probabilities.is_absent:
         log.warning(
-            "this run is not calibrated, so the thresholds are fitted now, against random false triples. For harder "
-            "ones, first run `kgtrain calibrate --negatives` with a validation set of those."
+            "%s is not calibrated, so the thresholds are fitted now, against random false triples. For harder "
+            "ones, first run `kgtrain calibrate --negatives` with a validation set of those.",
+            parts.name,
         )
         examples, reranking = Examples(parts.graph, None, side), reranked and parts.evidence.reranking(out_of_fold=True)
         return examples.fit(parts.probabilities.gauge, parts.scorer, reranking or None), examples.base_rate

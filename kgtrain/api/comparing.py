@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from kgtrain.api.calibrating import classified, false_triples
+from kgtrain.api.ensembling import check_warm_starts, shared_settings
 from kgtrain.api.evaluating import Request, ranked
 from kgtrain.api.model_parts import ModelParts
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import KEYS, Config
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
 from kgtrain.data.graph import translated
@@ -92,6 +93,9 @@ def _on_the_same_queries(names: list[str], models: list[ModelParts], request: Re
         evaluations.append(request.evaluation(parts, own))
         leaks.append(occur_in(own, parts.graph.train))
     _check_leaks(names, leaks, request.split)
+    if request.triples is None:
+        check_warm_starts(models, [request.split])
+    _check_drawn_candidates(models, request)
     _check_protocols(names, evaluations)
     return evaluations
 
@@ -107,6 +111,17 @@ def _check_leaks(names: list[str], leaks: list[np.ndarray], split: str) -> None:
     if in_all.any() and split != "train":
         log.warning(
             "all runs were trained on %s to rank, so the metrics are too high.", counted(in_all.sum(), "triple")
+        )
+
+
+def _check_drawn_candidates(models: list[ModelParts], request: Request) -> None:
+    by_number = request.sample_candidates or any(
+        path.suffix in (".npy", ".npz") for path in request.candidates.values()
+    )
+    if by_number and not all(parts.graph.entities.equals(models[0].graph.entities) for parts in models):
+        raise InputError(
+            "the runs number their entities differently, so they would meet different candidates. Rank against all "
+            "entities, or name the candidates with --among."
         )
 
 
@@ -131,6 +146,9 @@ def _choices(evaluation: Evaluation) -> dict[str, Any]:
 
 
 def _differing_settings(models: list[ModelParts]) -> dict[str, list[Any]]:
-    """By key, the value in each run."""
-    flats = [parts.config.flat() for parts in models]
-    return {key: [flat[key] for flat in flats] for key in flats[0] if any(flat[key] != flats[0][key] for flat in flats)}
+    """By key, the value in each run. An ensemble has None for those of training."""
+    flats = [shared_settings(parts.config) if parts.ensemble else parts.config.flat() for parts in models]
+    for parts, flat in zip(models, flats, strict=True):
+        flat |= {"model.name": parts.config.model.name, "model.dim": parts.model.dim}
+    values = {key: [flat[key] for flat in flats if key in flat] for key in KEYS}
+    return {key: [flat.get(key) for flat in flats] for key, own in values.items() if own != own[:1] * len(own)}

@@ -1,5 +1,6 @@
 """Results and plans as text for people."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,15 @@ from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
 from kgtrain.training.plan import Plan
 
 
+def setting_text(value: object) -> str:
+    """As it would be given on the command line."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(setting_text, value))
+    if isinstance(value, bool) or value is None:
+        return json.dumps(value)
+    return f"{value:g}" if isinstance(value, float) else printable(str(value))
+
+
 def describe_plan(plan: Plan) -> str:
     """The graph, the settings that are chosen or not at their defaults, and the placement."""
     graph, parallel, given = plan.graph, plan.config.parallel, plan.config.flat()
@@ -19,9 +29,10 @@ def describe_plan(plan: Plan) -> str:
     lines = [f"Graph: {names}; triples: {sizes}", "Settings:"]
     for section in (name for name in SECTIONS if name not in ("data", "parallel")):
         words = [
-            f"{key}={value:g}" if isinstance(value, float) else f"{key}={str(value).lower()}"
+            f"{key}={setting_text(value)}"
             for key, value in given.items()
             if key.startswith(f"{section}.")
+            and value not in ((), [])
             and (value != KEYS[key].default or key.endswith(".name") or (value and KEYS[key].json_schema_extra))
         ]
         if words:
@@ -158,7 +169,9 @@ def describe_comparison(result: dict[str, Any]) -> str:
     for kind in (kind for kind in ("side", "relation") if f"by_{kind}" in first):
         rows = [[part, *(f"{own[f'by_{kind}'][part]['mrr']:.4f}" for own in runs)] for part in first[f"by_{kind}"]]
         lines += ["", table([[f"MRR by {kind}", *names], *rows])]
-    rows = [[key, *("unset" if own is None else str(own) for own in each)] for key, each in result["settings"].items()]
+    rows = [
+        [key, *("-" if own is None else setting_text(own) for own in each)] for key, each in result["settings"].items()
+    ]
     lines += ["", table([["setting", *names], *rows]) if rows else "Their settings are the same.", ""]
     for pair in result["differences"]:
         verdict = "within noise" if pair["within_noise"] else "better" if pair["mrr"] > 0 else "worse"
@@ -172,9 +185,8 @@ def describe_reranker(result: dict[str, Any]) -> str:
     combiner = (
         "no combiner" if hidden is None else f"a combiner of {hidden} hidden units" if hidden else "a linear combiner"
     )
-    lines = [
-        f"re-ranker: {counted(result['rules'], 'rule')} of up to {result['settings']['longest']} steps, and {combiner}"
-    ]
+    steps = counted(result["settings"]["longest"], "step")
+    lines = [f"re-ranker: {counted(result['rules'], 'rule')} of up to {steps}, and {combiner}"]
     if valid:
         lines += [
             f"  out of fold: {summary(valid)}",

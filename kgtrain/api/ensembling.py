@@ -10,7 +10,7 @@ import numpy as np
 from kgtrain.api.evaluating import with_final_ranking
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import Config
-from kgtrain.console import log
+from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
 from kgtrain.data.graph import KnowledgeGraph, find_ids, translated
 from kgtrain.data.known import Queries
@@ -38,6 +38,7 @@ def ensemble(
         names, members = list(map(str, runs)), [ModelParts.open(run, device) for run in runs]
         for name, member in zip(names, members, strict=True):
             _check_member(name, member, names[0], members[0].graph, Path(out))
+        check_warm_starts(members, ["valid", "test"])
         if any(member.stored.arrays or member.stored_calibration.arrays for member in members):
             log.info("Only the vectors are joined. Run `kgtrain rerank` or `kgtrain calibrate` on the ensemble.")
         described = [
@@ -45,11 +46,10 @@ def ensemble(
             for name, member, weight in zip(names, members, _weights(members), strict=True)
         ]
         first, folder = members[0], claim.take()
-        kept = {
-            key: value for key, value in first.config.flat().items() if key.startswith(("data.", "eval.", "rerank."))
-        }
-        config = Config().updated(kept | {"model.name": ENSEMBLE, "model.dim": sum(own.model.dim for own in members)})
-        start_run(folder, config, first.graph, command=sys.argv, given={}, total_steps=0, members=described)
+        model = {"model.name": ENSEMBLE, "model.dim": sum(own.model.dim for own in members)}
+        config = Config().updated(shared_settings(first.config) | model)
+        fields = {"members": described, "leaked": first.leaked}
+        start_run(folder, config, first.graph, command=sys.argv, given={}, total_steps=0, **fields)
         best_models(folder).save(lambda target: _write_tables(members, target), {"step": 0})
         drop_replaced_run(folder)
         results = {"run": str(out), "status": "finished", "members": described, "valid": None, "test": None}
@@ -79,6 +79,26 @@ def _check_member(name: str, member: ModelParts, first_name: str, first: Knowled
             )
     if len(graph.entities) > len(first.entities) or len(graph.relations) > len(first.relations):
         log.warning("%s has names that %s lacks. The ensemble has the first run's graph.", name, first_name)
+
+
+def check_warm_starts(models: Sequence[ModelParts], splits: Sequence[str]) -> None:
+    """A run may have learned held-out triples from the model that it started from."""
+    for split in splits:
+        counts = [parts.leaked.get(split, 0) for parts in models]
+        if (most := max(counts)) > min(counts):
+            raise InputError(
+                f"{models[counts.index(most)].name} started from a run that was trained on {most:,} of its {split} "
+                "triples. With that leak, its metrics are too high. Start it from a run of the same split."
+            )
+        if most:
+            log.warning(
+                "all runs started from one that knew %s, which flatters them.", counted(most, f"{split} triple")
+            )
+
+
+def shared_settings(config: Config) -> dict[str, Any]:
+    """Those that an ensemble takes from its first member."""
+    return {key: value for key, value in config.flat().items() if key.startswith(("data.", "eval.", "rerank."))}
 
 
 def _weights(members: list[ModelParts]) -> list[float]:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from kgtrain.api.evidence import warn_of_fitted_triples
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import DataConfig
-from kgtrain.console import counted, log
+from kgtrain.console import log
 from kgtrain.data.duplicates import occur_in
 from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup
@@ -109,11 +110,8 @@ def _warn_of_seen_triples(evaluation: Evaluation) -> None:
     graph, triples = evaluation.graph, evaluation.triples
     if evaluation.split == "valid":
         log.info("Each validation triple is ranked by a part of the re-ranker that was not fitted on it.")
-    elif evaluation.split == "given" and (count := int(occur_in(triples, graph.valid).sum())):
-        log.warning(
-            "the re-ranker was fitted on %s among these. --split valid ranks them out of fold.",
-            counted(count, "triple"),
-        )
+    elif evaluation.split == "given":
+        warn_of_fitted_triples(int(occur_in(triples, graph.valid).sum()))
     if evaluation.split in ("train", "given") and (count := int(occur_in(triples, graph.train).sum())):
         log.warning("the re-ranker puts training triples first, and these have %s. Try --no-rerank.", f"{count:,}")
 

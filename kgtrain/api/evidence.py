@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from kgtrain.config.schema import RerankConfig
-from kgtrain.console import log
+from kgtrain.console import counted, log
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.evidence.adjacency import Adjacency
@@ -71,3 +71,12 @@ class Evidence:
             return Explainer(self._graph, self.adjacency, reranker.scope, reranker.rules)
         scope = Scope.of(self._config.model_copy(update={"effort": 1.0}), self._graph)
         return Explainer(self._graph, self.adjacency, scope, {})
+
+
+def warn_of_fitted_triples(count: int) -> None:
+    if count:
+        log.warning(
+            "the re-ranker was fitted on %s here, which it may place too high. `eval --split valid` ranks those out "
+            "of fold.",
+            counted(count, "validation triple"),
+        )

@@ -5,16 +5,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from kgtrain.api.evidence import warn_of_fitted_triples
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.console import counted, printable
 from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.data.known import Queries
-from kgtrain.data.lookup import warn_of_untrained
+from kgtrain.data.lookup import warn_of_odd_types, warn_of_untrained
 from kgtrain.errors import check_choice, check_top
 from kgtrain.evidence.explaining import Explainer, path_as_json, path_text
 from kgtrain.ranking.reranking import Reranking
 from kgtrain.ranking.scorer import NonFiniteScoreError
 from kgtrain.ranking.task import CandidateSet, RankingTask
+
+_KNOWN = {
+    "train": "; it is a training triple",
+    "valid": "; it is held out for validation",
+    "test": "; it is held out for testing",
+}
 
 
 def explanation(parts: ModelParts, triple: np.ndarray, top: int, side: str, *, rerank: bool) -> dict[str, Any]:
@@ -23,18 +30,36 @@ def explanation(parts: ModelParts, triple: np.ndarray, top: int, side: str, *, r
     graph, relation = parts.graph, int(triple[1])
     explainer, reranking = parts.evidence.explainer, parts.evidence.reranking() if rerank else None
     warn_of_untrained(graph, triple[::2], triple[1:2])
+    _warn_of_types(graph, triple)
+    standing = _standing(parts, triple, side == "head", reranking)
+    split = _split_of(graph, triple) if standing["known"] else None
+    if reranking and split == "valid":
+        warn_of_fitted_triples(1)
     paths = explainer.paths(triple, top, head_side=side == "head")
     names, labels = [each[0].as_py() for each in graph.names_of(triple[None])], graph.labels_of(triple[::2]).to_pylist()
     return {
         **dict(zip(("head", "relation", "tail", "head_label", "tail_label"), names + labels, strict=True)),
         "side": side,
-        **_standing(parts, triple, side == "head", reranking),
+        **standing,
+        "split": split,
         "reranked": reranking is not None,
         "paths": [path_as_json(graph, relation, path) for path in paths.strongest],
         "paths_found": paths.found,
         "searched_all": paths.is_whole,
+        "shortest": explainer.scope.shortest,
         "longest": explainer.scope.longest,
     }
+
+
+def _warn_of_types(graph: KnowledgeGraph, triple: np.ndarray) -> None:
+    if graph.types is not None:
+        for end, entity, allowed in zip(("head", "tail"), triple[::2], graph.relation_types, strict=True):
+            warn_of_odd_types(graph, entity[None], allowed[triple[1]], end)
+
+
+def _split_of(graph: KnowledgeGraph, known: np.ndarray) -> str:
+    """The training triples are far more, so they are not searched."""
+    return next((split for split in ("valid", "test") if (graph.splits[split] == known).all(1).any()), "train")
 
 
 def _standing(parts: ModelParts, triple: np.ndarray, head_side: bool, reranking: Reranking | None) -> dict[str, Any]:
@@ -78,13 +103,14 @@ def describe_explanation(result: dict[str, Any]) -> str:
     lines = [
         shown(triple, [result["head_label"], result["relation"], result["tail_label"]]),
         f"rank {result['rank']:,} among the {result['side']}s, with the score {result['score']:.4f}, {by}"
-        + ("; the triple is in the graph already" if result["known"] else ""),
+        + _KNOWN.get(result["split"], ""),
     ]
     for number, path in enumerate(result["paths"], 1):
         lines += ["", f"{number}. {printable(path['rule'])}"]
         lines.append("   confidence {confidence:.3f}; support {support:,} of {tries:,} tries".format_map(path))
         lines += [f"     {shown(*pair)}" for pair in zip(path["triples"], path["labels"], strict=True)]
-    within = f"of up to {counted(result['longest'], 'step')}"
+    least = "up" if result["shortest"] == 1 else result["shortest"]
+    within = f"of {least} to {counted(result['longest'], 'step')}"
     if result["paths"]:
         found = ("" if result["searched_all"] else "at least ") + counted(result["paths_found"], "path")
         lines += ["", f"Shown: {len(result['paths']):,} of {found} {within}."]

@@ -50,6 +50,8 @@ class ModelParts:
     stored: Stored = field(default_factory=Stored)  # the re-ranker
     stored_calibration: Stored = field(default_factory=Stored)
     ensemble: Ensemble | None = None
+    name: str = "this run"
+    leaked: Mapping[str, int] = field(default_factory=dict)  # By split, the triples that an earlier run trained on.
 
     @classmethod
     def read(cls, folder: RunFolder, device: str | int, *, is_asked_once: bool = True) -> "ModelParts":
@@ -64,7 +66,8 @@ class ModelParts:
             tables = snapshot.load(model.scoring_tables)
         fingerprint = snapshot.fingerprint
         reranker, calibration = RERANKER.read(folder, fingerprint), CALIBRATION.read(folder, fingerprint)
-        return cls(config, graph, tables, chosen, is_asked_once, fingerprint, reranker, calibration, ensemble)
+        origin = str(folder.path), folder.manifest.get("leaked", {})
+        return cls(config, graph, tables, chosen, is_asked_once, fingerprint, reranker, calibration, ensemble, *origin)
 
     @classmethod
     def open(cls, run: PathLike, device: str | int) -> "ModelParts":

@@ -21,6 +21,7 @@ class Probabilities:
     def __init__(self, graph: KnowledgeGraph, evidence: Evidence, stored: Stored, reranker_file: str | None) -> None:
         self._graph, self._evidence, self._stored, self._reranker_file = graph, evidence, stored, reranker_file
         self.is_absent = not (stored.arrays or stored.damage or stored.stale_run)
+        self._has_warned = False
 
     @cached_property
     def gauge(self) -> Gauge:
@@ -50,7 +51,9 @@ class Probabilities:
         except InputError as error:
             if error is self._stored.damage:
                 raise
-            log.warning("%s", error)
+            if not self._has_warned:
+                log.warning("%s", error)
+            self._has_warned = True
             return None
 
     def log_odds(

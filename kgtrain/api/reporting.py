@@ -9,7 +9,7 @@ import numpy as np
 from kgtrain.api.descriptions import describe_base_rate, describe_classification, describe_interval, describe_protocol
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.api.trained_model import TrainedModel
-from kgtrain.console import quietly
+from kgtrain.console import log, quietly
 from kgtrain.errors import InputError
 from kgtrain.evidence.explaining import rule_text
 from kgtrain.files import atomic, new_output
@@ -50,7 +50,11 @@ def write_report(run: str, out: str | None, device: str, negatives: str | None =
 
 
 def _search_won_by(folder: RunFolder) -> dict[str, Any] | None:
-    group = read_group(folder.path.resolve().parent)
+    try:
+        group = read_group(folder.path.resolve().parent)
+    except InputError as error:
+        log.warning("the report leaves the search out. %s", error)
+        return None
     return group if group and "trials" in group and group["run"] == folder.path.resolve().name else None
 
 

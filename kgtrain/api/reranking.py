@@ -11,7 +11,7 @@ from kgtrain.config.schema import Config, RerankConfig
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
 from kgtrain.data.graph import KnowledgeGraph, find_ids, translated
-from kgtrain.errors import InputError
+from kgtrain.errors import InputError, RunError
 from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner
 from kgtrain.evidence.reranker import Reranker
 from kgtrain.evidence.scope import Scope
@@ -48,12 +48,21 @@ def rerank(
                         f"{others[0]} cannot go with --combiner-from, whose combiner needs its own settings."
                     )
                 reranker = _borrowed(parts, ModelParts.open(combiner_from, "cpu"), clock)
+        if clock.limit and not reranker.combiner and _has_a_working_reranker(parts):
+            raise RunError(
+                "within the time limit, no re-ranker beat the vectors. The run keeps the one that it has. "
+                "Allow more time to replace it."
+            )
         RERANKER.save(folder, parts.fingerprint, reranker.as_arrays())
     if not reranker.combiner:
         log.warning("the re-ranker does not beat the vectors on held-out validation triples, so their order is kept.")
     elif not len(graph.valid):
         log.info("Without validation triples, the gain on this run is not measured.")
     return {"run": str(run), **reranker_as_json(reranker), "seconds": time.monotonic() - started}
+
+
+def _has_a_working_reranker(parts: ModelParts) -> bool:
+    return parts.stored.arrays is not None and Reranker.from_arrays(parts.stored.arrays).combiner is not None
 
 
 def with_reranker(result: dict[str, Any], config: Config) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from kgtrain.api import asking
 from kgtrain.api.asking import Names
 from kgtrain.api.calibrating import classified, false_triples
 from kgtrain.api.evaluating import Request, ranked
+from kgtrain.api.evidence import warn_of_fitted_triples
 from kgtrain.api.explaining import explanation
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import Config, DataConfig
 from kgtrain.console import log
+from kgtrain.data.duplicates import occur_in
 from kgtrain.data.graph import KINDS
 from kgtrain.data.known import Queries
 from kgtrain.data.labels import Labels
@@ -183,6 +185,8 @@ class TrainedModel:
         ids, others = self._lookup(skip_unknown).triples(triples, _data(reading), keep_others=True)
         warn_of_untrained(graph, ids[:, ::2], ids[:, 1])
         reranking = self._parts.evidence.reranking() if rerank else None
+        if reranking:
+            warn_of_fitted_triples(int(occur_in(ids, graph.valid).sum()))
         has_two_scores = reranking or self._parts.model.config.reciprocal
         if side == "tail" and has_two_scores and {"score", "side"} & set(others.column_names):
             log.warning("these are scores of tail queries. For rows that asked for a head, pass --side head.")

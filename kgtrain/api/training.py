@@ -163,6 +163,7 @@ def _train(
             earlier = {"status": "running", "launched": launched, "earlier_settings": previous.config().flat()}
             folder.take_over(previous.manifest | fields | earlier | made_stale(previous.manifest), plan.config)
         else:
+            fields |= {"leaked": inheritance.leaked} if inheritance and inheritance.leaked else {}
             start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
         log.info("Run folder: %s", folder.path)
         return Run(plan, folder, stop, inheritance, ranks, remains, request.referee).finish()

@@ -1,5 +1,6 @@
 """The types and labels of entities, from their names, a file of types or a node table."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,29 @@ class EntityDetails(NamedTuple):
     labels: pa.LargeStringArray | None = None  # (entities,) empty where an entity has none
 
 
+class NoRowError(InputError):
+    """The node table has none of the entities."""
+
+
+def _node_table(config: DataConfig) -> NodeTable:
+    assert config.nodes
+    return read_nodes(data_set_folder(SAMPLE) / "nodes.tsv" if config.nodes == SAMPLE else Path(config.nodes), config)
+
+
+def are_node_ids(names: pa.LargeStringArray, config: DataConfig) -> np.ndarray:
+    """(n,) whether the node table has a row for each. A table that cannot be read has none."""
+    with suppress(InputError):
+        if config.nodes:
+            return np.isin(np.arange(len(names)), _entity_of_each_row(_node_table(config), names))
+    return np.zeros(len(names), bool)
+
+
+def types_in_names(entities: pa.LargeStringArray) -> pa.LargeStringArray | None:
+    """None unless all are named `type::id`."""
+    prefixes, has_none = _prefixes(entities, TYPE_MARK)
+    return None if has_none.true_count else prefixes
+
+
 def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> EntityDetails:
     """data.type_separator and data.types win over the types of data.nodes."""
     types = _given_types(entities, config)
@@ -31,11 +55,11 @@ def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> Enti
         if config.node_columns:
             raise InputError("data.node_columns describes a node table, and there is none. Set data.nodes.")
         return EntityDetails(types)
-    table = read_nodes(data_set_folder(SAMPLE) / "nodes.tsv" if config.nodes == SAMPLE else Path(config.nodes), config)
+    table = _node_table(config)
     owners = _entity_of_each_row(table, entities)
     table.report.count("rows ignored, as no triple has their id", int((owners < 0).sum()))
     if not (owners >= 0).any():
-        raise InputError(
+        raise NoRowError(
             f"no id in {config.nodes} is that of an entity: it has {table.ids[0].as_py()!r:.60}, and the triples have "
             f"{entities[0].as_py()!r:.60}. Set data.node_columns to its id, label and type columns."
         )
@@ -70,8 +94,8 @@ def _completed_from_names(types: pa.LargeStringArray, entities: pa.LargeStringAr
     is_missing = pc.equal(types, "")
     if not 0 < is_missing.true_count < len(entities):
         return types
-    prefixes, has_none = _prefixes(entities, TYPE_MARK)
-    if has_none.true_count or not pc.all(pc.or_(is_missing, pc.equal(prefixes, types))).as_py():
+    prefixes = types_in_names(entities)
+    if prefixes is None or not pc.all(pc.or_(is_missing, pc.equal(prefixes, types))).as_py():
         return types
     log.info(
         "The node table has no type for %s. They get the type before %s in their names, as all the others have.",

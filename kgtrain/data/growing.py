@@ -1,6 +1,7 @@
 """Adding triples and entities to a graph. Its ids and its held-out triples stay as they are."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.duplicates import occur_in
-from kgtrain.data.entity_details import describe_entities
+from kgtrain.data.entity_details import NoRowError, are_node_ids, describe_entities, types_in_names
 from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.data.leaks import count_leaks
 from kgtrain.data.lookup import NameLookup, has_typed_names
@@ -34,11 +35,24 @@ def read_additions(old: KnowledgeGraph, config: DataConfig, given: Mapping[str, 
     ).graph
 
 
-def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph) -> tuple[KnowledgeGraph, np.ndarray]:
+def _old_ids(old: KnowledgeGraph, names: pa.LargeStringArray, config: DataConfig) -> np.ndarray:
+    """(n,) with -1 for a new entity. A name may be an old entity's label, unless the node table has it as an id."""
+    found = find_ids(names, old.entities)
+    unknown = np.flatnonzero(found < 0)
+    if old.labels is not None and len(unknown):
+        unknown = unknown[~are_node_ids(names.take(unknown), config)]
+    found[unknown] = NameLookup(old).entity_ids(names.take(unknown))
+    if len(by_label := unknown[found[unknown] >= 0]):
+        log.info(
+            "%s in the new triples taken for the entity with that label, such as %r for %r.",
+            *(counted(len(by_label), "name"), names[by_label[0]].as_py(), old.entities[found[by_label[0]]].as_py()),
+        )
+    return found
+
+
+def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> tuple[KnowledgeGraph, np.ndarray]:
     """The new triples in the ids of the old graph, whose names are followed by the new ones. And which those are."""
-    found = NameLookup(old).entity_ids(new.entities)
-    if by_label := int((found != find_ids(new.entities, old.entities)).sum()):
-        log.info("%s in the new triples taken for the entity with that label.", counted(by_label, "name"))
+    found = _old_ids(old, new.entities, config)
     entity_ids, entities = _appended(old.entities, new.entities, found)
     relation_ids, relations = _appended(old.relations, new.relations, find_ids(new.relations, old.relations))
     train, valid, test = (
@@ -50,13 +64,13 @@ def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph) -> tuple[KnowledgeGrap
 
 def holds_all(grown: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> bool:
     """Whether growing by these triples would add none."""
-    triples = _renumbered(grown, new)[0].train
+    triples = _renumbered(grown, new, config)[0].train
     return bool((occur_in(triples, grown.train) | _would_leak(triples, grown, config)).all())
 
 
 def grow(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Growth:
     """`config` says how `old` was split, and where the labels and types of new entities are."""
-    joined, is_fresh = _renumbered(old, new)
+    joined, is_fresh = _renumbered(old, new, config)
     triples, others = joined.train, np.concatenate([joined.valid, joined.test])
     held_out = np.concatenate([old.valid, old.test])
     if strange := int((~occur_in(others, held_out)).sum()):
@@ -136,8 +150,14 @@ def _descriptions(
     types = None if new.types is None else new.types.of_each.filter(is_fresh)
     labels = None if new.labels is None else new.labels.filter(is_fresh)
     if len(fresh):
+        types = types_in_names(fresh) if types is None and has_typed_names(old) else types
         try:
             listed_types, listed_labels = describe_entities(fresh, config)
+        except NoRowError:
+            log.warning(
+                "%s has no row for any new entity, such as %r.", Path(config.nodes or "").name, fresh[0].as_py()
+            )
+            listed_types = listed_labels = None
         except InputError as error:
             problem = f"for the {counted(len(fresh), 'new entity', 'new entities')}: {error}"
             if old.types is not None and types is None:

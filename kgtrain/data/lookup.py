@@ -61,6 +61,16 @@ def has_typed_names(graph: KnowledgeGraph) -> bool:
     return types is not None and graph.entities[0].as_py().startswith(types.names[types.ids[0]] + TYPE_MARK)
 
 
+def warn_of_odd_types(graph: KnowledgeGraph, entities: np.ndarray, usual: np.ndarray, end: str) -> None:
+    """`usual` says for each type whether a relation has it at that end in training."""
+    assert graph.types is not None
+    if len(odd := entities[~usual[graph.types.ids[entities]]]):
+        log.warning(
+            "%r is of the type %r, which is never the %s of the given relation in training.",
+            *(graph.entities[odd[0]].as_py(), graph.types.names[graph.types.ids[odd[0]]], end),
+        )
+
+
 def warn_of_untrained(graph: KnowledgeGraph, entities: np.ndarray, relations: np.ndarray) -> bool:
     """Gives whether any of these ids has no training triple. An imported run may have none at all, and cannot tell."""
     kinds = (graph.entities, entities, graph.degrees), (graph.relations, relations, graph.relation_counts)

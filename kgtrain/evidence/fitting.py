@@ -41,7 +41,8 @@ class Clock(NamedTuple):
 
 def mine_rules(graph: KnowledgeGraph, adjacency: Adjacency, scope: Scope, clock: Clock) -> Reranker:
     """A re-ranker that has no combiner yet."""
-    log.info("Mining rules of up to %d steps, each of which follows up to %d paths.", scope.longest, scope.fan_out)
+    steps = counted(scope.longest, "step")
+    log.info("Mining rules of up to %s, each of which follows up to %d paths.", steps, scope.fan_out)
     rules = Miner(graph, adjacency, scope).mine_all(clock.deadline(_RULES_BY))
     if time.monotonic() >= clock.deadline(_RULES_BY):
         log.warning("the time limit cut the mining short, so some relations have fewer rules or none.")
@@ -114,7 +115,7 @@ class _HeldOut:
         known = KnownAnswers.find(queries, [graph.valid], len(graph.entities))
         is_known = known.contains(listed[:, None], entities[listed].clip(0))
         competes = (entities[listed] >= 0) & (~is_known | (entities[listed] == answers[listed, None]))
-        folds = np.tile(folds_of(triples), 2)[listed]
+        folds = np.tile(folds_of(graph, triples), 2)[listed]
         self.examples = Examples(self._candidates.features, self._steps, rows[listed], places, competes, folds)
         # An entity that is only in test triples must not compete either.
         is_seen = graph.degrees > 0
@@ -155,7 +156,8 @@ class _HeldOut:
         rows, positions = np.unique(self._rows(queries), return_inverse=True)
         candidates = Candidates(*(each[rows] for each in self._candidates))
         scores = member_scores(combiner, candidates, self._steps[rows])
-        return shortlists_of(candidates.entities[positions], scores[positions, :, folds_of(queries.triples(answers))])
+        folds = folds_of(self._evaluation.graph, queries.triples(answers))
+        return shortlists_of(candidates.entities[positions], scores[positions, :, folds])
 
     def mrr_of_shortlists(self, combiner: Combiner) -> float:
         """An answer outside its shortlist counts as 0, since every combiner gives it the same rank."""

@@ -1,6 +1,7 @@
 """The re-ranker: what is stored of it, and how it gives each query a shortlist."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,13 +9,13 @@ import numpy as np
 import torch
 from numpy import ndarray
 
+from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph
 from kgtrain.data.known import Queries
 from kgtrain.evidence.adjacency import steps_of
 from kgtrain.evidence.candidates import CandidateFinder, Candidates
 from kgtrain.evidence.combiner import FOLDS, OUT_OF_THE_RACE, Combiner
 from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
 from kgtrain.evidence.scope import Scope
-from kgtrain.kernels.hashing import random_bits
 from kgtrain.ranking.reranking import Shortlists
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.tables.store import row_blocks
@@ -50,10 +51,10 @@ class Reranker(NamedTuple):
         return cls(Scope(**description["scope"]), rules_from_arrays(part("rules.")), combiner, description["summary"])
 
 
-def folds_of(triples: ndarray) -> ndarray:
-    """(n,) Both queries of a triple, and all triples between two entities, are in one fold."""
-    ends = torch.from_numpy(np.sort(triples[:, ::2].astype(np.int64), axis=1))
-    return (random_bits(random_bits(0, ends[:, 0]), ends[:, 1]) % FOLDS).numpy()
+def folds_of(graph: KnowledgeGraph, triples: ndarray) -> ndarray:
+    """(n,) All triples between two entities are in one fold. It follows their names, so other runs agree on it."""
+    pairs = zip(*(graph.entities.take(triples[:, end]).to_pylist() for end in (HEAD, TAIL)), strict=True)
+    return np.array([zlib.crc32("\t".join(sorted(pair)).encode()) % FOLDS for pair in pairs], np.int64)
 
 
 def member_scores(combiner: Combiner, candidates: Candidates, steps: ndarray) -> ndarray:
@@ -69,7 +70,8 @@ def shortlists_of(entities: ndarray, scores: ndarray) -> Shortlists:
     """From (n, C) candidates and their scores, which become log-probabilities."""
     is_filled = entities >= 0
     scores = torch.from_numpy(np.where(is_filled, scores, OUT_OF_THE_RACE)).double().log_softmax(1).numpy()
-    return Shortlists.of(np.nonzero(is_filled)[0], entities[is_filled], scores[is_filled].round(_DIGITS))
+    rounded = scores[is_filled].round(_DIGITS) + 0.0  # The sum turns -0 into 0.
+    return Shortlists.of(np.nonzero(is_filled)[0], entities[is_filled], rounded)
 
 
 class Shortlister:
@@ -84,7 +86,8 @@ class Shortlister:
         """For validation triples: each is ranked by the member that never saw it."""
         assert answers is not None
         entities, scores, positions = self._scored(scorer, queries)
-        return shortlists_of(entities[positions], scores[positions, :, folds_of(queries.triples(answers))])
+        folds = folds_of(self._finder.graph, queries.triples(answers))
+        return shortlists_of(entities[positions], scores[positions, :, folds])
 
     def _scored(self, scorer: Scorer, queries: Queries) -> tuple[ndarray, ndarray, ndarray]:
         distinct, positions = queries.distinct()

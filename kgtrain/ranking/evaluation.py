@@ -103,6 +103,10 @@ class Evaluation:
         self.queries, self.answers = queries.take(is_asked), answers[is_asked]
         self.triple_of_query = np.tile(np.arange(len(chosen)), 2)[is_asked]
 
+    @property
+    def sampled_share(self) -> float:
+        return len(self.triples) / self._chosen_triples
+
     @cached_property
     def task(self) -> RankingTask:
         entities = len(self.graph.entities)
@@ -196,7 +200,7 @@ class Evaluation:
             "entities": min(protocol.sample_candidates or entities, entities),
             "among": None if among is None else len(among),
             "unlisted_answers": int(unlisted),
-            "sampled": len(self.triples) < self._chosen_triples,
+            "sampled": self.sampled_share < 1,
             "triples": len(self.triples),
             "triples_chosen": self._chosen_triples,
             "triples_in_split": len(self._all_triples),

@@ -81,8 +81,12 @@ class RunFolder:
     @classmethod
     def open(cls, path: PathLike) -> "RunFolder":
         """An existing run that has its settings and its graph."""
-        if (group := read_group(Path(path))) and not group["run"]:
-            raise InputError(f"`kgtrain {group['command']}` has not finished in {path}. Wait for it, or add --resume.")
+        if (group := read_group(Path(path))) and not (group["run"] and Path(path, group["run"]).exists()):
+            problem = f"its run {group['run']} is gone" if group["run"] else "it has no finished run"
+            raise InputError(
+                f"{path} is a folder of `kgtrain {group['command']}`, and {problem}. "
+                "If that command is not running, its output says why, and --resume continues it."
+            )
         folder = cls(Path(path, group["run"]) if group else Path(path))
         if (replaced := cls(folder.path / REPLACED)).is_run():
             log.warning("the new run in %s has no model yet. This is the model of the run that it replaces.", path)

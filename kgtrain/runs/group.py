@@ -11,6 +11,7 @@ from kgtrain.errors import InputError
 from kgtrain.files import PathLike, write_json
 from kgtrain.runs.claim import created, is_free, locked
 from kgtrain.runs.integrity import GROUP, read_group, sealed
+from kgtrain.runs.starting import remove_report
 
 
 class Group:
@@ -18,6 +19,8 @@ class Group:
         self.path, self.fields = path, fields
 
     def record(self, **fields: Any) -> None:
+        if fields.get("run", self.fields["run"]) != self.fields["run"]:
+            remove_report(self.path)
         self.fields = self.fields | fields
         write_json(self.path / GROUP, sealed(self.fields))
 
@@ -27,21 +30,21 @@ class GroupClaim(ExitStack):
 
     def __init__(self, out: PathLike | None, command: str, *, may_exist: bool, remedy: str) -> None:
         super().__init__()
-        self._path, self._command = None if out is None else Path(out), command
+        self.path, self._command = None if out is None else Path(out), command
         self.previous: dict[str, Any] | None = None
-        if self._path and not is_free(self._path):
-            previous = read_group(self._path)
+        if self.path and not is_free(self.path):
+            previous = read_group(self.path)
             if previous is None or previous["command"] != command:
                 raise InputError(f"--out {out} is not a folder of `kgtrain {command}`. Choose a new or empty folder.")
             if not may_exist:
                 raise InputError(
                     f"--out {out} holds an earlier `kgtrain {command}`. {remedy}, or choose another folder."
                 )
-            self.enter_context(locked(self._path, "choose another --out."))
-            self.previous = read_group(self._path)
+            self.enter_context(locked(self.path, "choose another --out."))
+            self.previous = read_group(self.path)
 
     def take(self, **fields: Any) -> Group:
-        path = created(self._path)
+        path = created(self.path)
         if self.previous is None:
             self.enter_context(locked(path, "choose another --out."))
             if not is_free(path):

@@ -83,10 +83,13 @@ def read_group(folder: Path) -> dict[str, Any] | None:
     """What a folder of several runs says of itself. None for any other folder."""
     if (folder / "run.json").exists() or not (folder / GROUP).is_file():
         return None
-    with reading(folder / GROUP) as path:
-        if (group := json.loads(path.read_bytes())) != sealed(group):
-            raise ValueError("its checksum is wrong")
-        return group
+    try:
+        with reading(folder / GROUP) as path:
+            if (group := json.loads(path.read_bytes())) != sealed(group):
+                raise ValueError("its checksum is wrong")
+            return group
+    except DamagedRunError as error:
+        raise InputError(f"{error.problem} Restore it from a copy, or use the run folders beside it.") from None
 
 
 def changed_setting(config: Config, manifest: Mapping[str, Any]) -> str | None:

@@ -47,11 +47,16 @@ def _own_parts(folder: RunFolder) -> tuple[list[Path], list[Path]]:
 
 def _remove_parts(folder: RunFolder, files: list[Path], snapshots: list[Path]) -> None:
     Snapshots.discard(snapshots)
-    with suppress(OSError):
-        if b"<title>kgtrain: " in (folder.path / REPORT).read_bytes()[:1000]:
-            remove(folder.path / REPORT)
+    remove_report(folder.path)
     for file in files:
         remove(file)
+
+
+def remove_report(folder: Path) -> None:
+    """A page of someone else's stays."""
+    with suppress(OSError):
+        if b"<title>kgtrain: " in (folder / REPORT).read_bytes()[:1000]:
+            remove(folder / REPORT)
 
 
 def _keep_aside(folder: Path, files: list[Path]) -> None:

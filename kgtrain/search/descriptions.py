@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from kgtrain.api.descriptions import describe_ensemble, describe_ranking
+from kgtrain.api.descriptions import describe_ensemble, describe_ranking, setting_text
 from kgtrain.console import counted, table
 from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
 
@@ -22,7 +22,7 @@ def describe_search(result: dict[str, Any]) -> str:
         [
             f"{trial['number']}{' (defaults)' if trial['number'] == baseline['trial'] else ''}",
             *(f"{trial['mrr']:.4f}", f"{trial['seconds']:.0f}"),
-            *(str(trial["settings"][key]).lower() for key in keys),
+            *(setting_text(trial["settings"][key]) for key in keys),
         ]
         for trial in shown
     ]

@@ -3,18 +3,19 @@
 import shlex
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kgtrain.api.descriptions import describe_plan
 from kgtrain.api.ensembling import ensemble
 from kgtrain.api.model_parts import first_device
-from kgtrain.api.planning import Data, Request, new_graph
+from kgtrain.api.planning import Data, Request, new_graph, plan_run
 from kgtrain.api.reranking import NO_VALIDATION, with_reranker
 from kgtrain.api.training import check_machine, train_alone
 from kgtrain.config.schema import Config
-from kgtrain.console import log, progress
+from kgtrain.console import log, progress, quietly
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError, RunError, RunInterrupted
 from kgtrain.files import PathLike
@@ -23,6 +24,7 @@ from kgtrain.ranking.evaluation import METRICS
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.group import Group, GroupClaim
 from kgtrain.runs.recovery import finished_results
+from kgtrain.runs.starting import remove_run
 from kgtrain.search.trainers import FAILED, FINISHED, Order, Place, Trainer, Trainers, places_for
 from kgtrain.training.compatibility import is_importable
 from kgtrain.training.plan import make_plan, note_ignored_settings
@@ -54,18 +56,24 @@ def train_seeds(
         if rerank and graph and not len(graph.valid):
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
         places = _places(config, graph, seeds)
-        group = claim.take(given=config.flat(given_only=True))
+        outdated = _outdated(claim, overwrite=overwrite)
+        if resume:
+            _check_resumable(request._replace(config=config, graph=graph), claim, outdated)
+        group = claim.take(given=config.flat(given_only=True), outdated=outdated)
         if overwrite:
             group.record(run=None)
-        orders = [
-            Order(config.updated({"train.seed": seed}), group.path / f"seed-{seed}", False, resume, overwrite)
-            for seed in range(config.train.seed, config.train.seed + seeds)
-        ]
+        orders = []
+        for seed in range(config.train.seed, config.train.seed + seeds):
+            is_replaced = (name := f"seed-{seed}") in outdated
+            own = config.updated({"train.seed": seed})
+            orders.append(Order(own, group.path / name, resume=resume and not is_replaced, overwrite=is_replaced))
         if graph and len(places) > 1:
             members = _side_by_side(orders, Trainers(config, graph, places), stop, group)
         else:
             members = [_train_here(order, request._replace(graph=graph), stop, group) for order in orders]
         joined = _joined(group, members, config)
+        for name in outdated.keys() - {order.out.name for order in orders}:
+            remove_run(RunFolder(group.path / name))
         joined = with_reranker(joined, config) if rerank else joined
     return joined | {"runs": [own["run"] for own in members], "seeds": members, **_mean_and_spread(members)}
 
@@ -78,6 +86,30 @@ def _check(config: Config, seeds: int, has_bad_resume: bool) -> None:
         raise InputError("--seeds trains its runs on one machine, so it cannot go with torchrun.")
     if has_bad_resume:
         raise InputError("--resume needs --out, and cannot go with --overwrite.")
+
+
+def _started_seeds(claim: GroupClaim) -> dict[str, RunFolder]:
+    folders = map(RunFolder, sorted(claim.path.glob("seed-*")) if claim.path and claim.previous else ())
+    return {folder.path.name: folder for folder in folders if folder.is_run()}
+
+
+def _outdated(claim: GroupClaim, *, overwrite: bool) -> dict[str, str | None]:
+    """The ids of the seeds' runs that an --overwrite, now or earlier, has not replaced yet."""
+    ids = dict.fromkeys(folders := _started_seeds(claim))
+    for name, folder in folders.items():
+        with suppress(InputError):
+            ids[name] = folder.id
+    return ids if overwrite else dict(ids.items() & (claim.previous or {}).get("outdated", {}).items())
+
+
+def _check_resumable(request: Request, claim: GroupClaim, outdated: Collection[str]) -> None:
+    """A change that one seed would refuse must not reach those that have yet to start."""
+    for name, folder in _started_seeds(claim).items():
+        if name not in outdated and folder.manifest["status"] != "starting":
+            own = request.config.updated({"train.seed": folder.config().train.seed})
+            with quietly():
+                plan_run(request._replace(config=own), folder, folder.path, 1)
+            return
 
 
 def _with_one_split(request: Request) -> tuple[Config, KnowledgeGraph | None]:
@@ -101,7 +133,7 @@ def _places(config: Config, graph: KnowledgeGraph | None, seeds: int) -> list[Pl
 
 
 def _interruption(group: Group, cause: str, status: int) -> RunInterrupted:
-    again = f"repeat the command with --resume --out {shlex.quote(str(group.path))}"
+    again = f"repeat the command with --resume --out {shlex.quote(str(group.path))}, and no --overwrite"
     return RunInterrupted(f"stopped by {cause}. The checkpoints are saved: {again}", status, {})
 
 
@@ -142,9 +174,11 @@ def _side_by_side(orders: Sequence[Order], trainers: Trainers, stop: StopRequest
 def _joined(group: Group, members: list[dict[str, Any]], config: Config) -> dict[str, Any]:
     """An ensemble of these very models is kept, with whatever was fitted to it."""
     path, steps = group.path / _ENSEMBLE, [[Path(own["run"]).name, own["steps"]] for own in members]
-    if group.fields["run"] and group.fields["steps"] == steps and (old := finished_results(RunFolder.open(path))):
+    is_current = group.fields["run"] and group.fields["steps"] == steps and RunFolder(path).is_run()
+    if is_current and (old := finished_results(RunFolder.open(path))):
         return old | {"run": str(path)}
     results = ensemble([own["run"] for own in members], path, overwrite=True, device=first_device(config))
+    group.record(run=None)  # That also removes the old one's report.
     group.record(run=_ENSEMBLE, steps=steps)
     return results
 

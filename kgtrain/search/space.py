@@ -143,7 +143,7 @@ def _nearest(within: Range | list[Any], default: Any) -> Any:
     if isinstance(within, list):
         return default if default in within else within[0]
     if not isinstance(default, int | float):
-        return within.low
+        return within.high  # The default is "all", or no limit.
     return type(within.low)(min(within.high, max(within.low, default)))
 
 

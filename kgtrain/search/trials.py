@@ -2,10 +2,14 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kgtrain.api.descriptions import setting_text
 from kgtrain.console import log, progress
+from kgtrain.errors import InputError
+from kgtrain.runs.attachments import ATTACHMENTS
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.group import Group
 from kgtrain.runs.starting import remove_run
@@ -85,9 +89,8 @@ class TrialRunner:
                 running.verdict = verdict
                 trainer.dismiss()
             freed += [] if trainer in self._running else [trainer]
-        if (
-            self._study.leader and self._budget.left_at_most < 0
-        ):  # One that hangs, or is in a long step, sends no event.
+        # One that hangs, or is in a long step, sends no event.
+        if self._study.leader and self._budget.left_at_most < 0:
             for trainer in list(self._running):
                 trainer.stop()
                 self._end(trainer, STOPPED)
@@ -131,11 +134,22 @@ class TrialRunner:
         records = [trial.as_json() for trial in self._study.trials]
         self._group.record(run=leader and self.folder_of(leader).name, trials=records)
         for trial in (trial for trial in trials if trial is not leader):
-            remove_run(RunFolder(self.folder_of(trial)))
+            if _has_later_work(folder := RunFolder(self.folder_of(trial))):
+                log.info("%s is not the best, but is kept for what you have added to it.", folder.path)
+            else:
+                remove_run(folder)
+
+
+def _has_later_work(folder: RunFolder) -> bool:
+    """Whether an earlier winner has been re-ranked, calibrated or trained further."""
+    with suppress(InputError):
+        is_resumed = folder.manifest["status"] == "finished" and folder.results()["resumed_from_step"]
+        return bool(is_resumed) or any(each.name in folder.manifest for each in ATTACHMENTS)
+    return False
 
 
 def _describe(trial: Trial, *, is_best: bool) -> str:
     outcome = trial.problem or (f"valid MRR {trial.mrr:.4f}" if trial.valid else "not validated")
-    settings = " ".join(f"{key}={str(value).lower()}" for key, value in trial.settings.items())
+    settings = " ".join(f"{key}={setting_text(value)}" for key, value in trial.settings.items())
     outcome += ", best" if is_best else ""
     return f"trial {trial.number}, {trial.state} in {trial.seconds:.0f} s: {outcome}\n  {settings}"

@@ -9,7 +9,7 @@ from typing import Any
 from kgtrain.api.evaluating import with_final_ranking
 from kgtrain.api.model_parts import first_device
 from kgtrain.api.planning import Data, Request, new_graph
-from kgtrain.api.training import check_machine
+from kgtrain.api.training import check_machine, train_alone
 from kgtrain.config.files import config_text
 from kgtrain.config.ranges import Range, Ranges, parse_ranges
 from kgtrain.config.schema import Config
@@ -70,11 +70,17 @@ def tune(
         log.info("Searching in %s, with %s at a time.", group.path, counted(len(places), "trial"))
         study = Study(group.path, space.distributions, settings.train.seed)
         runner = TrialRunner(group, space, study, allowance)
+        if not space.varied(defaults):
+            log.warning("all settings that a search varies are given, so there is only one trial. Leave some open.")
+        if (leader := study.leader) and not RunFolder(runner.folder_of(leader)).is_run():
+            log.warning("the run of the best trial is gone, so it is trained again.")
+            again = space.config(leader.point, Size(*leader.size)).updated(places[0].settings)
+            train_alone(Request(again, None, False, graph), runner.folder_of(leader), resume=False, overwrite=False)
         with StopRequest() as stop:
             runner.run(Trainers(defaults, graph, places), stop)
         if stop.signal:
-            again = f"Every finished trial is kept: continue with --resume --out {shlex.quote(str(out))}"
-            raise RunInterrupted(f"stopped by {stop.cause}. {again}", stop.exit_status, {})
+            remedy = f"Every finished trial is kept: continue with --resume --out {shlex.quote(str(out))}"
+            raise RunInterrupted(f"stopped by {stop.cause}. {remedy}", stop.exit_status, {})
         result = _concluded(group, study, space, first_device(given))
     if allowance.spent > 1.1 * allowance.seconds:
         log.warning("the budget was too short for a single trial, so the search took %.0f s.", allowance.spent)

@@ -29,8 +29,10 @@ class Source(NamedTuple):
 class Inheritance:
     """The old rows of a planned run."""
 
-    def __init__(self, plan: Plan, sources: Mapping[str, Source], counts: dict[str, dict[str, int]]) -> None:
-        self._plan, self._sources, self.counts = plan, sources, counts
+    def __init__(
+        self, plan: Plan, sources: Mapping[str, Source], counts: dict[str, dict[str, int]], leaked: dict[str, int]
+    ) -> None:
+        self._plan, self._sources, self.counts, self.leaked = plan, sources, counts, leaked
 
     def frozen(self) -> dict[str, np.ndarray]:
         """(rows,) masks by table."""

@@ -21,6 +21,7 @@ from kgtrain.data.readers.vectors import read_vectors
 from kgtrain.errors import InputError
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
+from kgtrain.runs.attachments import ATTACHMENTS, RERANKER
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
 from kgtrain.runs.snapshots import checkpoints, saved_model
@@ -53,6 +54,8 @@ class OldRun(NamedTuple):
     fresh_epochs: float | None  # as many as a run with its recipe takes from the start
     weights: dict[str, Tensor]
     accumulators: dict[str, Tensor]  # none without a checkpoint
+    attachments: list[str]
+    leaked: dict[str, int]
 
     @classmethod
     def of(cls, folder: RunFolder) -> "OldRun":
@@ -69,9 +72,9 @@ class OldRun(NamedTuple):
                 log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
         except DamagedRunError as error:
             raise InputError(f"{error.problem} Restore that checkpoint, or remove it to start without it.") from None
-        return cls(
-            config, graph, is_imported, None if is_imported else _fresh_epochs(folder, config, graph), weights, sums
-        )
+        epochs = None if is_imported else _fresh_epochs(folder, config, graph)
+        attached = [each.name for each in ATTACHMENTS if each.name in folder.manifest]
+        return cls(config, graph, is_imported, epochs, weights, sums, attached, folder.manifest.get("leaked", {}))
 
 
 def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
@@ -90,6 +93,9 @@ class WarmStart:
         if init.run and out and out.resolve().is_relative_to(Path(init.run).resolve()):
             raise InputError(f"--out {out} would change the run that this one starts from. Choose another folder.")
         self._run = RunFolder.read(init.run, OldRun.of) if init.run else None
+        for name in self._run.attachments if self._run else ():
+            command = "rerank" if name == RERANKER.name else "calibrate"
+            log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
         self._triple_counts: dict[str, int] | None = None
 
@@ -159,6 +165,10 @@ class WarmStart:
             share = _EPOCHS_PER_NEW_SHARE * self._triple_counts["added"] / len(graph.train)
             epochs = self._run.fresh_epochs * min(1, max(_LEAST_SHARE_OF_EPOCHS, share))
             settings = settings.updated({"train.epochs": float(f"{epochs:.2g}")})
+            has_own_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
+            if share < _SHARE_OF_EPOCHS and len(graph.valid) and not (has_own_period or settings.train.patience):
+                # In so short a run, the usual five validations would take as long as the training.
+                settings = settings.updated({"eval.every": settings.train.epochs})
         return settings, graph
 
     def keep_descriptions(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
@@ -204,13 +214,20 @@ class WarmStart:
         counts = {"entities": _counts(entities, old_names)}
         if run is None:
             assert vectors is not None
-            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts)
+            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts, {})
         relations = find_ids(graph.relations, run.graph.relations)
         counts["relations"] = _counts(relations, run.graph.relations)
         if self._triple_counts:
             counts["triples"] = self._triple_counts
-        _warn_of_leaks(graph, run.graph.train, entities, relations)
-        return Inheritance(plan, _sources(plan, run, entities, relations), counts)
+        leaked = _leaked(graph, run.graph.train, entities, relations)
+        if plan.config.init.graph:  # An update holds out the same triples.
+            leaked = run.leaked | leaked
+        for split, count in leaked.items():
+            log.warning(
+                "the old run trained on %s of the %s, so the metrics on those are too high.",
+                *(f"{count:,}", counted(len(graph.splits[split]), f"{split} triple")),
+            )
+        return Inheritance(plan, _sources(plan, run, entities, relations), counts, leaked)
 
 
 def _sources(plan: Plan, run: OldRun, entities: np.ndarray, relations: np.ndarray) -> dict[str, Source]:
@@ -225,16 +242,16 @@ def _sources(plan: Plan, run: OldRun, entities: np.ndarray, relations: np.ndarra
     }
 
 
-def _warn_of_leaks(graph: KnowledgeGraph, trained: np.ndarray, entities: np.ndarray, relations: np.ndarray) -> None:
+def _leaked(graph: KnowledgeGraph, trained: np.ndarray, entities: np.ndarray, relations: np.ndarray) -> dict[str, int]:
+    """By split, how many of its triples the old run trained on, if any."""
+    counts = {}
     for split in ("valid", "test"):
         heads, kinds, tails = graph.splits[split].T
         old = np.stack([entities[heads], relations[kinds], entities[tails]], axis=1)
         old = old[(old >= 0).all(1)].astype(np.int32)
-        if len(old) and len(trained) and (leaks := int(occur_in(old, trained).sum())):
-            log.warning(
-                "the old run trained on %s of the %s, so the metrics on those are too high.",
-                *(f"{leaks:,}", counted(len(heads), f"{split} triple")),
-            )
+        if len(old) and len(trained) and (count := int(occur_in(old, trained).sum())):
+            counts[split] = count
+    return counts
 
 
 def _counts(ids: np.ndarray, old_names: pa.Array) -> dict[str, int]:
