@@ -10,6 +10,7 @@ import pytest
 from oracles import SlowModel
 from support import (
     MODEL_NAMES,
+    ROOT,
     SIMULATED,
     assert_same_model,
     events,
@@ -176,6 +177,13 @@ def test_seeds_are_never_mixed_with_those_of_other_settings(cli, small_data):
     assert len(cli("predict", "run", "--head", "g0::0", "--json").json["predictions"]) == 10
     seeds(2, "--overwrite", "train.lr=0.3")
     assert rates() == [0.3] * 2
+
+
+def test_a_stored_ensemble_keeps_its_re_ranker_and_its_probabilities():
+    stored = ROOT / "tests/stored_runs/ensemble-format-2"
+    rows = kgtrain.load(stored).predict("p::3", "lives in", top=3, evidence=True).to_pylist()
+    then = json.loads((stored / "predictions.json").read_text())
+    assert rows == [pytest.approx(row, abs=0.005) for row in then]
 
 
 def test_each_seed_takes_a_card_of_its_own(small_data):
