@@ -5,3 +5,4 @@ loss: {name: softmax, relation_weight: 1}
 penalty: {name: n3, weight: 0.05}
 negatives: {count: 256, chunk: 250, in_batch: true}
 train: {epochs: 14, batch_size: 2000, lr: 0.18, optimizer: adagrad}
+rerank: {effort: 3}

@@ -45,6 +45,8 @@ def test_a_search_beats_its_first_trial_and_keeps_one_run_that_its_config_repeat
     assert result["valid"]["mrr"] > defaults["valid"]["mrr"]
     assert {trial["state"] for trial in trials} >= {"complete", "pruned"}
     assert max(trial["settings"]["model.dim"] for trial in trials) > trials[0]["settings"]["model.dim"]
+    *earlier, last = (trial["settings"] | {"model.dim": None} for trial in trials)
+    assert min(len(last.items() - each.items()) for each in earlier) == 1
     assert not any("model.init" in trial["settings"] for trial in trials)
     assert result["test"]["protocol"]["sides"] == "tail"
     assert {path.parts[1] for path in Path("found").rglob("*.npy")} == {Path(result["run"]).name}

@@ -36,6 +36,14 @@ _PROBES = (
     *(("model.dropout", 0.4), ("model.gamma", 0.5), ("model.init", -0.8), ("train.lr", 0.35), ("model.gamma", -0.5)),
     ("negatives.count", 0.7),
 )
+# A wide model overfits sooner than the narrow one that its point was found with. These steps each work against that.
+_STEPS_WHEN_LARGE = {
+    "penalty.weight": 0.15,
+    "model.dropout": 0.4,
+    "negatives.count": 0.6,
+    "train.lr": -0.25,
+    "loss.relation_weight": 0.25,
+}
 _WIDEST, _MOST_WIDENING, _MOST_LENGTHENING = 2048, 8.0, 2.0
 
 
@@ -78,6 +86,12 @@ class Space:
             (key, value) for key, each in self._ranges.items() for value in _samples(each) if value != self.centre[key]
         ]
         return own + [probe for probe in _PROBES if probe[0] in self._knobs]
+
+    def probes_when_large(self, point: Point) -> Iterator[tuple[str, float]]:
+        for key, step in _STEPS_WHEN_LARGE.items():
+            if key in self._knobs:
+                is_off = not _turned(self._usual, key, point[key])  # Such a knob is off at all positions below 0.
+                yield key, min(1.0, max(-1.0, step + (0.0 if is_off else point[key])))
 
     def larger_sizes(self) -> Iterator[Size]:
         """In growing order: first wider, and then longer."""

@@ -1,7 +1,8 @@
 """Choosing the next trial.
 
 The first is the defaults. The next ones each change one setting of the best point so far, and then Optuna's sampler
-takes over. In the last part of the budget, the best points are tried again with a model as large as the time allows.
+takes over. In the last part of the budget, the best points are tried again with a model as large as the time allows,
+and then with one setting changed at a time.
 """
 
 import math
@@ -14,7 +15,7 @@ from kgtrain.search.space import Point, Size, Space
 from kgtrain.search.study import COMPLETE, FAILED, RUNNING, STOPPED, Study, Trial
 
 # Large trials begin at these shares of the time and of the trials, and each takes about this share of the time.
-_LARGE_FROM_TIME, _LARGE_FROM_TRIALS, _TIME_OF_A_LARGE_TRIAL = 0.46, 0.75, 0.26
+_LARGE_FROM_TIME, _LARGE_FROM_TRIALS, _TIME_OF_A_LARGE_TRIAL = 0.38, 0.75, 0.2
 _WORK_OF_AN_UNTIMED_LARGE_TRIAL = 3
 _RETRIED_POINTS, _MOST_REPEATS = 2, 30
 # Trials are planned to end by one share of the budget, and are stopped if they would pass another.
@@ -85,11 +86,14 @@ class Strategy:
         done, centre = self._counted, self._space.centre
         if not any(trial.point == centre for trial in done):
             yield Proposal(centre)
-        if is_large:
+        if is_large and (leader := self._study.leader):
             ranked = sorted((trial for trial in done if trial.state == COMPLETE), key=lambda trial: -trial.mrr)
-            enlarged = [trial.point for trial in done if math.prod(trial.size) > 1]
+            large = [trial for trial in done if math.prod(trial.size) > 1]
             best = [trial.point for trial in ranked if math.prod(trial.size) <= 1][:_RETRIED_POINTS]
-            yield from (Proposal(point) for point in best if point not in enlarged)
+            yield from (Proposal(point) for point in best if point not in [trial.point for trial in large])
+            for key, value in self._space.probes_when_large(leader.point) if large else ():
+                if key not in [trial.probe[0] for trial in large if trial.probe]:
+                    yield Proposal(leader.point | {key: value}, [key, value])
         for key, value in self._space.probes:
             if [key, value] not in [trial.probe for trial in done]:
                 yield Proposal(self._best_point() | {key: value}, [key, value])
