@@ -17,6 +17,8 @@ from kgtrain.search.study import COMPLETE, FAILED, RUNNING, STOPPED, Study, Tria
 # Large trials begin at these shares of the time and of the trials, and each takes about this share of the time.
 _LARGE_FROM_TIME, _LARGE_FROM_TRIALS, _TIME_OF_A_LARGE_TRIAL = 0.38, 0.75, 0.2
 _WORK_OF_AN_UNTIMED_LARGE_TRIAL = 3
+# A model that is less than this much larger gains too little to be worth a second trial of its point.
+_LEAST_GROWTH = 1.7
 _RETRIED_POINTS, _MOST_REPEATS = 2, 30
 # Trials are planned to end by one share of the budget, and are stopped if they would pass another.
 _PLANNED_SHARE, _ALLOWED_SHARE, _CLOSING_SECONDS = 0.99, 1.05, 1.5
@@ -134,4 +136,4 @@ class Strategy:
             ):
                 break
             best = size
-        return best
+        return best if math.prod(best) >= _LEAST_GROWTH else Size()
