@@ -9,6 +9,7 @@ import pytest
 from support import MODEL_NAMES, ROOT, read_tsv, run, settings, train, workplace_triples, write_splits, write_tsv
 
 import kgtrain
+from kgtrain.evidence.fitting import is_more_than_luck
 from kgtrain.evidence.reranker import folds_of
 from kgtrain.runs.folder import RunFolder
 
@@ -150,6 +151,14 @@ def test_a_random_graph_gains_nothing(cli, seed):
     assert "does not beat the vectors" in finished.err
     assert (after := cli("eval", "run")).out == before
     assert "rank alone" in after.err
+
+
+@pytest.mark.parametrize(
+    ("gain", "error", "is_used"),
+    [(0.033, 0.022, True), (0.033, 0.04, False), (0.015, 0.01, False), (0.005, 0.002, True), (0.0, 0.0, False)],
+)
+def test_a_large_gain_on_few_triples_is_not_thrown_away(gain, error, is_used):
+    assert is_more_than_luck(gain, error) == is_used
 
 
 @pytest.mark.parametrize("model", [*(f"model.name={name}" for name in MODEL_NAMES), "encoder.name=gat"])

@@ -55,7 +55,10 @@ def rerank(
             )
         RERANKER.save(folder, parts.fingerprint, reranker.as_arrays())
     if not reranker.combiner:
-        log.warning("the re-ranker does not beat the vectors on held-out validation triples, so their order is kept.")
+        log.warning(
+            "the re-ranker does not beat the vectors on held-out validation triples by more than luck would, "
+            "so their order is kept."
+        )
     elif not len(graph.valid):
         log.info("Without validation triples, the gain on this run is not measured.")
     return {"run": str(run), **reranker_as_json(reranker), "seconds": time.monotonic() - started}

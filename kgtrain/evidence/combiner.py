@@ -21,10 +21,18 @@ from kgtrain.machine import usable_cores
 
 FOLDS = 5
 _BATCH, _RATE, _DECAY, _LEAST_STEPS, _WARM_UP_STEPS = 64, 0.01, 0.01, 100, 20
-# The loss levels off for an answer that is far down its list, as the reciprocal rank does.
-_PATIENCE = 0.3
+_FEW_ANSWERS = 1000
+# The loss levels off for an answer that is far down its list, as the reciprocal rank does. Where answers are few, it
+# levels off later, because each has to count.
+_PATIENCE, _PATIENCE_WITH_FEW = 0.3, 0.1
 # Fitting starts from an even mix of the vectors and the rules, which few triples cannot lead far astray.
 _FIRST_WEIGHTS = {"vectors: margin to the best": 0.5, "rules: margin to the best": 0.5}
+# Few answers would not teach these either.
+_FIRST_WEIGHTS_WITH_FEW = _FIRST_WEIGHTS | {
+    "best confidence of a longer path": 0.5,
+    "best likeness to the known answers": 1.0,
+    "mean likeness to the known answers": 2.0,
+}
 # A relation's own weights learn at this share of the rate.
 _STEP_SHARE = 0.3
 OUT_OF_THE_RACE = -1e9
@@ -46,6 +54,10 @@ class Examples(NamedTuple):
     places: ndarray  # (n,) among the candidates
     competes: ndarray  # (n, C) whether a place holds the answer, or a candidate that is no other known answer
     folds: ndarray  # (n,)
+
+    @property
+    def are_few(self) -> bool:
+        return len(self.queries) < _FEW_ANSWERS
 
 
 class Combiner(NamedTuple):
@@ -81,7 +93,8 @@ def _untrained(examples: Examples, hidden: int, generator: torch.Generator) -> C
     every = max(1, len(examples.queries) // 2000)
     sample = torch.from_numpy(examples.features[examples.queries[::every]][examples.competes[::every]]).float()
     deviations, rows = sample.std(0, correction=0).clamp(min=0.05), int(examples.steps.max()) + 2 if hidden else 1
-    first = torch.tensor([_FIRST_WEIGHTS.get(name, 0.0) for name in FEATURES]) * deviations
+    weights = _FIRST_WEIGHTS_WITH_FEW if examples.are_few else _FIRST_WEIGHTS
+    first = torch.tensor([weights.get(name, 0.0) for name in FEATURES]) * deviations
 
     def uniform(*shape: int, bound: float) -> Tensor:
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
@@ -104,6 +117,7 @@ def fit_combiner(examples: Examples, capacity: Capacity, deadline: float) -> Com
     combiner = _untrained(examples, capacity.hidden, generator)
     optimiser = AdamW(combiner[2:] if capacity.hidden else [combiner.linear], _DECAY)
     features, steps, queries, places, competes, folds = map(torch.from_numpy, examples)
+    patience = _PATIENCE_WITH_FEW if examples.are_few else _PATIENCE
     total = max(_LEAST_STEPS, math.ceil(capacity.epochs * len(queries) / _BATCH))
     cores = min(usable_cores(), _MOST_THREADS, 1 + total // _STEPS_FOR_A_THREAD)
     with progress("fitting the combiner", total, " steps", delay=1) as bar, torch.enable_grad(), threads(cores):
@@ -115,7 +129,7 @@ def fit_combiner(examples: Examples, capacity: Capacity, deadline: float) -> Com
             batch = torch.randint(len(queries), (_BATCH,), generator=generator)
             scores = combiner.scores(features[queries[batch]], steps[queries[batch]]).mT
             scores = scores.masked_fill(~competes[batch, None], OUT_OF_THE_RACE).log_softmax(2)
-            losses = -torch.expm1(_PATIENCE * scores[torch.arange(_BATCH), :, places[batch]]) / _PATIENCE
+            losses = -torch.expm1(patience * scores[torch.arange(_BATCH), :, places[batch]]) / patience
             optimiser.step((losses * (folds[batch, None] != torch.arange(FOLDS))).mean(), rate)
             bar.update()
     return Combiner(*(each.detach() for each in combiner))

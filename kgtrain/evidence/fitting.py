@@ -25,8 +25,7 @@ _TRIPLES_PER_EFFORT, _MOST_TRIPLES, _LEAST_TRIPLES = 20_000, 40_000, 200
 # Of the vectors' products over all entities, in multiplications.
 _PRODUCTS_PER_EFFORT = 1e12
 _TRIPLES_AT_ONCE = 512
-# The gain must be this many standard errors. Otherwise it may be luck, and the vectors' order is kept.
-_STANDARD_ERRORS = 2
+_LARGE_GAIN = 0.025
 # By these shares of a time limit, each stage is over.
 _RULES_BY, _CANDIDATES_BY, _COMBINERS_BY = 0.45, 0.7, 0.88
 
@@ -71,8 +70,13 @@ def with_combiner(
         )
     verdict = held_out.judge(best, scorer, finder.adjacency)
     summary = reranker.summary | {"hidden": best and best.outer.shape[1], "tried": tried, "valid": verdict}
-    is_better = verdict["gain"] > _STANDARD_ERRORS * verdict["standard_error"]
+    is_better = is_more_than_luck(verdict["gain"], verdict["standard_error"])
     return reranker._replace(combiner=best if is_better else None, summary=summary)
+
+
+def is_more_than_luck(gain: float, standard_error: float) -> bool:
+    """Less proof is asked of a large gain. With few triples, even a real one can fall short of two errors."""
+    return gain > standard_error * (1 if gain > _LARGE_GAIN else 2)
 
 
 def _chosen_triples(graph: KnowledgeGraph, scorer: Scorer, protocol: Protocol, scope: Scope) -> ndarray:

@@ -36,6 +36,9 @@ _PROBES = (
     *(("model.dropout", 0.4), ("model.gamma", 0.5), ("model.init", -0.8), ("train.lr", 0.35), ("model.gamma", -0.5)),
     ("negatives.count", 0.7),
 )
+_FURTHER = 1.8
+# First values below this are as good as zero, so their probe goes up instead.
+_SMALL_INIT = 0.005
 # A wide model overfits sooner than the narrow one that its point was found with. These steps each work against that.
 _STEPS_WHEN_LARGE = {
     "penalty.weight": 0.15,
@@ -85,7 +88,13 @@ class Space:
         own = [
             (key, value) for key, each in self._ranges.items() for value in _samples(each) if value != self.centre[key]
         ]
-        return own + [probe for probe in _PROBES if probe[0] in self._knobs]
+        is_init_small = self._usual.model.init < _SMALL_INIT
+        usual = [(key, -at if key == "model.init" and is_init_small else at) for key, at in _PROBES]
+        return own + [probe for probe in usual if probe[0] in self._knobs]
+
+    def probe_beyond(self, key: str, value: Any) -> list[tuple[str, Any]]:
+        """The probe that goes further the same way, if this is one of a built-in knob."""
+        return [(key, min(1.0, max(-1.0, _FURTHER * value)))] if key in self._knobs else []
 
     def probes_when_large(self, point: Point) -> Iterator[tuple[str, float]]:
         for key, step in _STEPS_WHEN_LARGE.items():

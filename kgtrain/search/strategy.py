@@ -85,10 +85,10 @@ class Strategy:
         return None
 
     def _proposals(self, is_large: bool) -> Iterator[Proposal]:
-        done, centre = self._counted, self._space.centre
+        done, centre, leader = self._counted, self._space.centre, self._study.leader
         if not any(trial.point == centre for trial in done):
             yield Proposal(centre)
-        if is_large and (leader := self._study.leader):
+        if is_large and leader:
             ranked = sorted((trial for trial in done if trial.state == COMPLETE), key=lambda trial: -trial.mrr)
             large = [trial for trial in done if math.prod(trial.size) > 1]
             best = [trial.point for trial in ranked if math.prod(trial.size) <= 1][:_RETRIED_POINTS]
@@ -96,7 +96,8 @@ class Strategy:
             for key, value in self._space.probes_when_large(leader.point) if large else ():
                 if key not in [trial.probe[0] for trial in large if trial.probe]:
                     yield Proposal(leader.point | {key: value}, [key, value])
-        for key, value in self._space.probes:
+        best_probe = leader and math.prod(leader.size) <= 1 and leader.probe
+        for key, value in (self._space.probe_beyond(*best_probe) if best_probe else []) + self._space.probes:
             if [key, value] not in [trial.probe for trial in done]:
                 yield Proposal(self._best_point() | {key: value}, [key, value])
         yield from [Proposal(None)] * _MOST_REPEATS
