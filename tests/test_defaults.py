@@ -89,5 +89,7 @@ def test_every_setting_that_is_listed_as_chosen_has_a_rule():
     graph = graph_of(1000, 9000)
     ruled = {key for name in MODELS for key in chosen(graph, None, model__name=name).flat(given_only=True)}
     ruled |= set(chosen(graph, None, loss__name="hinge").flat(given_only=True))
-    listed = {key for key in KEYS if KEYS[key].json_schema_extra and not key.startswith(("data.", "parallel."))}
+    listed = {
+        key for key in KEYS if KEYS[key].json_schema_extra and not key.startswith(("data.", "parallel.", "rerank."))
+    }
     assert listed <= ruled

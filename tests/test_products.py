@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import run
 
-from kgtrain.jit import targets
 from kgtrain.kernels.buffers import Buffers
+from kgtrain.kernels.cpu.llvm import targets
 from kgtrain.kernels.cpu.products import multiply
 
 CPU = torch.device("cpu")

@@ -50,7 +50,9 @@ def test_any_names(cli, seed):
     model = kgtrain.load("run")
     Path("predicted.tsv").write_bytes(cli("predict", "run", "--top", 300).out.encode())
     Path("scored.tsv").write_bytes(cli("score", "run", "predicted.tsv").out.encode())
-    assert model.score("scored.tsv") == model.predict(top=300).drop_columns("rank")
+    scored, predicted = model.score("scored.tsv"), model.predict(top=300)
+    assert scored.select(["head", "relation", "tail", "score"]) == predicted.drop_columns("rank")
+    assert scored["rank"].cast(pa.int64()).to_pylist() == predicted["rank"].to_pylist()
     result = model.evaluate(ranks="ranks.tsv")
     assert model.evaluate(triples="ranks.tsv")["mrr"] == pytest.approx(result["mrr"])
 

@@ -14,6 +14,7 @@ from kgtrain.config.schema import Config
 from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.index import GraphIndex, GraphScan
 from kgtrain.files import PathLike
+from kgtrain.jit import NUMBA_FAILURE
 from kgtrain.kernels.devices import CPU, accelerator, device_named, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
@@ -79,7 +80,7 @@ class ModelParts:
 
     @cached_property
     def index(self) -> GraphScan:
-        return (GraphScan if self.is_asked_once else GraphIndex)(self.graph)
+        return (GraphScan if self.is_asked_once or NUMBA_FAILURE else GraphIndex)(self.graph)
 
     @cached_property
     def scorer(self) -> Scorer:

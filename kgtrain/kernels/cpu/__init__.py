@@ -6,9 +6,9 @@ from numpy import float32
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kgtrain.jit import targets
 from kgtrain.kernels.cpu import comparators, distances, losses, products, queries, rows
 from kgtrain.kernels.cpu.lanes import LANES
+from kgtrain.kernels.cpu.llvm import targets
 from kgtrain.kernels.cpu.lookup import NO_ROWS, NumbaLookup, arrays
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.processor import is_amd

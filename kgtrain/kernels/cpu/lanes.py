@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from kgtrain.jit import call_llvm, targets
+from kgtrain.kernels.cpu.llvm import call_llvm, targets
 
 # Floats in a vector register. Narrower processors split the eight.
 LANES = 16 if targets("avx512f") else 8

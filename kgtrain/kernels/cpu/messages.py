@@ -8,7 +8,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from kgtrain.jit import helper, kernel, prefetch
+from kgtrain.jit import helper, kernel
+from kgtrain.kernels.cpu.llvm import prefetch
 from kgtrain.kernels.messages import OPERATORS, MessageKernels, Operand
 
 _EDGES_AHEAD = 6

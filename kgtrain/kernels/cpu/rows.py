@@ -3,7 +3,8 @@
 import numpy as np
 from numpy import float32, ndarray
 
-from kgtrain.jit import helper, kernel, prefetch
+from kgtrain.jit import helper, kernel
+from kgtrain.kernels.cpu.llvm import prefetch
 from kgtrain.kernels.types import ADAGRAD_EPSILON
 
 # Rows of a large table miss the cache; asking this far ahead overlaps the misses.

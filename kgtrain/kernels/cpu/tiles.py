@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kgtrain.jit import call_llvm
+from kgtrain.kernels.cpu.llvm import call_llvm
 
 LANES = 16
 # 6 x 4 sums, 4 vectors of the right factor and one of the left fill 29 of the 32 registers.
