@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-_RESAMPLES, _MOST_DRAWN = 2000, 1000
+_RESAMPLES, _RESAMPLES_AT_ONCE, _MOST_DRAWN = 2000, 100, 1000
 
 
 def interval(values: ndarray, triples: ndarray, bounds: tuple[float, float]) -> list[float]:
@@ -15,8 +15,11 @@ def interval(values: ndarray, triples: ndarray, bounds: tuple[float, float]) -> 
     if (size := len(sums)) < 2:
         return list(bounds)
     order, drawn = np.lexsort((sums, counts)), min(size, _MOST_DRAWN)
-    draws = order[np.random.default_rng(0).integers(size, size=(_RESAMPLES, drawn))]
-    deviations = np.quantile(sums[draws].sum(1) / counts[draws].sum(1), [0.025, 0.975]) - values.mean()
+    generator, means = np.random.default_rng(0), []
+    for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
+        draws = order[generator.integers(size, size=(_RESAMPLES_AT_ONCE, drawn))]
+        means.append(sums[draws].sum(1) / counts[draws].sum(1))
+    deviations = np.quantile(means, [0.025, 0.975]) - values.mean()
     # A smaller draw strays further, by a known factor. And few triples understate their own spread, as Student found.
     scale = (drawn / size) ** 0.5 * (size / (size - 1)) ** 1.75
     return (values.mean() + scale * deviations).clip(*bounds).tolist()
