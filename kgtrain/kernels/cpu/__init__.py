@@ -11,9 +11,12 @@ from kgtrain.kernels.cpu.lanes import LANES
 from kgtrain.kernels.cpu.llvm import targets
 from kgtrain.kernels.cpu.lookup import NO_ROWS, NumbaLookup, arrays
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.processor import is_amd
+from kgtrain.kernels.processor import is_amd, threads
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Band, Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
+
+# NumPy's threads spin for a while after a product, and hold up torch's. That costs more than a small product gains.
+_FLOATS_FOR_THREADS = 2**24
 
 
 def _padded(rows: Tensor, parts: int) -> Tensor:
@@ -86,7 +89,8 @@ class CpuKernels(Kernels):
     def matmul(self, left: Tensor, right: Tensor, out: Tensor) -> None:
         # torch's MKL is the fastest on Intel, but leaves AMD's wide vector units unused.
         if left.shape[:2] == (1, 1) and not self.bf16:  # One query, for which NumPy has a kernel of its own.
-            self._numpy_product(left, right, out)
+            with threads(1 if right.numel() < _FLOATS_FOR_THREADS else torch.get_num_threads()):
+                self._numpy_product(left, right, out)
         elif is_amd() and targets("avx512bf16") and torch.get_num_threads() == 1:
             products.multiply(left, right, out, self.buffers, bf16=self.bf16)
         elif self.bf16 or not is_amd():
