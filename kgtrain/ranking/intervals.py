@@ -3,6 +3,8 @@
 import numpy as np
 from numpy import ndarray
 
+from kgtrain.tables.store import row_blocks
+
 _RESAMPLES, _RESAMPLES_AT_ONCE, _MOST_DRAWN = 2000, 100, 1000
 
 
@@ -15,10 +17,10 @@ def interval(values: ndarray, triples: ndarray, bounds: tuple[float, float]) -> 
     if (size := len(sums)) < 2:
         return list(bounds)
     order, drawn = np.lexsort((sums, counts)), min(size, _MOST_DRAWN)
-    generator, means = np.random.default_rng(0), []
-    for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
-        draws = order[generator.integers(size, size=(_RESAMPLES_AT_ONCE, drawn))]
-        means.append(sums[draws].sum(1) / counts[draws].sum(1))
+    generator, means = np.random.default_rng(0), np.empty(_RESAMPLES)
+    for part in row_blocks(_RESAMPLES, 1, _RESAMPLES_AT_ONCE):
+        draws = order[generator.integers(size, size=(part.stop - part.start, drawn))]
+        means[part] = sums[draws].sum(1) / counts[draws].sum(1)
     deviations = np.quantile(means, [0.025, 0.975]) - values.mean()
     # A smaller draw strays further, by a known factor. And few triples understate their own spread, as Student found.
     scale = (drawn / size) ** 0.5 * (size / (size - 1)) ** 1.75
