@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kgtrain.config.schema import KEYS, Config
+from kgtrain.config.schema import KEYS, Config, RerankConfig
 from kgtrain.data.graph import EntityTypes, KnowledgeGraph, names_array
+from kgtrain.evidence.fitting import _capacities
+from kgtrain.evidence.scope import Scope
 from kgtrain.kernels.cards import Card
 from kgtrain.models import MODELS
 from kgtrain.training import costs
@@ -89,7 +91,8 @@ def test_every_setting_that_is_listed_as_chosen_has_a_rule():
     graph = graph_of(1000, 9000)
     ruled = {key for name in MODELS for key in chosen(graph, None, model__name=name).flat(given_only=True)}
     ruled |= set(chosen(graph, None, loss__name="hinge").flat(given_only=True))
-    listed = {
-        key for key in KEYS if KEYS[key].json_schema_extra and not key.startswith(("data.", "parallel.", "rerank."))
-    }
+    scope = Scope.of(RerankConfig(), graph)
+    ruled |= {f"rerank.{name}" for name, value in scope._asdict().items() if value is not None}
+    ruled |= {"rerank.hidden"} if _capacities(100, None, scope) else set()
+    listed = {key for key in KEYS if KEYS[key].json_schema_extra and not key.startswith(("data.", "parallel."))}
     assert listed <= ruled

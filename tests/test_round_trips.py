@@ -52,7 +52,10 @@ def test_any_names(cli, seed):
     Path("scored.tsv").write_bytes(cli("score", "run", "predicted.tsv").out.encode())
     scored, predicted = model.score("scored.tsv"), model.predict(top=300)
     assert scored.select(["head", "relation", "tail", "score"]) == predicted.drop_columns("rank")
-    assert scored["rank"].cast(pa.int64()).to_pylist() == predicted["rank"].to_pylist()
+    carried = {"input_score": "score", "input_input_score": "score", "rank": "rank"}
+    assert sorted(scored.column_names[4:]) == sorted(carried)
+    for name, source in carried.items():
+        assert scored[name].cast(predicted[source].type).to_pylist() == predicted[source].to_pylist()
     result = model.evaluate(ranks="ranks.tsv")
     assert model.evaluate(triples="ranks.tsv")["mrr"] == pytest.approx(result["mrr"])
 
