@@ -1,8 +1,9 @@
-"""Two make-believe GPUs whose tensors hold real values. Importing this module takes over the process's torch.
+"""Make-believe GPUs whose tensors hold real values. Importing this module takes over the process's torch.
 
 As on CUDA, mixing devices raises and so does `.numpy()`. `COUNTS` has the transfers and the host's waits. A recorded
 graph repeats the same operations on the same memory, and runs no Python. These variables change the cards:
 
+SIMULATED_CARDS       how many there are; two by default
 SIMULATED_GPU_BYTES   the free memory
 SIMULATED_CAPABILITY  of each card, such as "7.5 6.0"; torch has code for 7.5 and later
 SIMULATED_EXCLUSIVE   a folder for the locks that allow one process on each card
@@ -13,6 +14,7 @@ SIMULATED_FAULT       "kernel", "crash", "graph", "pin" or "pin large"
 import fcntl
 import os
 import sys
+import threading
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -194,13 +196,15 @@ class _Factories(TorchDispatchMode):
 
 class Simulator:
     def count(self):
-        return 2
+        return int(os.environ.get("SIMULATED_CARDS", 2))
 
     def device(self, number):
         return torch.device("sim", number)
 
     def card(self, number):
-        capability = tuple(map(int, os.environ.get("SIMULATED_CAPABILITY", "7.5 7.5").split()[number].split(".")))
+        capability = tuple(
+            map(int, os.environ.get("SIMULATED_CAPABILITY", "7.5 " * self.count()).split()[number].split("."))
+        )
         free, is_exclusive = int(os.environ.get("SIMULATED_GPU_BYTES", 80 * 10**9)), "SIMULATED_EXCLUSIVE" in os.environ
         return Card("simulated", capability, ["sm_75", "sm_80", "sm_90"], free, is_exclusive, "1.0")
 
@@ -214,7 +218,8 @@ class Simulator:
         return _Recorder()
 
     def using(self, device):
-        return nullcontext()
+        """torch keeps its dispatch modes by thread."""
+        return nullcontext() if threading.current_thread() is threading.main_thread() else _Factories()
 
 
 if "SIMULATED_UNCHECKED" in os.environ and (first_run := sys.modules.get("kgtrain.checking.first_run")):

@@ -31,7 +31,7 @@ def test_triton_starts_and_matches_the_reference(small_data):
     from triton_cases import compare_with_reference
 
     assert select_kernels(CARD).name == "triton"
-    assert compare_with_reference(CARD, small_data) == 27
+    assert compare_with_reference(CARD, small_data) == 28
 
 
 def test_transfers_stay_whole_while_the_card_is_busy():

@@ -10,7 +10,7 @@ SCRIPT = ("-m", "triton_cases")
 
 def test_every_kernel_and_whole_blocks_match_the_reference_when_interpreted(small_data):
     finished = run("interpret", small_data, module=SCRIPT, environment={"TRITON_INTERPRET": "1"}, fresh=True)
-    assert finished.out == "27\n"
+    assert finished.out == "28\n"
 
 
 @pytest.mark.parametrize("capability", [80, 90])

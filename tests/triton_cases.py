@@ -9,7 +9,7 @@ from steps import make_worker
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.gpu import TritonKernels
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Comparator, Contrast, Loss, RowRules, Rows, Uses, ValueAndGrad
+from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, RowRules, Rows, Uses, ValueAndGrad
 
 _SMALL = "train.batch_size=4", "negatives.chunk=2", "negatives.count=3"
 _ADVERSARIAL = "loss.name=logsigmoid loss.adversarial_temperature=0.7"
@@ -69,6 +69,21 @@ def _update(kernels, per_coordinate, separate, in_place):
     return table
 
 
+def _update_span(kernels):
+    """Entries 1 to 3 of five, of which one is skipped."""
+    table = [part.to(kernels.device) for part in (torch.randn(9, 40), torch.rand(9, 1))]
+    parts = (
+        torch.tensor([2, 5, -1, 0, 7]),
+        torch.randn(5, 40),
+        torch.empty(5, 0),
+        torch.tensor([1, 4]),
+        torch.tensor(0.1),
+    )
+    *gradients, span, lr = (part.to(kernels.device) for part in parts)
+    kernels.adagrad_span(*table, MergedGradients(*gradients), span, lr)
+    return table
+
+
 def _gather(kernels):
     table, out = torch.randn(5, 1030).to(kernels.device), torch.empty(3, 1030).to(kernels.device)
     kernels.gather(table, torch.tensor([4, 0, -1]).to(kernels.device), out)
@@ -89,7 +104,7 @@ def cases(data):
     yield from ((_loss, kind) for kind in (Loss("softmax"), *losses))
     yield _loss, Loss("softmax", offset=0.3, bound=1.5), False
     yield from ((_update, *choice) for choice in itertools.product((False, True), repeat=3))
-    yield (_gather,)
+    yield from ((_update_span,), (_gather,))
     yield from ((_block, data, recipe) for recipe in BLOCKS)
 
 

@@ -1,5 +1,6 @@
 """A traced lookup in plain torch: the reference for the numba and Triton ones."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,19 +15,23 @@ if TYPE_CHECKING:
     from kgtrain.kernels.reference import Kernels
 
 
-def runs_of(ids: Tensor, rows: int) -> Runs:
-    """Group equal ones among (..., n) ids, of which at most `rows` are distinct. Leading axes are separate steps.
+def runs_of(ids: Tensor, rows: int, owners: int = 1) -> Runs:
+    """Group equal ones among (..., n) ids of a table with this many rows. Leading axes are separate steps.
 
-    No shape depends on how many ids are distinct.
+    Row i belongs to owner `i % owners`. No shape depends on how many ids are distinct.
     """
     room = min(rows, ids.shape[-1])
-    ordered, order = ids.sort(stable=True)
+    ordered, order = (ids if owners == 1 else ids % owners * rows + ids).sort(stable=True)
     numbers = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], dim=-1)).cumsum(-1)
-    wanted = torch.arange(room + 1, device=ids.device).expand(*ids.shape[:-1], -1).contiguous()
-    distinct = ids.new_full((*ids.shape[:-1], room), -1).scatter_(-1, numbers, ordered)
-    return Runs(
-        distinct, order, torch.searchsorted(numbers, wanted), torch.empty_like(ids).scatter_(-1, order, numbers)
-    )
+    distinct = ids.new_full((*ids.shape[:-1], room), -1)
+    distinct.scatter_(-1, numbers, ordered if owners == 1 else ordered % rows)
+    return Runs(distinct, order, starts_of(numbers, room), torch.empty_like(ids).scatter_(-1, order, numbers))
+
+
+def starts_of(numbers: Tensor, count: int) -> Tensor:
+    """(..., count + 1) where each number up to `count` begins among (..., n) ascending ones."""
+    wanted = torch.arange(count + 1, device=numbers.device).expand(*numbers.shape[:-1], -1).contiguous()
+    return torch.searchsorted(numbers, wanted)
 
 
 class Lookup:
@@ -51,6 +56,10 @@ class Lookup:
         """(n, width) the gradient of each use."""
         return self.buffers.get("gradients", len(self.uses.ids), self.width)
 
+    @cached_property
+    def runs(self) -> Runs:
+        return self.uses.runs or runs_of(self.uses.ids, len(self.uses.ids))
+
     def take(self, name: str, part: range, chunks: int, dtype: torch.dtype = torch.float32) -> ValueAndGrad:
         """The rows of consecutive uses after dropout, as (chunks, n / chunks, width)."""
         rows = self.buffers.get(name, chunks, len(part) // chunks, self.width, dtype=dtype)
@@ -71,7 +80,15 @@ class Lookup:
             self.kernels.add_to_tally(value)
 
     def merged(self) -> MergedGradients:
-        return self.kernels.merge(self.uses.ids, self.grads, self.rules.square_width)
+        """Where the uses have `runs`, entry i is that of run i."""
+        count = len(self.runs.ids)
+        sums = self.buffers.get("sums", count, self.width)
+        return self.merged_into(sums, self.buffers.get("squares", count, self.rules.square_width))
+
+    def merged_into(self, sums: Tensor, squares: Tensor) -> MergedGradients:
+        """The same in the caller's memory, which has an entry for each of `uses.runs`. Not for the numba kernels."""
+        self.kernels.sum_runs(self.runs, self.grads, sums, squares)
+        return MergedGradients(self.runs.ids, sums, squares)
 
     def update(self) -> None:
         """Take the Adagrad step in `table`."""

@@ -24,6 +24,7 @@ from kgtrain.kernels.types import (
     MergedGradients,
     Queries,
     QueryRule,
+    Runs,
     ValueAndGrad,
 )
 
@@ -63,15 +64,18 @@ class Kernels:
     def merge(self, ids: Tensor, grads: Tensor, square_width: int) -> MergedGradients:
         """Sum the (n, width) gradients of repeated (n,) ids. May overwrite `grads`.
 
-        Their squares are summed too, unless `square_width` is 0. Off the CPU, the distinct ids come first and in
-        ascending order, so that only those need cross the bus.
+        Their squares are summed too, unless `square_width` is 0.
         """
         runs = runs_of(ids, len(ids))
-        sums = torch.zeros_like(grads).index_add_(0, runs.of_use, grads)
-        squares = grads.new_zeros(len(ids), square_width)
-        if square_width:
-            squares.index_add_(0, runs.of_use, _squared(grads, square_width))
-        return MergedGradients(runs.ids, sums, squares)
+        merged = MergedGradients(runs.ids, torch.empty_like(grads), grads.new_empty(len(ids), square_width))
+        self.sum_runs(runs, grads, merged.sums, merged.squares)
+        return merged
+
+    def sum_runs(self, runs: Runs, grads: Tensor, sums: Tensor, squares: Tensor) -> None:
+        """Fill in the `sums` and `squares` of `MergedGradients` for m runs, from their uses' (n, width) gradients."""
+        sums.zero_().index_add_(0, runs.of_use, grads)
+        if squares.shape[1]:
+            squares.zero_().index_add_(0, runs.of_use, _squared(grads, squares.shape[1]))
 
     def adagrad(self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor) -> None:
         """Update (rows, width) weights and their (rows, 1) or (rows, width) accumulators in place."""
@@ -86,6 +90,14 @@ class Kernels:
         totals = accumulators.index_select(0, ids) + squares
         accumulators.index_add_(0, ids, squares)
         weights.index_add_(0, ids, torch.where(live, -lr * gradients.sums / (totals.sqrt() + ADAGRAD_EPSILON), 0))
+
+    def adagrad_span(
+        self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, span: Tensor, lr: Tensor
+    ) -> None:
+        """`adagrad` for the entries from `span[0]` up to `span[1]`. Only the device knows those two."""
+        entries = torch.arange(len(gradients.ids), device=self.device)
+        ids = torch.where((entries >= span[0]) & (entries < span[1]), gradients.ids, -1)
+        self.adagrad(weights, accumulators, gradients._replace(ids=ids), lr)
 
     # Queries. The reference is the models' own torch code under autograd, so only subclasses set `fuses_queries`.
 

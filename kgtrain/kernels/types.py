@@ -110,7 +110,7 @@ class Rows(NamedTuple):
 class Runs(NamedTuple):
     """The n uses of a table's rows, sorted so that each id's uses are one run. There is room for m runs."""
 
-    ids: Tensor  # (m,) distinct and ascending, and then -1
+    ids: Tensor  # (m,) distinct, and then -1. They ascend, owner after owner where the rows have several.
     order: Tensor  # (n,) the uses, run after run
     starts: Tensor  # (m + 1,) positions in `order`
     of_use: Tensor  # (n,) the run that each use is in
@@ -123,7 +123,7 @@ class Uses(NamedTuple):
     lr: Tensor  # ()
     dropout_key: Tensor  # ()
     penalties: Tensor | None = None  # (n,) the weight of each use's penalty
-    runs: Runs | None = None  # off the CPU
+    runs: Runs | None = None  # off the CPU, and for rows that travel
 
 
 class RowRules(NamedTuple):

@@ -26,11 +26,16 @@ class NumbaLookup(Lookup):
     def _entries(self) -> tuple[Tensor, MergedGradients]:
         """Each use's slot, and the sums that the slots name."""
         count, get = len(self.uses.ids), self.buffers.get
-        hashed = get("hash table", rows.hash_table_size(count), dtype=torch.int32)
-        slots, distinct = get("slots", count, dtype=torch.int32), get("distinct ids", count, dtype=torch.int64)
-        ids, *outputs = arrays(self.uses.ids, hashed, slots, distinct)
-        entries = uses.assign_slots(ids, self.table is not None, *outputs)
-        room = min(count, len(self.rows.source))
+        slots, room = get("slots", count, dtype=torch.int32), min(count, len(self.rows.source))
+        if runs := self.uses.runs:
+            slots.copy_(runs.of_use)
+            distinct, room = runs.ids, len(runs.ids)
+            entries = room
+        else:
+            hashed = get("hash table", rows.hash_table_size(count), dtype=torch.int32)
+            distinct = get("distinct ids", count, dtype=torch.int64)
+            ids, *outputs = arrays(self.uses.ids, hashed, slots, distinct)
+            entries = uses.assign_slots(ids, self.table is not None, *outputs)
         sums, squares = get("sums", room, self.width), get("squares", room, self.rules.square_width)
         return slots, MergedGradients(distinct[:entries], sums[:entries], squares[:entries])
 

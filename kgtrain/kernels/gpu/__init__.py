@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.gpu import distances, l2, losses, queries, rows
+from kgtrain.kernels.gpu import counting, distances, l2, losses, queries, rows
 from kgtrain.kernels.gpu.halves import TALLY_CELLS
-from kgtrain.kernels.gpu.lookup import Blocks, TritonLookup, merge
-from kgtrain.kernels.lookup import Lookup, runs_of
+from kgtrain.kernels.gpu.lookup import Blocks, TritonLookup, sum_runs
+from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
+from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, Runs, ValueAndGrad
+
+# They take a span's entries in turn. This many fill a large card.
+_SPAN_PROGRAMS = 2048
 
 
 def _tiles(queries: Tensor, candidates: Tensor, block: int) -> tuple[int]:
@@ -58,15 +60,31 @@ class TritonKernels(Kernels):
             blocks = Blocks.of(table.shape[1], 1024)
             self.launch(rows.gather, (len(ids), blocks.count), table, ids, out, WIDTH=table.shape[1], **blocks.options)
 
-    def merge(self, ids: Tensor, grads: Tensor, square_width: int) -> MergedGradients:
-        return merge(self, Buffers(self.device), runs_of(ids, len(ids)), grads, square_width)
+    def sum_runs(self, runs: Runs, grads: Tensor, sums: Tensor, squares: Tensor) -> None:
+        sum_runs(self, runs, grads, sums, squares)
 
     def adagrad(self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor) -> None:
         is_here = isinstance(lr, Tensor) and lr.device == weights.device
         rate = lr if is_here else self.buffers.get("lr", 1).fill_(float(lr))
-        constants = Blocks.of(weights.shape[1], 2048).options | {"WIDTH": weights.shape[1]}
-        constants |= {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0}
+        constants = self._adagrad_constants(weights, accumulators, gradients)
         self.launch(rows.adagrad, (len(gradients.ids),), weights, accumulators, *gradients, rate, **constants)
+
+    def adagrad_span(
+        self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, span: Tensor, lr: Tensor
+    ) -> None:
+        grid, constants = (
+            min(len(gradients.ids), _SPAN_PROGRAMS),
+            self._adagrad_constants(weights, accumulators, gradients),
+        )
+        self.launch(rows.adagrad_span, (grid,), weights, accumulators, *gradients, span, lr, **constants)
+
+    @staticmethod
+    def _adagrad_constants(weights: Tensor, accumulators: Tensor, gradients: MergedGradients) -> dict[str, Any]:
+        constants = Blocks.of(weights.shape[1], 2048).options | {"WIDTH": weights.shape[1]}
+        return constants | {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0}
+
+    def count_ahead(self, *arguments: Any) -> Any:
+        return counting.count_ahead(self, *arguments)
 
     def queries(
         self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries

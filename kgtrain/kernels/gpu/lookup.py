@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.gpu import rows, uses
 from kgtrain.kernels.hashing import dropout_threshold
-from kgtrain.kernels.lookup import Lookup, runs_of
-from kgtrain.kernels.types import MergedGradients, Runs
+from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.types import Runs
 
 if TYPE_CHECKING:
     from kgtrain.kernels.gpu import TritonKernels
@@ -74,41 +74,35 @@ class TritonLookup(Lookup):
             arguments = *self.arguments, self.uses.penalties, self.grads, self.kernels.tally, part.start
             self.kernels.launch(uses.give, self.grid(part), *arguments, **constants)
 
-    def merged(self) -> MergedGradients:
-        return merge(self.kernels, self.buffers, self._runs(), self.grads, self.rules.square_width)
-
     def update(self) -> None:
         assert self.table is not None
         blocks, per_coordinate = Blocks.of(self.width, _WIDEST_SUM), self.table[1].shape[1] > 1
         if blocks.count > 1 and not per_coordinate:  # No program could move its block before all have summed theirs.
             return super().update()
-        runs = self._runs()
-        summing = _sum_windows(self.kernels, self.buffers, runs, self.grads, self.rules.square_width > 0)
+        runs = self.runs
+        summing = _sum_windows(self.kernels, runs, self.grads, self.rules.square_width > 0)
         constants = blocks.options | {"PER_COORDINATE": per_coordinate, "WIDTH": self.width, "TILE": _TILE}
         grid = len(runs.ids), blocks.count
         return self.kernels.launch(rows.update, grid, *summing, runs.ids, *self.table, self.uses.lr, **constants)
 
-    def _runs(self) -> Runs:
-        return self.uses.runs or runs_of(self.uses.ids, len(self.uses.ids))
+
+def sum_runs(kernels: "TritonKernels", runs: Runs, grads: Tensor, sums: Tensor, squares: Tensor) -> None:
+    (count, width), square_width = sums.shape, squares.shape[1]
+    blocks = Blocks.of(width, _WIDEST_SUM)
+    # A row's mean square comes in a share from each of its blocks.
+    shares = kernels.buffers.get("shares of squares", count, blocks.count) if square_width == 1 < blocks.count else None
+    outputs = sums, (squares if shares is None else shares) if square_width else None
+    constants = blocks.options | {"PER_COORDINATE": square_width > 1, "WIDTH": width, "TILE": _TILE}
+    summing = _sum_windows(kernels, runs, grads, square_width > 0)
+    kernels.launch(rows.merge, (count, blocks.count), *summing, *outputs, **constants)
+    if shares is not None:
+        torch.sum(shares, 1, keepdim=True, out=squares)
 
 
-def merge(kernels: "TritonKernels", buffers: Buffers, runs: Runs, grads: Tensor, square_width: int) -> MergedGradients:
-    """`Kernels.merge`, for uses that are sorted already. The result is in `buffers`."""
-    count, width = len(runs.ids), grads.shape[1]
-    blocks, per_coordinate = Blocks.of(width, _WIDEST_SUM), square_width > 1
-    sums = buffers.get("sums", count, width)
-    squares = buffers.get("squares", count, blocks.count if square_width == 1 else square_width)
-    summing = _sum_windows(kernels, buffers, runs, grads, square_width > 0)
-    constants = blocks.options | {"PER_COORDINATE": per_coordinate, "WIDTH": width, "TILE": _TILE}
-    kernels.launch(rows.merge, (count, blocks.count), *summing, sums, squares if square_width else None, **constants)
-    return MergedGradients(runs.ids, sums, squares.sum(1, keepdim=True) if squares.shape[1] > square_width else squares)
-
-
-def _sum_windows(
-    kernels: "TritonKernels", buffers: Buffers, runs: Runs, grads: Tensor, with_squares: bool
-) -> tuple[Tensor | None, ...]:
+def _sum_windows(kernels: "TritonKernels", runs: Runs, grads: Tensor, with_squares: bool) -> tuple[Tensor | None, ...]:
     """Gives the arguments with which a kernel then sums each run."""
     windows, width = len(grads) // rows.WINDOW, grads.shape[1]
+    buffers = kernels.buffers
     sums = buffers.get("window sums", max(1, windows), width)
     squares = buffers.get("window squares", max(1, windows), width) if with_squares else None
     if windows:

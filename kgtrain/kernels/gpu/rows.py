@@ -173,7 +173,8 @@ def _mean_square(row: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl
 
 
 @triton.jit
-def adagrad(
+def _adagrad_entry(
+    entry: tl.tensor,
     weights: tl.tensor,
     accumulators: tl.tensor,
     ids: tl.tensor,
@@ -186,7 +187,6 @@ def adagrad(
     BLOCK: tl.constexpr,
 ) -> None:
     """Unless `SQUARED`, `squares` is empty and the accumulators grow by the squares of the sums."""
-    entry = tl.program_id(0).to(tl.int64)
     row = tl.load(ids + entry)
     if row >= 0:
         rate = tl.load(lr)
@@ -211,3 +211,41 @@ def adagrad(
                 root = tl.sqrt_rn(row_total)
             change = rate * grad / (root + _EPSILON)
             tl.store(weights + target, tl.load(weights + target, mask=inside, other=0.0) - change, mask=inside)
+
+
+@triton.jit
+def adagrad(
+    weights: tl.tensor,
+    accumulators: tl.tensor,
+    ids: tl.tensor,
+    sums: tl.tensor,
+    squares: tl.tensor,
+    lr: tl.tensor,
+    WIDTH: tl.constexpr,
+    PER_COORDINATE: tl.constexpr,
+    SQUARED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0).to(tl.int64)
+    _adagrad_entry(entry, weights, accumulators, ids, sums, squares, lr, WIDTH, PER_COORDINATE, SQUARED, BLOCK)
+
+
+# Each owner's span lies at another address, which would otherwise need a kernel for each alignment.
+@triton.jit(do_not_specialize=["span"])
+def adagrad_span(
+    weights: tl.tensor,
+    accumulators: tl.tensor,
+    ids: tl.tensor,
+    sums: tl.tensor,
+    squares: tl.tensor,
+    span: tl.tensor,
+    lr: tl.tensor,
+    WIDTH: tl.constexpr,
+    PER_COORDINATE: tl.constexpr,
+    SQUARED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    entry, stop = tl.load(span) + tl.program_id(0), tl.load(span + 1)
+    while entry < stop:
+        _adagrad_entry(entry, weights, accumulators, ids, sums, squares, lr, WIDTH, PER_COORDINATE, SQUARED, BLOCK)
+        entry += tl.num_programs(0)
