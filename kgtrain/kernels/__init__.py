@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from kgtrain.console import log
-from kgtrain.kernels.devices import accelerator
+from kgtrain.kernels.devices import accelerator, missing_build_tools
 from kgtrain.kernels.messages import MessageKernels
 from kgtrain.kernels.reference import Kernels
 
@@ -19,12 +19,19 @@ def select_kernels(device: torch.device, *, reference: bool = False, bf16: bool 
             log.warning("numba cannot start (%s), so the slower reference kernels run.", error)
         else:
             return CpuKernels(device, bf16=bf16)
-    if not reference and device.type not in ("cpu", "meta"):
+    if not reference and device.type not in ("cpu", "meta") and _can_build():
         try:
             return accelerator().kernels(device, bf16)
-        except Exception as error:  # Triton may be missing, or lack a C compiler or Python's headers.
+        except Exception as error:  # Triton may be missing, or unable to compile for this card.
             log.warning("Triton cannot start (%s: %s), so the reference kernels run.", type(error).__name__, error)
     return Kernels(device, bf16=bf16)
+
+
+@cache
+def _can_build() -> bool:
+    if missing := missing_build_tools():
+        log.warning("%s Until then, the slower reference kernels run.", missing)
+    return not missing
 
 
 @cache

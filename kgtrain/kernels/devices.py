@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -12,8 +13,10 @@ from kgtrain.console import counted, log
 from kgtrain.errors import InputError
 from kgtrain.kernels.bus import Bus
 from kgtrain.kernels.cuda_runtime import Cuda
+from kgtrain.kernels.installation import are_cards_hidden, find_hardware, why_cuda_fails, why_triton_cannot_build
 
 CPU = torch.device("cpu")
+_OR_THE_CPU = "To use the CPU instead, pass --device cpu, or parallel.devices=cpu for training."
 
 
 @cache
@@ -23,6 +26,16 @@ def accelerator() -> Cuda:
     return importlib.import_module(module).ACCELERATOR if module else Cuda()
 
 
+def _is_simulated() -> bool:
+    return bool(os.environ.get("KGTRAIN_ACCELERATOR"))
+
+
+@cache
+def missing_build_tools() -> str | None:
+    """What to install before Triton can launch a kernel, if anything."""
+    return None if _is_simulated() else why_triton_cannot_build()
+
+
 def bus_for(device: torch.device) -> Bus:
     return Bus(device) if device.type in ("cpu", "meta") else accelerator().bus(device)
 
@@ -30,6 +43,31 @@ def bus_for(device: torch.device) -> Bus:
 def using(device: torch.device) -> AbstractContextManager[None]:
     """The context in which to compute on `device`."""
     return nullcontext() if device.type == "cpu" else accelerator().using(device)
+
+
+def _visible_gpus() -> int:
+    """How many torch sees. Raises where it is built for CUDA and fails to see the machine's cards."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "CUDA initialization")  # The error below says the same, with the remedy.
+        count = accelerator().count()
+    if _is_simulated() or not torch.version.cuda or are_cards_hidden():
+        return count
+    if count:
+        try:
+            torch.cuda.init()  # The count may have come from NVML alone. This opens no context.
+        except RuntimeError as error:
+            raise InputError(f"{why_cuda_fails(find_hardware(), str(error))} {_OR_THE_CPU}") from None
+    elif (hardware := find_hardware()).cards:
+        raise InputError(f"{why_cuda_fails(hardware)} {_OR_THE_CPU}")
+    return count
+
+
+def _warn_of_unused_cards() -> None:
+    if not (_is_simulated() or torch.version.cuda or are_cards_hidden()) and (cards := find_hardware().cards):
+        log.warning(
+            "torch %s is built without CUDA, which leaves this machine's %s unused. Install a CUDA build of torch.",
+            *(torch.__version__, counted(cards, "NVIDIA GPU")),
+        )
 
 
 def _lack_of_code(number: int) -> str | None:
@@ -47,15 +85,19 @@ def _lack_of_code(number: int) -> str | None:
 
 @cache
 def usable_gpus() -> list[int]:
-    """Those that `auto` chooses among. Any other is passed over, with a warning."""
-    problems = {number: _lack_of_code(number) for number in range(accelerator().count())}
+    """Those that `auto` chooses among. Any other is passed over with a warning, unless that would leave none."""
+    problems = {number: _lack_of_code(number) for number in range(_visible_gpus())}
+    if not problems:
+        _warn_of_unused_cards()
+    elif all(problems.values()):
+        raise InputError(f"{problems[0]} {_OR_THE_CPU}")
     for problem in filter(None, problems.values()):
         log.warning("%s Until then, that card is passed over.", problem)
     return [number for number, problem in problems.items() if not problem]
 
 
 def check_gpus(numbers: Sequence[int], key: str) -> None:
-    count = accelerator().count()
+    count = _visible_gpus()
     if missing := [number for number in numbers if number >= count]:
         seen = f"{counted(count, 'GPU')}, numbered from 0" if count else "no GPU"
         build = "" if count or torch.version.cuda else " This build of torch has no CUDA support."
