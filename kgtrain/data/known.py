@@ -97,6 +97,20 @@ class KnownAnswers:
                 members.append((sets << 32 | near[:, answer])[sets >= 0])
         return cls(set_of_query, sorted_distinct(np.concatenate(members)))
 
+    @property
+    def members(self) -> np.ndarray:
+        """Ascending `set << 32 | entity`."""
+        return self._members
+
+    def shifted_sets(self, queries: np.ndarray) -> np.ndarray:
+        """(n,) `set << 32` for each of these queries."""
+        return self._set_of_query[queries] << 32
+
+    def sizes(self, queries: np.ndarray) -> np.ndarray:
+        """(n,) how many answers each of these queries has."""
+        sets = self.shifted_sets(queries)
+        return np.searchsorted(self._members, sets + 2**32) - np.searchsorted(self._members, sets)
+
     def among(self, candidates: np.ndarray) -> "KnownAnswers":
         """The same sets, as positions in an ascending list of candidates. Other entities are dropped."""
         positions = positions_in(candidates, self._members & 0xFFFFFFFF)

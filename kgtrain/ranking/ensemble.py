@@ -34,6 +34,10 @@ class EnsembleScorer(Scorer):
     def reads_in_place(self) -> bool:
         return False
 
+    @property
+    def projects(self) -> bool:
+        return any(member.projects for member in self.members)
+
     def batch(self, queries: Queries, chosen: np.ndarray) -> QueryBatch:
         members = tuple(member.batch(queries, chosen) for member in self.members)
         return QueryBatch(chosen, members[0].vectors[:, :0], 0, None, members)

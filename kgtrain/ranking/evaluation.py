@@ -83,6 +83,8 @@ def _sampled(ids: np.ndarray, size: int) -> np.ndarray:
 class Evaluation:
     """Triples prepared for ranking, once, however many models then rank them."""
 
+    has_task = True  # Its queries share their candidates, and `task` is all that `count_ahead` does.
+
     def __init__(self, graph: KnowledgeGraph, triples: np.ndarray, split: str, protocol: Protocol) -> None:
         if not len(triples):
             raise InputError(f"there are no {split} triples to rank.")

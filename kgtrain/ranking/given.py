@@ -10,15 +10,17 @@ from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import InputError
 from kgtrain.ranking.baselines import Popularity
+from kgtrain.ranking.counting import Thresholds
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.reranking import Reranking, count_gaps, in_parts
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.ranking.task import Thresholds
 from kgtrain.tables.store import BLOCK_FLOATS, row_blocks
 
 
 class GivenCandidates(Evaluation):
     """The lists are taken as they are, unfiltered, except that an answer never competes with itself."""
+
+    has_task = False
 
     def __init__(
         self, graph: KnowledgeGraph, triples: np.ndarray, split: str, ties: str, lists: Mapping[str, CandidateLists]

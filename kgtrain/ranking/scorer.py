@@ -4,9 +4,9 @@ Blocks of scores come from fp32 kernels, which round differently from one column
 or is shown to a user is scored again, pair by pair in float64.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -34,10 +34,13 @@ class BlockSizes(NamedTuple):
     queries: int  # in one product
     candidates: int  # in one product
     floats: int  # in a block of candidates, and in the queries that are held while the table streams past
+    # Counting waits for the device once for so many batches of queries, against so many blocks of candidates.
+    joined_batches: int = 1
+    blocks_in_piece: int = 1
 
 
 _CPU_SIZES = BlockSizes(queries=1024, candidates=16384, floats=2**24)
-_GPU_SIZES = BlockSizes(queries=1024, candidates=65536, floats=2**26)
+_GPU_SIZES = BlockSizes(queries=1024, candidates=65536, floats=2**26, joined_batches=32, blocks_in_piece=8)
 _PAIR_FLOATS = 2**18
 # How much more precise float64 is than float32.
 FLOAT64_GAIN = 2.0**-29
@@ -53,6 +56,17 @@ class QueryBatch(NamedTuple):
     def of_queries(self, which: Tensor | slice) -> "QueryBatch":
         """With only some of the vectors."""
         return self._replace(vectors=self.vectors[which], members=tuple(own.of_queries(which) for own in self.members))
+
+    def in_fp32(self) -> "QueryBatch":
+        return self._replace(vectors=self.vectors.float(), members=tuple(own.in_fp32() for own in self.members))
+
+    @classmethod
+    def joined(cls, batches: Sequence["QueryBatch"]) -> "QueryBatch":
+        """Of batches whose relation rows do not matter."""
+        queries, vectors, relation_rows, answers, members = zip(*batches, strict=True)
+        rows = None if answers[0] is None else torch.cat(answers)
+        own = tuple(map(cls.joined, zip(*members, strict=True)))
+        return cls(np.concatenate(queries), torch.cat(vectors), relation_rows[0], rows, own)
 
 
 class ScoreBlock(NamedTuple):
@@ -83,19 +97,23 @@ class Scorer:
         return chosen.to(self.device)
 
     def candidate_rows(self, ids: np.ndarray | slice) -> Tensor:
+        if isinstance(ids, np.ndarray) and len(ids) and ids[-1] - ids[0] == len(ids) - 1 and (np.diff(ids) == 1).all():
+            ids = slice(int(ids[0]), int(ids[-1]) + 1)  # These need no copy.
         return self.rows("entity", ids)
 
     def tensor(self, array: np.ndarray, device: torch.device | None = None) -> Tensor:
         return torch.tensor(array).to(device or self.device)
 
-    def blocks(
-        self, queries: Queries, candidates: np.ndarray | None = None, answers: np.ndarray | None = None
-    ) -> Iterator[ScoreBlock]:
+    def held_queries(self, count: int) -> Iterator[np.ndarray]:
+        """The positions of as many queries at a time as may be held while the table streams past."""
+        return (np.arange(part.start, part.stop) for part in row_blocks(count, 2 * self.model.dim, self.sizes.floats))
+
+    def blocks(self, queries: Queries, candidates: np.ndarray | None = None) -> Iterator[ScoreBlock]:
         """Score each query against shared candidates, which are all entities unless listed."""
-        buffers, dim = Buffers(self.device), self.model.dim
+        buffers = Buffers(self.device)
         count = len(self.tables["entity"]) if candidates is None else len(candidates)
-        for held in row_blocks(len(queries.anchors), 2 * dim, self.sizes.floats):
-            batches = list(self.batches(queries, np.arange(held.start, held.stop), answers))
+        for held in self.held_queries(len(queries.anchors)):
+            batches = list(self.batches(queries, held, None))
             for piece in row_blocks(count, 1, self._candidates_at_once(batches, are_listed=candidates is not None)):
                 rows = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
@@ -110,11 +128,15 @@ class Scorer:
     def _candidates_at_once(self, batches: list[QueryBatch], *, are_listed: bool) -> int:
         sizes, queries = self.sizes, max(len(batch.queries) for batch in batches)
         held = max(1, sizes.floats // self.model.dim)
-        if batches[0].answers is not None:  # Counting is fastest on few candidates, whose scores stay in the cache.
-            return max(1, min(held, sizes.candidates, sizes.floats // (4 * queries)))
         # A search has a fixed cost for each block. So few queries meet many candidates, if those need no copy.
         is_in_place = self.reads_in_place and not are_listed
         return sizes.candidates * sizes.queries // queries if is_in_place else min(held, sizes.candidates)
+
+    def columns_to_count(self, queries: int) -> int:
+        """The candidates in a block. Counting is fastest on few of them, whose scores stay in the cache."""
+        sizes = self.sizes
+        cached = sizes.floats // (4 * min(queries, sizes.queries))
+        return max(1, min(sizes.floats // self.model.dim, sizes.candidates, cached))
 
     @property
     def reads_in_place(self) -> bool:
@@ -206,6 +228,17 @@ class Scorer:
                 chosen = which[start : min(start + self.sizes.queries, last)]
                 batch = self.batch(queries, chosen)
                 yield batch if answers is None else batch._replace(answers=self.rows("entity", answers[chosen]))
+
+    def joined(self, batches: Iterable[QueryBatch]) -> Iterator[QueryBatch]:
+        """The same queries in fewer batches, where the model and the device allow it."""
+        size, batches = 1 if self.projects else self.sizes.joined_batches, iter(batches)
+        while some := list(islice(batches, size)):
+            yield QueryBatch.joined(some) if len(some) > 1 else some[0]
+
+    @property
+    def projects(self) -> bool:
+        """Whether a candidate's vector depends on the query's relation."""
+        return bool(self.model.projection_table)
 
     def batch(self, queries: Queries, chosen: np.ndarray) -> QueryBatch:
         """A few queries, which have one relation row if the model needs that."""
