@@ -99,7 +99,7 @@ def test_cards_that_torch_cannot_use_are_an_error_with_the_cause_and_the_remedy(
 
 def test_a_build_with_code_for_none_of_the_cards_is_an_error(machine, monkeypatch):
     machine(complaint=None, cards=2, seen=2, nvml=NO_LIBRARY)
-    card = SimpleNamespace(name="Tesla V100", major=7, minor=0, total_memory=2**34)
+    card = SimpleNamespace(name="Tesla V100", uuid="", major=7, minor=0, total_memory=2**34)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
     with pytest.raises(kgtrain.InputError, match=r"no code for GPU 0 \(Tesla V100, sm_70\).*Install.*--device cpu"):

@@ -95,9 +95,7 @@ def ranked(
         _warn_of_seen_triples(evaluation)
     with computing_on(parts.device), new_output(Path(ranks)) if ranks else nullcontext() as ranks_file:
         started = time.perf_counter()
-        counts = (
-            evaluation.count_reranked(parts.scorer, reranking) if reranking else evaluation.count_ahead(parts.scorer)
-        )
+        counts = evaluation.count_reranked(parts.scorer, reranking) if reranking else parts.count_ahead(evaluation)
         how = {"reranked": reranking is not None, "seconds": time.perf_counter() - started}
         result = evaluation.report(counts, by, baselines=baselines) | how
         if ranks_file:

@@ -1,10 +1,11 @@
 """What a loaded model is made of. Each costly part is built when it is first used, and then kept."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +16,15 @@ from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.index import GraphIndex, GraphScan
 from kgtrain.files import PathLike
 from kgtrain.jit import NUMBA_FAILURE
-from kgtrain.kernels.devices import CPU, accelerator, device_named, using
+from kgtrain.kernels.devices import CPU, accelerator, devices_named, using
 from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble, Member
 from kgtrain.ranking.ensemble import scorer_for
+from kgtrain.ranking.evaluation import Evaluation
 from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.spreading import KernelsFor, count_on_devices
 from kgtrain.runs.attachments import CALIBRATION, RERANKER, Stored
 from kgtrain.runs.folder import CHECKPOINTS, RunFolder
 from kgtrain.runs.snapshots import saved_model
@@ -53,10 +56,11 @@ class ModelParts:
     ensemble: Ensemble | None = None
     name: str = "this run"
     leaked: Mapping[str, int] = field(default_factory=dict)  # By split, the triples that an earlier run trained on.
+    spare_devices: Sequence[torch.device] = ()  # Further cards, which share the work of a large evaluation.
 
     @classmethod
     def read(cls, folder: RunFolder, device: str | int, *, is_asked_once: bool = True) -> "ModelParts":
-        chosen, config, graph = device_named(device), folder.config(), folder.graph()
+        (chosen, *spare), config, graph = devices_named(device), folder.config(), folder.graph()
         ensemble = _ensemble_of(folder)
         snapshot = saved_model(folder, model := ensemble or build_model(config), graph)
         if model.encoder and snapshot.path.parent.name == CHECKPOINTS:
@@ -68,7 +72,8 @@ class ModelParts:
         fingerprint = snapshot.fingerprint
         reranker, calibration = RERANKER.read(folder, fingerprint), CALIBRATION.read(folder, fingerprint)
         origin = str(folder.path), folder.manifest.get("leaked", {})
-        return cls(config, graph, tables, chosen, is_asked_once, fingerprint, reranker, calibration, ensemble, *origin)
+        attached = fingerprint, reranker, calibration, ensemble
+        return cls(config, graph, tables, chosen, is_asked_once, *attached, *origin, spare)
 
     @classmethod
     def open(cls, run: PathLike, device: str | int) -> "ModelParts":
@@ -90,7 +95,18 @@ class ModelParts:
             size = sum(table.nbytes for table in tables.values())
             if device != CPU and not self.is_asked_once and 2 * size < accelerator().card(device.index).free_bytes:
                 tables = {name: table.to(device) for name, table in tables.items()}
-            return scorer_for(self.model, tables, fp32_kernels(self.config, device))
+            return scorer_for(self.model, tables, self._kernels_for(device))
+
+    @cached_property
+    def _kernels_for(self) -> KernelsFor:
+        return cache(partial(fp32_kernels, self.config))
+
+    def count_ahead(self, evaluation: Evaluation) -> np.ndarray:
+        """`Evaluation.count_ahead`, on all the cards that pay."""
+        if not (self.spare_devices and evaluation.has_task):
+            return evaluation.count_ahead(self.scorer)
+        devices = [self.device, *self.spare_devices]
+        return count_on_devices(evaluation.task, self.model, self.scorer.tables, devices, self._kernels_for)
 
     @cached_property
     def probabilities(self) -> Probabilities:

@@ -250,7 +250,10 @@ def _data(reading: Config | None) -> DataConfig:
 
 
 def load(run: PathLike, device: str | int = "auto") -> TrainedModel:
-    """Open a run folder's best model. `device` is "auto", "cpu" or a GPU's number."""
+    """Open a run folder's best model. `device` is "auto", "cpu" or a GPU's number.
+
+    With "auto", a large evaluation uses every idle GPU.
+    """
     return TrainedModel(RunFolder.read(run, lambda folder: ModelParts.read(folder, device, is_asked_once=False)))
 
 

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 run = click.argument("run")
-device = click.option("--device", default="auto", show_default=True, help="auto, cpu or a GPU's number.")
+device = click.option(
+    "--device",
+    default="auto",
+    show_default=True,
+    help="auto, cpu or a GPU's number. With auto, a large ranking uses every idle GPU.",
+)
 skip_unknown = click.option("--skip-unknown", is_flag=True, help="Go on without the names that the model lacks.")
 rerank = click.option(
     "--no-rerank",

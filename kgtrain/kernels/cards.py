@@ -12,6 +12,7 @@ import torch
 
 # The driver counts this as free until a process opens its context.
 _CONTEXT_BYTES = 600 * 10**6
+_BUSY_PERCENT = 50
 
 
 class Card(NamedTuple):
@@ -21,6 +22,7 @@ class Card(NamedTuple):
     free_bytes: int
     is_exclusive: bool  # One process at a time may use it.
     driver: str
+    is_busy: bool = False  # Another process keeps it at work, or has it to itself.
 
     @property
     def has_bf16(self) -> bool:
@@ -47,7 +49,18 @@ def query_card(number: int) -> Card:
         handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
         is_exclusive = pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
         free, driver = pynvml.nvmlDeviceGetMemoryInfo(handle).free, pynvml.nvmlSystemGetDriverVersion()
+        # NVML's process ids are the host's, and mean nothing in a container. So a card that we have used is ours.
+        is_busy = _is_in_use(handle, is_exclusive) and not torch.cuda.max_memory_reserved(number)
     except pynvml.NVMLError:  # A MIG slice or a container may have no management library to ask.
-        free, is_exclusive, driver = properties.total_memory, False, "unknown"
+        free, is_exclusive, driver, is_busy = properties.total_memory, False, "unknown", False
     capability, room = (properties.major, properties.minor), max(0, free - _CONTEXT_BYTES)
-    return Card(properties.name, capability, torch.cuda.get_arch_list(), room, is_exclusive, driver)
+    return Card(properties.name, capability, torch.cuda.get_arch_list(), room, is_exclusive, driver, is_busy)
+
+
+def _is_in_use(handle: object, is_exclusive: bool) -> bool:
+    try:
+        if is_exclusive:
+            return bool(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+        return pynvml.nvmlDeviceGetUtilizationRates(handle).gpu >= _BUSY_PERCENT
+    except pynvml.NVMLError:  # Not every card tells.
+        return False

@@ -3,8 +3,8 @@
 import importlib
 import os
 import warnings
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -16,6 +16,7 @@ from kgtrain.kernels.cuda_runtime import Cuda
 from kgtrain.kernels.installation import are_cards_hidden, find_hardware, why_cuda_fails, why_triton_cannot_build
 
 CPU = torch.device("cpu")
+_ROOM_TO_RANK = 2 * 10**9
 _OR_THE_CPU = "To use the CPU instead, pass --device cpu, or parallel.devices=cpu for training."
 
 
@@ -43,6 +44,22 @@ def bus_for(device: torch.device) -> Bus:
 def using(device: torch.device) -> AbstractContextManager[None]:
     """The context in which to compute on `device`."""
     return nullcontext() if device.type == "cpu" else accelerator().using(device)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep fp32 products out of TF32, in every thread of the process."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def is_unavailable(error: BaseException) -> bool:
+    """Whether it says that a card is full, or that another process has it to itself."""
+    return any(sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "busy or unavailable"))
 
 
 def _visible_gpus() -> int:
@@ -116,3 +133,17 @@ def device_named(choice: str | int) -> torch.device:
     number = usable_gpus()[0] if text == "auto" else int(text)
     check_gpus([number], "--device")
     return accelerator().device(number)
+
+
+def devices_named(choice: str | int) -> list[torch.device]:
+    """Those for a loaded model, the main one first. `auto` is all usable GPUs that are idle and have room.
+
+    If there are none such, it is the one that has the most room.
+    """
+    first = device_named(choice)
+    if first == CPU or str(choice).lower() != "auto":
+        return [first]
+    cards = {number: accelerator().card(number) for number in usable_gpus()}
+    idle = [number for number, card in cards.items() if not card.is_busy and card.free_bytes >= _ROOM_TO_RANK]
+    roomiest = max(cards, key=lambda n: (not (cards[n].is_busy and cards[n].is_exclusive), cards[n].free_bytes))
+    return [accelerator().device(number) for number in idle or [roomiest]]
