@@ -1,11 +1,11 @@
-"""The step on a GPU. `operations` and `host_time` need no card."""
+"""The step on a GPU. `operations`, `scaling`, `simulated_shards` and `host_time` need no card."""
 
 import os
 import sys
 
 import torch
 import workload
-from common import NO_RANKING, ROOT, best_times, config, data, main, report, run, train
+from common import KGTRAIN, NO_RANKING, ONE_WORKER, ROOT, best_times, config, data, main, report, run, train
 from host_time import measure_host_time
 
 import kgtrain
@@ -23,6 +23,29 @@ CARD = torch.device("cuda", 0)
 def operations() -> None:
     """Device operations and megabytes written in a step, counted in Triton's interpreter."""
     print(run([sys.executable, ROOT / "benchmarks/operations.py"], TRITON_INTERPRET="1").out, end="")
+
+
+def _simulated(cards: int) -> dict[str, str]:
+    """The environment for the tests' simulated cards, which call themselves H100s."""
+    simulator = {"KGTRAIN_ACCELERATOR": "simulated_gpu", "PYTHONPATH": str(ROOT / "tests"), "SIMULATED_UNCHECKED": "1"}
+    return simulator | {"SIMULATED_CARDS": str(cards), "SIMULATED_CAPABILITY": "9.0 " * cards}
+
+
+def scaling() -> None:
+    """For each way to use eight cards: one card's operations, waits and traffic in a step of the speed workload."""
+    print(run([sys.executable, ROOT / "benchmarks/scaling.py"], **_simulated(8)).out, end="")
+
+
+def simulated_shards() -> None:
+    """FB15k-237's short config on four simulated shards, against one worker on the CPU. It takes many minutes."""
+    recipe = *config("fb15k-237"), "train.precision=fp32", "eval.every=0", "--out", "run", "--overwrite", "--json"
+    alone = run([*KGTRAIN, "train", *recipe, *ONE_WORKER]).json
+    # A simulated graph would keep the temporaries of all its steps.
+    sharded = run(
+        [*KGTRAIN, "train", *recipe, "parallel.table=sharded", "parallel.cuda_graph=false"], **_simulated(4)
+    ).json
+    depth = kgtrain.load_config("run/config.yaml").parallel.queue_depth
+    report("test MRR", one_worker=alone["test"]["mrr"], four_shards=sharded["test"]["mrr"], queue_depth=depth)
 
 
 def host_time() -> None:
@@ -67,6 +90,17 @@ def host() -> None:
         report(f"ComplEx, host table {mode}", examples_per_second=round(totals.examples / totals.seconds), **each)
 
 
+def shards() -> None:
+    """Examples/s and the short config's MRR with shards on all cards, against one worker. One card gets two shards."""
+    several = f"parallel.workers={max(2, accelerator().count())}", "parallel.devices=auto", "parallel.table=sharded"
+    modes = {"shards": several, "one worker": ON_CARD}  # Workers come first, before this process has opened a context.
+    if accelerator().count() > 1:
+        modes = {"shards without peer access": (*several, "parallel.peer_access=false")} | modes
+    for name, mode in modes.items():
+        mrr = train(*config("fb15k-237"), *mode).json["test"]["mrr"]
+        report(name, test=mrr, examples_per_second=_rate("ComplEx", 8192, *mode))
+
+
 def hot_ids() -> None:
     """The update of 15,000 rows of 400 floats, from even ids and when one id fills half of the batch."""
     kernels, table = select_kernels(CARD), (torch.randn(15_000, 400, device=CARD), torch.ones(15_000, 1, device=CARD))
@@ -108,4 +142,4 @@ def ranking() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, operations, host_time, card, host, hot_ids, accuracy, ranking)
+    main(__doc__, operations, scaling, simulated_shards, host_time, card, host, shards, hot_ids, accuracy, ranking)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ import workload
 from common import ONE_WORKER
 from torch import Tensor
 
-from kgtrain.kernels.bus import Arrival, Bus
+from kgtrain.kernels.bus import Bus
 from kgtrain.kernels.devices import CPU
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import DeviceQueue, GradientQueue, Mailbox, Ring, RowFormat, make_mailboxes, receive
+from kgtrain.parallel.queue import GradientQueue, Mailbox, make_mailboxes, receive
+from kgtrain.parallel.ring import Ring, RingFormat, RowFormat
 from kgtrain.parallel.supervisor import Supervisor
 from kgtrain.tables.transfer import TransferStore
 from kgtrain.training.worker import Worker
@@ -34,9 +35,6 @@ class IdleBus(Bus):
     def staging(self, *shape: int) -> Tensor:
         return self._staging[: shape[0]]
 
-    def download_into(self, targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> Arrival:
-        return list
-
 
 class IdleUpdater(NamedTuple):
     ring: Ring
@@ -44,11 +42,11 @@ class IdleUpdater(NamedTuple):
 
     def serve(self, control: Connection) -> None:
         control.send(None)
-        for _ in receive([self.ring], self.mailbox, 1, list):
+        for _ in receive([self.ring], self.mailbox, list):
             pass
 
 
-def _block(worker: Worker, copying: GradientQueue, pinned: DeviceQueue) -> Counter[str]:
+def _block(worker: Worker, queue: GradientQueue) -> Counter[str]:
     milliseconds: Counter[str] = Counter()
 
     def timed(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -64,11 +62,17 @@ def _block(worker: Worker, copying: GradientQueue, pinned: DeviceQueue) -> Count
             timed("worker, not pinned", TransferStore(store, worker.kernels, worker.kernels, overlap=False).lookup, ids)
             ids = ids.unique()
             gradients = MergedGradients(ids, values[: len(ids)], values[: len(ids), :0])
-            timed("worker, not pinned", copying.put, table, gradients, LR)
-            pinned.put(table, gradients, LR)
+            timed("worker, not pinned", queue.put, table, gradients, LR)
             timed("a lone updater", store.apply, gradients, LR)
-            timed("one of four updaters", store.apply, gradients._replace(ids=ids.where(ids % 4 == 0, -1)), LR)
-        timed("worker, pinned", pinned.sender())
+            own = ids[ids % 4 == 0]
+            timed(
+                "one of four updaters",
+                store.apply,
+                MergedGradients(own, *(part[: len(own)] for part in gradients[1:])),
+                LR,
+            )
+        timed("worker, pinned", queue.send)
+        timed("worker, pinned", queue.wait_for_turn)
     return milliseconds
 
 
@@ -77,15 +81,15 @@ def measure_host_time() -> dict[str, float]:
     with (
         workload.ready_workers(workload.settings("ComplEx", *ONE_WORKER)) as worker,
         SharedMemory() as memory,
-        Supervisor(memory, 2, 60) as supervisor,
+        Supervisor(memory, 1, 60) as supervisor,
     ):
-        formats = [RowFormat(WIDTH, 0, min(USES, len(store.data.weights))) for store in worker.stores.values()]
-        ends = []
-        for _ in range(2):
-            ring, ((sender,), (receiver,)) = Ring.of(memory, formats, 1), make_mailboxes(1, 1)
-            supervisor.start("updater", IdleUpdater(ring, receiver), [receiver.incoming, *receiver.outgoing], 1)
-            ends.append((ring, sender))
+        layout = RingFormat([RowFormat(WIDTH, 0, min(USES, len(of.data.weights))) for of in worker.stores.values()], 1)
+        ring, ((sender,), (receiver,)) = (
+            Ring(memory.zeros((2, layout.step_bytes), torch.uint8), layout),
+            make_mailboxes(1, 1),
+        )
+        supervisor.start("updater", IdleUpdater(ring, receiver), [receiver.incoming, *receiver.outgoing], 1)
         supervisor.wait_until_ready()
-        queues = GradientQueue(*ends[0], 1, list), DeviceQueue(*ends[1], 1, list, IdleBus())
-        blocks = [_block(worker, *queues) for _ in range(3)]
+        queue = GradientQueue(ring, list(worker.stores), sender, 1, list)
+        blocks = [_block(worker, queue) for _ in range(3)]
     return {name: min(block[name] for block in blocks) for name in blocks[0]}

@@ -81,7 +81,9 @@ def _stored_bytes(kernel: Any, grid: tuple[int, ...], arguments: Any, constants:
 def count(name: str, settings: list[str]) -> None:
     given = kgtrain.load_config(None, [*settings, "parallel.table=device"], data("fb15k-237"))
     graph = load_graph(given.data, 0)
-    plan = make_plan(with_defaults(given, graph, H100).updated({"parallel.devices": "cpu"}), graph)
+    plan = make_plan(
+        with_defaults(given, graph, H100).updated({"parallel.devices": "cpu", "parallel.workers": 1}), graph
+    )
     config = plan.config.updated({"parallel.devices": [0], "parallel.table": "device"})
     kernels = CountingKernels(bf16=config.train.precision != "fp32")
     stores = {
@@ -99,6 +101,7 @@ def count(name: str, settings: list[str]) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for model in ("ComplEx", "TransE_l2", "RotatE"):
+    for model in ("ComplEx", "TransE_l2", "RotatE", "RESCAL", "TransR"):
         count(f"speed workload, {model}", workload.settings(model))
+    count("speed workload, TuckER", workload.settings("RESCAL", "model.name=tucker"))
     count("FB15k-237, no config", [])

@@ -17,7 +17,8 @@ from common import KGTRAIN, NO_RANKING, Finished, data, events, main, plain_reci
 from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import GradientQueue, Mailbox, Ring, RowFormat, make_mailboxes, receive
+from kgtrain.parallel.queue import GradientQueue, Mailbox, make_mailboxes, receive
+from kgtrain.parallel.ring import Ring, RingFormat, RowFormat
 from kgtrain.parallel.supervisor import Supervisor
 
 ROWS, WIDTH, MESSAGES, DEPTH = 3000, 400, 400, 2  # One step's entity gradients on the speed workload.
@@ -90,7 +91,7 @@ class RingReader(NamedTuple):
 
     def serve(self, control: Connection) -> None:
         control.send(None)
-        for _, gradients, _ in receive([self.ring], self.mailbox, 1, lambda: None):
+        for _, gradients, _ in receive([self.ring], self.mailbox, lambda: None):
             gradients.sums.sum()
 
 
@@ -111,17 +112,18 @@ def queue() -> None:
     context.Process(target=_read_torch_queue, args=(theirs, done), daemon=True).start()
     done.get()
     with SharedMemory() as memory, Supervisor(memory, 1, 60) as supervisor:
-        ring, ((sender,), (receiver,)) = Ring.of(memory, [RowFormat(WIDTH, 0, ROWS)], DEPTH), make_mailboxes(1, 1)
+        layout, ((sender,), (receiver,)) = RingFormat([RowFormat(WIDTH, 0, ROWS)], 1), make_mailboxes(1, 1)
+        ring = Ring(memory.zeros((DEPTH + 1, layout.step_bytes), torch.uint8), layout)
         from processes import RingReader  # Under the name by which the child can import it.
 
         supervisor.start("reader", RingReader(ring, receiver), [receiver.incoming, *receiver.outgoing], 1)
         supervisor.wait_until_ready()
-        ours, seconds = GradientQueue(ring, sender, DEPTH, lambda: None), []
+        ours, seconds = GradientQueue(ring, ["entity"], sender, DEPTH, lambda: None), []
         for _ in range(3):
             started = time.perf_counter()
             for _ in range(MESSAGES):
                 ours.put(0, gradients, 0.1)
-            ours.drain()
+            ours.flush()
             between = time.perf_counter()
             for _ in range(MESSAGES):  # New tensors each time, as autograd gives them. They need not be filled.
                 theirs.put((gradients.ids.clone(), torch.empty(ROWS, WIDTH)))

@@ -8,7 +8,7 @@ from common import NO_RANKING, data
 
 import kgtrain
 from kgtrain.data.loading import load_graph
-from kgtrain.parallel.backend import Machine
+from kgtrain.parallel.backends import open_backend
 from kgtrain.runs.snapshots import fill_tables
 from kgtrain.training.plan import make_plan
 from kgtrain.training.worker import WorkerGroup
@@ -48,7 +48,7 @@ def ready_workers(overrides: list[str]) -> Iterator[WorkerGroup]:
     """Workers on FB15k-237, for timing steps in this process."""
     config = kgtrain.load_config(None, overrides, data("fb15k-237"))
     plan = make_plan(config, load_graph(config.data, 0))
-    with Machine(plan, Path()) as backend:
+    with open_backend(plan, Path()) as backend:
         fill_tables(backend.tables, plan.initial_blocks)
         with backend.start_workers({}) as (worker_group, _):
             yield worker_group

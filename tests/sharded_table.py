@@ -1,47 +1,46 @@
-"""Run by each of three ranks: the sharded store against Adagrad on one whole table."""
+"""Run by each of three ranks: the store of an exchange against Adagrad on one whole table."""
 
 import numpy as np
 import torch
 
 from kgtrain.kernels import select_kernels
+from kgtrain.kernels.trees import unstacked
+from kgtrain.kernels.types import RowRules, Uses
 from kgtrain.machine import launch
 from kgtrain.parallel.cluster.ranks import Ranks
-from kgtrain.parallel.cluster.store import ShardedStore
+from kgtrain.parallel.shards.exchange import Exchange, ExchangeStore
 from kgtrain.tables.store import TableData
+from kgtrain.tables.traced import TracedTable
 
-ROWS, WIDTH, STEPS = 11, 4, 6
+ROWS, WIDTH, STEPS, USES = 11, 4, 6, 7
 ranks, cpu = Ranks(launch(), 60), torch.device("cpu")
 group, rank, random = ranks.fast_group(cpu), ranks.rank, np.random.default_rng(0)
 start = torch.tensor(random.normal(size=(ROWS + 1, WIDTH)), dtype=torch.float32)
-# Rank 2 has no ids in step 1, and rank 1 none in the last.
-counts = np.full((STEPS, 3), 7)
-counts[1, 2] = counts[-1, 1] = 0
-ids = [[torch.tensor(random.integers(0, ROWS, count)) for count in step] for step in counts]
-grads = [[torch.tensor(random.normal(size=(count, WIDTH)), dtype=torch.float32) for count in step] for step in counts]
+ids = torch.tensor(random.integers(0, ROWS, (STEPS, 3, USES)))
+ids[1, 2], ids[-1, 1] = 2, 0  # A rank that wants only a row of its own, and one that wants only another's.
+grads, lr = torch.tensor(random.normal(size=(STEPS, 3, USES, WIDTH)), dtype=torch.float32), torch.tensor(0.1)
 
-for overlap, separate, reference in ((False, False, False), (False, True, True), (True, True, False)):
-    kernels, memory = select_kernels(cpu, reference=reference), torch.cat([start[rank::3], torch.zeros(7, WIDTH)])
-    data = TableData(memory[:4], torch.zeros(4, WIDTH))
-    store = ShardedStore(data, memory, group, kernels, overlap=overlap, separate=separate, frozen=None)
-    store.announce([step[rank] for step in ids])
+for depth, separate, reference in ((0, False, False), (0, True, True), (2, True, False)):
+    kernels, data = select_kernels(cpu, reference=reference), TableData(start[rank::3].clone(), torch.zeros(4, WIDTH))
+    store = ExchangeStore(data, kernels, group, depth, separate, None)
+    Exchange({"table": store}, group, {"table": ids[:, rank]})
+    table = TracedTable(store, kernels, RowRules(square_width=WIDTH * separate))
     weights, totals = start.clone(), torch.zeros_like(start)
-    for step in range(STEPS):
-        source, positions = store.lookup(ids[step][rank])
-        if not overlap or step == 0:
-            torch.testing.assert_close(source[positions], weights[ids[step][rank]])
-        store.apply(kernels.merge(ids[step][rank], grads[step][rank].clone(), WIDTH * separate), 0.1)
-        senders = torch.arange(3).repeat_interleave(torch.tensor(counts[step]))
-        every_id, every_grad = torch.cat(ids[step]), torch.cat(grads[step])
+    for step, runs in enumerate(unstacked(store.announce(ids[:, rank], lr.expand(STEPS)))):
+        uses = Uses(ids[step, rank], lr, torch.tensor(0), runs=runs)
+        lookup = table.lookup(uses, uses)
+        rows, grad = lookup.take("rows", range(USES), 1)
+        if not depth or step == 0:
+            torch.testing.assert_close(rows[0], weights[uses.ids])
+        lookup.give(range(USES), grad.copy_(grads[step, rank]), False)
+        table.update(lookup, uses)
+        senders = torch.arange(3)[:, None]
         for row in range(ROWS):  # The owner's own gradient comes first, and then the sum of the others'.
             for which in (senders == row % 3, senders != row % 3):
-                parts = every_grad[which & (every_id == row)]
+                parts = grads[step][which & (ids[step] == row)]
                 totals[row] += parts.square().sum(0) if separate else parts.sum(0).square()
                 weights[row] -= 0.1 * parts.sum(0) / (totals[row].sqrt() + 1e-10)
-    sent = store.flush()["bytes_sent"]
     torch.testing.assert_close(data.accumulators, totals[rank::3])
-    if not overlap:
+    if not depth:
         torch.testing.assert_close(data.weights, weights[rank::3])
-    remote = sum(len({row for row in own.tolist() if row % 3 != n}) for step in ids for n, own in enumerate(step))
-    # Each distinct remote row costs its id, the row, and its gradient. Each step also has a count for each rank.
-    assert sum(ranks.gather(sent)) == remote * (8 + 4 * WIDTH * (2 + separate)) + STEPS * 9 * 8
 ranks.close()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -12,7 +13,19 @@ import pytest
 import torch
 from oracles import SlowModel
 from steps import make_sampler
-from support import ROOT, SIMULATED, events, finish, is_alive, saved, settings, start, train, wait_for
+from support import (
+    ROOT,
+    SIMULATED,
+    SIMULATED_AND_CHECKED,
+    events,
+    finish,
+    is_alive,
+    saved,
+    settings,
+    start,
+    train,
+    wait_for,
+)
 
 import kgtrain
 from kgtrain.parallel.cluster.ranks import _reporting_lost_ranks
@@ -140,6 +153,15 @@ def test_host_shards_serve_workers_on_gpus(small_data):
     assert first.json["test"]["mrr"] > 0.5
 
 
+def test_each_rank_checks_its_own_card(small_data):
+    chosen = settings("parallel.devices=auto", "train.steps=81", "parallel.cuda_graph=false")
+    command = "train", "--data", small_data, *chosen, "--out", "run", "--json"
+    first, _ = map(finish, ranks(command, command, environment=SIMULATED_AND_CHECKED | {"SIMULATED_FAULT": "kernel 1"}))
+    assert re.search("the step fails its check on GPU 1 .* for rank 1. .* the tuned kernels,", first.err)
+    assert "Checking the queue against the reference on GPU 0, 1" in first.err
+    assert first.json["test"]["mrr"] > 0.5
+
+
 def test_two_agents_resume_after_a_rank_is_killed(small_data):
     """Rank 0 is stopped too, so that it cannot fail. Its agent then restarts it without counting that."""
     meeting = "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"
@@ -165,7 +187,7 @@ def test_the_time_limit_is_for_all_restarts_together(small_data):
 
 def test_ranks_find_their_own_gpus_where_the_launcher_does_not_say(small_data):
     script = """
-import kgtrain.parallel.cluster.shard as shard, support, sys
+import kgtrain.parallel.cluster.owners as shard, support, sys
 choose = shard.worker_device
 shard.worker_device = lambda *arguments: print(device := choose(*arguments)) or device
 support.train(sys.argv[1], "run", "parallel.devices=auto", "parallel.table=host", "train.steps=2")

@@ -1,5 +1,6 @@
 """Workers and updaters as real processes."""
 
+import gc
 import itertools
 import json
 import os
@@ -19,8 +20,9 @@ import kgtrain
 from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.dealing import Dealer, claimed
-from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import GradientQueue, PeerLostError, Ring, RowFormat, make_mailboxes, receive
+from kgtrain.parallel.memory import SharedMemory, loads
+from kgtrain.parallel.queue import GradientQueue, PeerLostError, make_mailboxes, receive
+from kgtrain.parallel.ring import Ring, RingFormat, RowFormat
 from kgtrain.training.shares import CROSS, partition_relations
 
 
@@ -30,21 +32,22 @@ def test_every_gradient_arrives_once_at_its_owner_even_across_slots():
 
     def update(number):
         with suppress(PeerLostError):
-            for table, (ids, sums, squares), lr in receive(rings, of_updaters[number], 3, lambda: None):
-                received[number, table].index_add_(0, ids[ids >= 0], (sums * squares)[ids >= 0] * lr)
+            for table, (ids, sums, squares), lr in receive(rings, of_updaters[number], lambda: None):
+                received[number, table].index_add_(0, ids, sums * squares * lr)
 
     def work(rank):
-        queue = GradientQueue(rings[rank], of_workers[rank], 2, lambda: None)
+        queue = GradientQueue(rings[rank], ["first", "second"], of_workers[rank], 2, lambda: None)
         random = torch.Generator().manual_seed(rank)
         for step, table in itertools.product(range(100), range(2)):
             ids = torch.randperm(51, generator=random)[: step % 31] - 1
             sums = torch.randint(1, 9, (len(ids), 4), generator=random).float()
             queue.put(table, MergedGradients(ids, sums, sums[:, :1].clone()), float(step))
             sent[rank, table].index_add_(0, ids[ids >= 0], (sums * sums[:, :1])[ids >= 0] * step)
-        queue.drain()
+        queue.flush()
 
     with SharedMemory() as memory:
-        rings = [Ring.of(memory, [RowFormat(4, 1, 12), RowFormat(4, 1, 7)], 2) for _ in range(workers)]
+        layout = RingFormat([RowFormat(4, 1, 12), RowFormat(4, 1, 7)], updaters)
+        rings = [Ring(memory.zeros((3, layout.step_bytes), torch.uint8), layout) for _ in range(workers)]
         of_workers, of_updaters = make_mailboxes(workers, updaters)
         threads = [threading.Thread(target=work, args=[rank]) for rank in range(workers)]
         threads += [threading.Thread(target=update, args=[number], daemon=True) for number in range(updaters)]
@@ -190,6 +193,22 @@ def test_open_files_grow_with_the_processes_and_not_with_their_pairs():
     for descriptor in {end for box in boxes for end in (box.incoming, *box.outgoing)}:
         os.close(descriptor)
     assert len(opened) == 2 * (16 + 16)
+
+
+@pytest.mark.skipif(tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 1), reason="needs Linux 6.1")
+def test_a_shared_table_is_in_huge_pages_for_every_process_that_maps_it():
+    def kilobytes():
+        return int(re.search(r"ShmemPmdMapped: +(\d+)", Path("/proc/self/smaps_rollup").read_text())[1])
+
+    if "[deny]" in "".join(path.read_text() for path in Path("/sys/kernel/mm").glob("transparent_hugepage/shmem_en*")):
+        pytest.skip("this system denies huge pages")
+    gc.collect()
+    before = kilobytes()
+    with SharedMemory() as memory:
+        table = memory.zeros((2**20 + 1, 2)).add_(3)
+        other = loads(memory.dumps(table)[0])
+        assert other.unique().tolist() == [3]
+        assert kilobytes() - before == 2 * 8192
 
 
 def test_a_worker_that_raises_is_named_with_the_cause(small_data):

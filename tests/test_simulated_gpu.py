@@ -65,8 +65,6 @@ def test_two_devices_with_updaters_and_partitions(tmp_path):
     overrides = "parallel.devices=[0,1]", "parallel.partition_relations=true", "train.steps=60"
     finished = run("train", "--data", "graph.tsv", *settings(*overrides), "--json", environment=SIMULATED)
     assert re.search(r"2 workers on GPU 0, 1 and \d updaters, with a host table", finished.err)
-    better = ["kgtrain", "train", "--data", "graph.tsv", *settings(*overrides)[:5], overrides[1], "--json"]
-    assert f"likely faster. Run: {' '.join(better)} parallel.devices=0\n" in finished.err
     assert saved(finished.json["run"], "checkpoints")["relation.accumulators"].all()
     assert finished.json["test"]["mrr"] > 0.4  # Chance is 0.13.
 

@@ -42,7 +42,7 @@ def describe_plan(plan: Plan) -> str:
     workers = counted(parallel.ranks, "rank") if parallel.ranks > 1 else counted(parallel.workers, "worker")
     lines.append(
         f"{counted(plan.total_steps, 'step')} by {workers} on {devices}{updaters}, "
-        f"with a {parallel.table} table ({plan.placement_reason})"
+        f"with a {parallel.table} table ({plan.mode.reason})"
     )
     return "\n".join(lines)
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from kgtrain.errors import DivergedError
 from kgtrain.kernels.processor import threads
-from kgtrain.parallel.backend import Arrays, Backend, Machine
+from kgtrain.parallel.backend import Arrays, Backend
+from kgtrain.parallel.backends import open_backend
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import NonFiniteScoreError
 from kgtrain.ranking.task import Poll
@@ -46,7 +47,10 @@ def fit(
     With `start`, the tables of `backend` hold the run up to there. Otherwise it begins at their initial values.
     """
     state, journal = start or Progress(plan.total_steps, padding=plan.padding), journal or Journal()
-    with nullcontext(backend) if backend else Machine(plan, Path()) as place, threads(plan.config.parallel.threads):
+    with (
+        nullcontext(backend) if backend else open_backend(plan, Path()) as place,
+        threads(plan.config.parallel.threads),
+    ):
         if not start:
             fill_tables(place.tables, plan.initial_blocks)
         evaluation = prepared(plan, "valid", plan.config.eval.sample) if plan.steps_per_validation else None

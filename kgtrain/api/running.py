@@ -14,8 +14,8 @@ from kgtrain.api.planning import Referee
 from kgtrain.console import log
 from kgtrain.errors import RunInterrupted, describe_failure
 from kgtrain.kernels.processor import threads
-from kgtrain.parallel.backend import Backend, Machine
-from kgtrain.parallel.cluster.backend import Cluster
+from kgtrain.parallel.backend import Backend
+from kgtrain.parallel.backends import open_backend
 from kgtrain.parallel.cluster.ranks import Ranks
 from kgtrain.ranking.evaluation import warn_if_no_better
 from kgtrain.runs.arrays import write_arrays
@@ -46,9 +46,11 @@ class Run(Journal):
         """Train and rank, and record the outcome whatever it is."""
         plan, folder = self.plan, self.folder
         try:
-            backend = Cluster(plan, self.ranks, self.stop) if self.ranks else Machine(plan, folder.path)
-            self._backend: Backend = backend
-            with backend, threads(plan.config.parallel.threads):
+            with (
+                open_backend(plan, folder.path, self.ranks, self.stop) as backend,
+                threads(plan.config.parallel.threads),
+            ):
+                self._backend: Backend = backend
                 with self.stop:
                     results = self._train()
                 if results["status"] == "interrupted":

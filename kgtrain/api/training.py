@@ -12,7 +12,8 @@ from kgtrain.api.descriptions import describe_plan
 from kgtrain.api.planning import Data, Request, plan_run
 from kgtrain.api.reranking import NO_VALIDATION, with_reranker
 from kgtrain.api.running import Run
-from kgtrain.checking.first_run import checked
+from kgtrain.checking.first_run import checked, problem_of_rank
+from kgtrain.checking.timing import timed
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
@@ -22,14 +23,14 @@ from kgtrain.kernels.processor import threads
 from kgtrain.machine import launch
 from kgtrain.models import model_class
 from kgtrain.parallel.cluster.agreement import agree, check_shared
-from kgtrain.parallel.cluster.backend import follow
+from kgtrain.parallel.cluster.owners import follow
 from kgtrain.parallel.cluster.ranks import END, Order, Ranks
 from kgtrain.runs.attachments import made_stale
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, finished_results
 from kgtrain.runs.starting import start_run
-from kgtrain.training.placement import check_fit, needs
+from kgtrain.training.needs import check_fit, needs
 from kgtrain.training.plan import note_ignored_settings
 from kgtrain.training.stopping import StopRequest
 
@@ -94,7 +95,7 @@ def _train_as_rank(request: Request, out: Path | None, options: dict[str, Any]) 
             agents, problem = agree(ranks, config, {"--out": out and str(out), **options}, problem)
         if ranks.rank:
             with threads(config.parallel.threads):
-                outcome = follow(ranks)
+                outcome = follow(ranks, problem_of_rank)
             if isinstance(outcome, KgtrainError):
                 raise outcome
             return outcome
@@ -144,6 +145,7 @@ def _train(
             log.info("%s is finished already.", previous.path)
             return results | {"run": str(previous.path), "resumed_from_step": results["steps"]}
         remains = resuming.resumable_remains(plan, previous) if previous else Remains()
+        plan = plan if dry_run else timed(plan)
         log.info("%s", describe_plan(plan))
         note_ignored_settings(config, plan)
         if ranks or plan.config.parallel.ranks == 1:
@@ -153,7 +155,7 @@ def _train(
             sizes = {f"{name}_bytes": size for name, size in need.items()}
             return {"settings": plan.config.model_dump(mode="json"), "steps": plan.total_steps, **sizes}
 
-        plan = checked(plan)
+        plan = checked(plan, ranks)
         folder = claim.take()
         if ranks:
             check_shared(ranks, folder.path)

@@ -2,59 +2,113 @@
 
 import hashlib
 import json
+import os
+import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from kgtrain.checking.isolation import outcomes, versions
-from kgtrain.console import log
+from kgtrain.checking.isolation import Outcome, judged, outcomes, versions
+from kgtrain.checking.scratch import RECIPE
+from kgtrain.checking.trial import Trial
+from kgtrain.console import log, quietly
 from kgtrain.data.downloads import cache_folder
-from kgtrain.kernels.cards import Card
-from kgtrain.kernels.devices import accelerator
+from kgtrain.errors import RunError
+from kgtrain.kernels.devices import accelerator, missing_build_tools
 from kgtrain.kernels.types import Comparator
+from kgtrain.machine import launch
 from kgtrain.models import MODELS, Model
+from kgtrain.parallel.cluster.ranks import CHECK, Order, Ranks
 from kgtrain.training.compatibility import is_built_in
+from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import Plan
 
 # The settings that decide which kernels are built. Rates and weights do not, so changing one needs no new check.
 _SHAPING = (
-    *("model.dim", "model.relation_dim", "model.reciprocal", "model.dropout", "loss.name", "loss.pairwise"),
+    *("model.dim", "model.relation_dim", "model.reciprocal", "loss.name", "loss.pairwise"),
     *("penalty.name", "penalty.p", "penalty.distinct", "penalty.negatives"),
     *("negatives.count", "negatives.chunk", "negatives.in_batch", "negatives.anchors", "negatives.by_relation"),
     *("train.batch_size", "train.optimizer", "train.repeats", "train.kernels"),
     *("parallel.pin_table", "parallel.cuda_graph"),
 )
-# What to give up, one after the other: each with its name, and the value that turns it off.
-_FALLBACKS = (
-    ("CUDA graphs", "parallel.cuda_graph", False),
-    ("a pinned table", "parallel.pin_table", False),
-    ("the tuned kernels", "train.kernels", "reference"),
+_OF_THE_QUEUE = (
+    *("train.optimizer", "train.repeats", "train.kernels", "parallel.table", "parallel.workers"),
+    *("parallel.queue_depth", "parallel.pin_table", "parallel.cuda_graph", "parallel.peer_access"),
 )
 
 
-def checked(plan: Plan) -> Plan:
-    """The plan without whatever fails on one of its cards."""
-    config = plan.config
-    if not isinstance(config.parallel.devices, tuple):
+class _Fallback(NamedTuple):
+    name: str
+    key: str
+    off: object
+
+
+_GRAPHS = _Fallback("CUDA graphs", "parallel.cuda_graph", False)
+_PINNING = _Fallback("a pinned table", "parallel.pin_table", False)
+_PEERS = _Fallback("peer access", "parallel.peer_access", False)
+_KERNELS = _Fallback("the tuned kernels", "train.kernels", "reference")
+
+
+def checked(plan: Plan, ranks: Ranks | None = None) -> Plan:
+    """The plan without whatever fails on one of its cards. Under torchrun, every rank checks its own."""
+    if not isinstance(plan.config.parallel.devices, tuple):
         return plan
-    kinds = {accelerator().card(number).name: number for number in reversed(config.parallel.devices)}
-    for number in kinds.values():
-        card, dropped, first_problem = accelerator().card(number), [], None
-        for name, key, off in _FALLBACKS:
-            if config.flat()[key] == off:
-                continue
-            if not (problem := _problem(_trial(replace(plan, config=config), card), number, card)):
-                break
-            config, first_problem = config.updated({key: off}), first_problem or problem
-            dropped.append(name)
-        if dropped:
-            log.warning(
-                "the step fails its check on GPU %d (%s): %s. This run goes on without %s, and is slower. "
-                "Please report the output of `kgtrain check --device %d`.",
-                *(number, card.name, first_problem, " and ".join(dropped), number),
+    if plan.config.train.kernels != "reference" and (missing := missing_build_tools()):
+        log.warning("%s Until then, the slower reference kernels run.", missing)
+        plan = replace(plan, config=plan.config.updated({_KERNELS.key: _KERNELS.off}))
+    plan = _with_fallbacks("the step", plan, ranks, _step_trial, [_GRAPHS, _PINNING, _KERNELS])
+    return _with_fallbacks("the queue", plan, ranks, _queue_trial, [_PEERS, _GRAPHS, _PINNING])
+
+
+def _with_fallbacks(
+    what: str, plan: Plan, ranks: Ranks | None, trial_of: Callable[[Plan], Trial | None], fallbacks: list[_Fallback]
+) -> Plan:
+    """Give up one thing after the other, until the trial passes or there is none to make."""
+    problems, dropped = [], []
+    while (trial := trial_of(plan)) and (problem := _first_problem(trial, ranks)):
+        problems.append(problem)
+        settings = plan.config.flat()
+        if not (fallback := next((each for each in fallbacks if settings[each.key] != each.off), None)):
+            raise RunError(
+                f"{what} fails its check {problem}. `kgtrain check` shows which cards and modes work. "
+                "Choose among those with parallel.devices and parallel.table."
             )
-    return replace(plan, config=config)
+        plan = replace(plan, config=plan.config.updated({fallback.key: fallback.off}))
+        if fallback is _PEERS and plan.config.parallel.workers == 1:  # A lone shard has nobody to exchange rows with.
+            plan = replace(plan, config=plan.config.updated({"parallel.table": "device"}))
+        dropped.append(fallback.name)
+    if dropped:
+        log.warning(
+            "%s fails its check %s. This run goes on without %s, and is slower. "
+            "Please report the output of `kgtrain check`.",
+            *(what, problems[0], " and ".join(dropped)),
+        )
+    return plan
+
+
+def _first_problem(trial: Trial, ranks: Ranks | None) -> str | None:
+    if ranks:
+        with ranks.in_step():
+            ranks.broadcast(Order(CHECK, (trial,)))
+            problems = ranks.gather(problem_of_rank(trial))
+        return next((f"{problem}, for rank {rank}" for rank, problem in enumerate(problems) if problem), None)
+    devices = trial.settings["parallel.devices"]
+    if trial.comparison == "queue":
+        return _problem(trial)
+    one_of_each_kind = {accelerator().card(number).name: number for number in reversed(devices)}.values()
+    return next(filter(None, (_problem(trial.changed({"parallel.devices": [n]})) for n in one_of_each_kind)), None)
+
+
+def problem_of_rank(trial: Trial) -> str | None:
+    """Each rank checks the step on its own card. The first of a machine checks the exchange among all of its cards."""
+    devices, (_, _, local_rank, local_ranks) = trial.settings["parallel.devices"], launch()
+    if trial.comparison != "queue":
+        return _problem(trial.changed({"parallel.devices": [devices[local_rank % len(devices)]]}))
+    if local_rank or local_ranks == 1:
+        return None
+    return _problem(trial.changed({"parallel.devices": devices[:local_ranks], "parallel.workers": local_ranks}))
 
 
 def _stand_in(model: Model) -> str:
@@ -67,39 +121,74 @@ def _stand_in(model: Model) -> str:
     return min(fused, key=lambda kind: kind.fused_query is not model.fused_query).name
 
 
-def _trial(plan: Plan, card: Card) -> dict[str, Any]:
+def _step_trial(plan: Plan) -> Trial | None:
     config, model = plan.config, plan.model
     settings, parallel, name = config.flat(), config.parallel, _stand_in(model)
-    may_round = model.comparator is Comparator.DOT and card.has_bf16
-    return {key: settings[key] for key in _SHAPING} | {
+    if config.train.kernels == "reference" and not (parallel.cuda_graph or parallel.pin_table):
+        return None
+    may_round = model.comparator is Comparator.DOT and all(accelerator().card(n).has_bf16 for n in gpus_of(config))
+    chosen = {key: settings[key] for key in (*_SHAPING, "parallel.devices")} | {
         "model.name": name,
         "model.dim": model.dim + (MODELS[name].has_halves and model.dim % 2),
+        "model.dropout": 0.1 if config.model.dropout else 0,
         "loss.adversarial_temperature": 1.0,
         "loss.relation_weight": 0.5 if config.loss.relation_weight and MODELS[name].overrides("relation_query") else 0,
         "penalty.weight": 0.02 if config.penalty.weight else 0,
         "negatives.degree_fraction": 0.5 if config.negatives.degree_fraction else 0,
         "train.steps": 8 if plan.total_steps < 16 else 256,  # Only a few are taken, but the longest block is recorded.
         "train.precision": config.train.precision.replace("auto", "bf16" if may_round else "fp32"),
-        "parallel.table": "device" if parallel.table == "device" else "host",
+        "parallel.table": "device" if parallel.table in ("device", "sharded") else "host",
         "parallel.workers": 1,
         "parallel.updaters": int(parallel.pin_table and parallel.updaters > 0),
         "parallel.queue_depth": 0,
     }
+    return Trial("step", chosen)
 
 
-def _problem(trial: dict[str, Any], number: int, card: Card) -> str | None:
-    """A pass is remembered for as long as the card, the driver, the libraries and kgtrain's code stay the same."""
-    digest = hashlib.sha256(json.dumps([trial, card.name, card.driver, versions()]).encode())
+def _queue_trial(plan: Plan) -> Trial | None:
+    """Where gradients leave a card with no host to see them."""
+    settings, parallel = plan.config.flat(), plan.config.parallel
+    has_shards_on_cards = parallel.is_sharded and parallel.table != "host"
+    if not (has_shards_on_cards or (parallel.pin_table and parallel.updaters)):
+        return None
+    chosen = RECIPE | {key: settings[key] for key in (*_OF_THE_QUEUE, "parallel.devices")}
+    chosen |= {"parallel.table": "sharded"} if has_shards_on_cards else {"parallel.updaters": min(2, parallel.updaters)}
+    return Trial("queue", chosen)
+
+
+def _problem(trial: Trial) -> str | None:
+    """A pass is remembered for as long as the cards, the driver, the libraries and kgtrain's code stay the same."""
+    numbers = trial.settings["parallel.devices"]
+    cards = [accelerator().card(number) for number in numbers]
+    # Machines may share a cache, and one card or link may be faulty where another of its kind is not.
+    hardware = (
+        socket.gethostname(),
+        os.environ.get("CUDA_VISIBLE_DEVICES"),
+        [(card.name, card.driver) for card in cards],
+    )
+    digest = hashlib.sha256(json.dumps([trial, hardware, versions()]).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     passed = cache_folder() / "checks" / digest.hexdigest()
     with suppress(OSError):  # Without a cache, every run is checked.
         if passed.exists():
             return None
-    log.info("Checking the step against the reference on GPU %d (%s). A pass is remembered.", number, card.name)
-    (outcome,) = outcomes([trial | {"parallel.devices": [number]}], timed=False)
-    if not outcome.problem:
-        with suppress(OSError):
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            passed.touch()
-    return outcome.problem
+    place = f"on GPU {', '.join(map(str, numbers))} ({cards[0].name})"
+    log.info("Checking the %s against the reference %s. A pass is remembered.", trial.comparison, place)
+    if problem := _outcome(
+        trial, any(card.is_exclusive and accelerator().is_in_use(n) for n, card in zip(numbers, cards, strict=True))
+    ).problem:
+        return f"{place}: {problem}"
+    with suppress(OSError):
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+    return None
+
+
+def _outcome(trial: Trial, holds_card: bool) -> Outcome:
+    """A process that holds a card in exclusive-process mode, from an earlier run, has to make the trial itself."""
+    if not holds_card:
+        (outcome,) = outcomes([trial])
+        return outcome
+    with quietly():
+        return judged(trial, trial.run())

@@ -9,15 +9,19 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from importlib import metadata
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 
+from kgtrain.checking.comparisons import Result
+from kgtrain.checking.trial import Trial
 from kgtrain.parallel.supervisor import child_environment
 from kgtrain.version import __version__
 
 # On the relative difference from the reference. A wrong kernel is far above these, and rounding well below.
 _TOLERANCES = {"fp32": 5e-3, "bf16": 5e-2}
+_OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
 class Outcome(NamedTuple):
@@ -33,20 +37,37 @@ def versions() -> dict[str, str | None]:
     return own | {"cuda": torch.version.cuda} | {name: each.version if each else None for name, each in found.items()}
 
 
-def outcomes(trials: Sequence[dict[str, Any]], *, timed: bool) -> Iterator[Outcome]:
-    """One for each trial's settings, whose precision is not `auto`. After a crash, a new child takes the rest."""
-    waiting = list(trials)
+def outcomes(trials: Sequence[Trial]) -> Iterator[Outcome]:
+    """One for each trial, in order.
+
+    Trials share a child where they can. One that starts workers gets its own, which has not opened a context yet: a
+    card in exclusive-process mode would otherwise refuse them.
+    """
+
+    def sharers(numbered: tuple[int, Trial]) -> object:
+        number, trial = numbered
+        devices = trial.settings["parallel.devices"]
+        return number if devices != "cpu" and trial.starts_workers else devices
+
+    for _, group in groupby(enumerate(trials), sharers):
+        yield from _in_children([trial for _, trial in group])
+
+
+def _in_children(waiting: list[Trial]) -> Iterator[Outcome]:
+    """After a crash, a new child takes the rest."""
+    # A trial is no rank, even if this process is one.
+    environment = {name: value for name, value in child_environment().items() if not name.startswith(_OF_TORCHRUN)}
     while waiting:
         with tempfile.TemporaryFile("w+") as request, tempfile.TemporaryFile("w+", errors="replace") as errors:
-            json.dump([waiting, timed], request)
+            json.dump(waiting, request)
             request.seek(0)
             command = [sys.executable, "-P", "-m", "kgtrain.checking.trial"]
             streams: dict[str, Any] = {"stdin": request, "stdout": subprocess.PIPE, "stderr": errors}
-            with subprocess.Popen(command, env=child_environment(), process_group=0, **streams) as child:
+            with subprocess.Popen(command, env=environment, process_group=0, **streams) as child:
                 try:
                     for line in child.stdout or ():
                         if line.startswith(b'{"difference"'):  # A compiler may print there too.
-                            yield _judged(json.loads(line), waiting.pop(0)["train.precision"])
+                            yield judged(waiting.pop(0), Result(**json.loads(line)))
                 except BaseException:
                     os.killpg(child.pid, signal.SIGKILL)
                     raise
@@ -56,11 +77,14 @@ def outcomes(trials: Sequence[dict[str, Any]], *, timed: bool) -> Iterator[Outco
                 yield Outcome(f"it crashed: {_cause(child.returncode, errors.read())}")
 
 
-def _judged(result: dict[str, Any], precision: str) -> Outcome:
-    difference = result["difference"]
-    if difference <= _TOLERANCES[precision]:
-        return Outcome(None, difference, result["examples_per_second"])
-    return Outcome(f"it differs from the reference by {difference:.2g} of its effect", min(difference, 1e30))
+def judged(trial: Trial, result: Result) -> Outcome:
+    if result.difference <= _TOLERANCES.get(trial.settings["train.precision"], 0):
+        return Outcome(None, *result)
+    if trial.comparison in ("sampler", "ranking"):
+        return Outcome("it differs from the host's", result.difference)
+    return Outcome(
+        f"it differs from the reference by {result.difference:.2g} of its effect", min(result.difference, 1e30)
+    )
 
 
 def _cause(status: int, errors: str) -> str:

@@ -251,15 +251,27 @@ class ParallelConfig(Section):
     ranks: Processes = automatic(1, "Processes that torchrun started. Set it only to size a cluster with `--dry-run`.")
     threads: Count = setting(1, "Threads for each worker's matrix products. More workers use cores better.")
     updaters: Annotated[Natural, Field(lt=2**15)] = automatic(0, "Updater processes; 0 for updates in place.")
-    queue_depth: Annotated[Natural, Field(le=256)] = setting(
+    queue_depth: Annotated[Natural, Field(le=256)] = automatic(
         1, "Steps whose gradients may wait in a worker's queue. With 0 it waits for each update."
     )
     sync_interval: Natural = setting(0, "Steps of each worker between extra barriers; 0 for none.")
     partition_relations: bool = setting(False, "Deal triples to workers by relation, and keep relations on them.")
-    table: Annotated[Literal["auto", "device", "host", "disk"], Keyword] = setting("auto", "Where the rows live.")
+    table: Annotated[Literal["auto", "device", "sharded", "host", "disk"], Keyword] = setting(
+        "auto", "Where the rows live: on one GPU, divided among the GPUs, in host memory or in files."
+    )
     stall_seconds: Positive = setting(300.0, "End the run when a process makes no progress for this long.")
     pin_table: bool = automatic(False, "Pin a host table, so that GPUs read and write its rows by themselves.")
     cuda_graph: bool = automatic(False, "Record steps as CUDA graphs, and replay those.")
+    peer_access: bool = automatic(False, "Let GPUs read each other's shards. Without it they exchange rows by NCCL.")
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.ranks > 1 or self.table == "sharded"
+
+    @property
+    def shards(self) -> int:
+        """Into how many each table is divided."""
+        return self.ranks * self.workers if self.is_sharded else 1
 
 
 class EvalConfig(Section):

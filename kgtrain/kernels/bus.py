@@ -1,6 +1,6 @@
 """Moving tensors between the host and a worker's device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -32,11 +32,6 @@ class Bus:
     def download(self, *tensors: Tensor) -> Arrival:
         """The caller may overwrite the tensors at once."""
         copies = [tensor.to("cpu", copy=True) for tensor in tensors]
-        return lambda: copies
-
-    def download_into(self, targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> Arrival:
-        """Into memory that is `pinned`. Later work on the device may overwrite the tensors."""
-        copies = [target.copy_(tensor) for target, tensor in zip(targets, tensors, strict=True)]
         return lambda: copies
 
     @contextmanager

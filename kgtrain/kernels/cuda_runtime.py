@@ -1,14 +1,15 @@
 """All the code that only a real card can run: queries of the driver, pinned memory, streams and graph capture."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from kgtrain.kernels import peer_memory
 from kgtrain.kernels.bus import Arrival, Bus, PinningError
 from kgtrain.kernels.cards import Card, query_card
 
@@ -52,18 +53,14 @@ class CudaBus(Bus):
         copies = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
         self._down.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._down):
-            for source in sources:
+            for source, copy in zip(sources, copies, strict=True):
                 source.record_stream(self._down)
-            return self.download_into(copies, sources)
-
-    def download_into(self, targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> Arrival:
-        for target, tensor in zip(targets, tensors, strict=True):
-            target.copy_(tensor, non_blocking=True)
-        copied = torch.cuda.current_stream(self.device).record_event()
+                copy.copy_(source, non_blocking=True)
+        copied = self._down.record_event()
 
         def arrive() -> list[Tensor]:
             copied.synchronize()  # A non-blocking copy to the host returns before the data lands.
-            return list(targets)
+            return copies
 
         return arrive
 
@@ -77,8 +74,7 @@ class CudaBus(Bus):
             raise PinningError(runtime.cudaGetErrorString(status))
         try:
             # With unified addressing, the card finds pinned memory at the host's own address.
-            interface = {"shape": (tensor.nbytes,), "typestr": "|u1", "data": (tensor.data_ptr(), False), "version": 2}
-            view = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+            view = peer_memory.bytes_at(tensor.data_ptr(), tensor.nbytes, self.device)
             yield view.view(tensor.dtype).view(tensor.shape)
         finally:
             torch.cuda.synchronize(self.device)
@@ -104,7 +100,8 @@ class Recorder:
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # Freeing an earlier run's graph now would spoil the recording.
         try:
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            # NCCL's watchdog asks about events from another thread, which must not count as part of the recording.
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
                 result = function()
         finally:
             if collects:
@@ -112,8 +109,28 @@ class Recorder:
         return graph.replay, result
 
 
+class Event(Protocol):
+    """A point in a stream's work. Waiting for it means waiting for its latest `record` at the time of the call."""
+
+    def record(self) -> None:
+        """In the current stream."""
+
+    def wait(self) -> None:
+        """The current stream waits, and the host does not."""
+
+    def synchronize(self) -> None:
+        """The host waits."""
+
+    def ipc_handle(self) -> bytes: ...
+
+
 class Cuda:
-    """The machine's GPUs."""
+    """The machine's GPUs. Streams, events and recorders are for the current one."""
+
+    collectives = "nccl"
+    lack_of_peer_access = staticmethod(peer_memory.lack_of_peer_access)
+    has_fast_links = staticmethod(peer_memory.has_fast_links)
+    map_parts = staticmethod(peer_memory.map_parts)
 
     def count(self) -> int:
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -123,6 +140,10 @@ class Cuda:
 
     def card(self, number: int) -> Card:
         return query_card(number)
+
+    def is_in_use(self, number: int) -> bool:
+        """Whether this process has a context on that card."""
+        return getattr(torch._C, "_cuda_hasPrimaryContext")(number)  # noqa: B009 - only CUDA builds have it
 
     def bus(self, device: torch.device) -> Bus:
         return CudaBus(device)
@@ -137,6 +158,20 @@ class Cuda:
 
     def recorder(self) -> Recorder:
         return Recorder()
+
+    def side_stream(self) -> Callable[[], AbstractContextManager[object]]:
+        """Its work goes before that of the steps where both are ready, since the next steps wait for it."""
+        return partial(torch.cuda.stream, torch.cuda.Stream(priority=-1))
+
+    def event(self, *, is_shared: bool = False) -> Event:
+        return torch.cuda.Event(interprocess=is_shared)
+
+    def open_event(self, handle: bytes) -> Event:
+        """Another process's shared event. It is opened on this process's card, which needs no context on the other."""
+        return torch.cuda.Event.from_ipc_handle(torch.device("cuda", torch.cuda.current_device()), handle)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
 
     @contextmanager
     def using(self, device: torch.device) -> Iterator[None]:

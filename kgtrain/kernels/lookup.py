@@ -86,7 +86,7 @@ class Lookup:
         return self.merged_into(sums, self.buffers.get("squares", count, self.rules.square_width))
 
     def merged_into(self, sums: Tensor, squares: Tensor) -> MergedGradients:
-        """The same in the caller's memory, which has an entry for each of `uses.runs`. Not for the numba kernels."""
+        """The same in the caller's memory, which has an entry for each of `uses.runs`."""
         self.kernels.sum_runs(self.runs, self.grads, sums, squares)
         return MergedGradients(self.runs.ids, sums, squares)
 

@@ -1,4 +1,4 @@
-"""Where a run's tables live and its workers run. This is one machine; `cluster` has the same for several."""
+"""Where a run's tables live and its workers run. These are whole tables; `shards` has the same for divided ones."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -27,7 +27,7 @@ from kgtrain.runs.snapshots import INPUT_PREFIX, Snapshot, arrays_of, weights_of
 from kgtrain.tables.disk import read_in_order
 from kgtrain.tables.store import TableData
 from kgtrain.training.neighbours import encode_all
-from kgtrain.training.placement import TablePlacement, worker_device
+from kgtrain.training.placement import Place, TablePlacement, worker_device
 from kgtrain.training.plan import Plan
 from kgtrain.training.recipe import fp32_kernels
 from kgtrain.training.worker import WorkerGroup
@@ -56,16 +56,18 @@ class Machine(ExitStack):
         """Tables on a disk are nameless files in `folder`."""
         super().__init__()
         self._plan, self._device = plan, worker_device(plan.config, 0)
-        self._disk = folder if plan.placements[ENTITY].is_on_disk else None
+        self._disk = folder if plan.placements[ENTITY].place is Place.DISK else None
         self._has_children = plan.config.parallel.workers + plan.config.parallel.updaters > 1
         self._memory = self.enter_context(SharedMemory())
         self._kernels = cache(partial(fp32_kernels, plan.config))
         self.tables = {name: self._allocate(placement) for name, placement in plan.placements.items()}
 
     def _allocate(self, table: TablePlacement) -> TableData:
-        if table.is_on_disk or table.is_pinned or self._has_children:
+        if table.place in (Place.DISK, Place.PINNED) or self._has_children:
             return TableData(*(self._memory.zeros(shape, disk=self._disk) for shape in table.shapes))
-        return TableData(*(zeros(shape, self._device if table.is_on_device else CPU) for shape in table.shapes))
+        return TableData(
+            *(zeros(shape, self._device if table.place is Place.DEVICE else CPU) for shape in table.shapes)
+        )
 
     @contextmanager
     def start_workers(self, frozen: Arrays) -> Iterator[tuple[WorkerGroup, dict[str, int]]]:

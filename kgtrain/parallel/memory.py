@@ -3,6 +3,7 @@
 The files have no name, so they vanish with the last process, and on Linux they do not count against /dev/shm.
 """
 
+import ctypes
 import io
 import math
 import mmap
@@ -16,6 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_HUGE_PAGE = 2**21
+# Linux's numbers, which Python does not name.
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_mmap.restype = ctypes.c_void_p
+
 
 class _Handle(NamedTuple):
     descriptor: int
@@ -27,12 +35,34 @@ class _Handle(NamedTuple):
     def size(self) -> int:
         return max(1, math.prod(self.shape)) * self.dtype.itemsize
 
-    def map(self) -> Tensor:
-        memory = mmap.mmap(self.descriptor, self.size)
-        # Rows are read at random: reading ahead on a disk would only evict useful pages.
-        with suppress(OSError, AttributeError):
-            memory.madvise(mmap.MADV_RANDOM if self.on_disk else mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(memory, dtype=self.dtype)[: math.prod(self.shape)].view(self.shape)
+    def map(self, *, is_new: bool = False) -> Tensor:
+        if self.on_disk or self.size < _HUGE_PAGE:
+            memory = mmap.mmap(self.descriptor, self.size)
+            memory.madvise(mmap.MADV_RANDOM)  # Reading ahead on a disk would only evict useful pages.
+            raw = torch.frombuffer(memory, dtype=torch.uint8)
+        else:
+            raw = self._in_huge_pages(is_new)
+        return raw.view(self.dtype)[: math.prod(self.shape)].view(self.shape)
+
+    def _in_huge_pages(self, is_new: bool) -> Tensor:
+        """Random rows otherwise wait on address translation, and those that a GPU reads most of all.
+
+        Most systems give shared memory no huge pages by themselves. They gather them on request, in an aligned mapping.
+        """
+        room = mmap.mmap(
+            -1, self.size + _HUGE_PAGE, flags=mmap.MAP_SHARED | _MAP_NORESERVE
+        )  # Only its addresses are used.
+        whole = torch.frombuffer(room, dtype=torch.uint8)
+        start = -whole.data_ptr() % _HUGE_PAGE
+        raw, access = whole[start : start + self.size], mmap.PROT_READ | mmap.PROT_WRITE
+        if _mmap(raw.data_ptr(), self.size, access, mmap.MAP_SHARED | _MAP_FIXED, self.descriptor, 0) != raw.data_ptr():
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        if is_new:
+            raw[::_HUGE_PAGE] = 0  # A range with no page in it is passed over.
+        with suppress(OSError):  # Linux before 6.1 cannot, and any may run out of them.
+            room.madvise(mmap.MADV_HUGEPAGE)
+            room.madvise(_MADV_COLLAPSE, start, self.size - self.size % _HUGE_PAGE)
+        return raw
 
 
 class SharedMemory(ExitStack):
@@ -55,7 +85,7 @@ class SharedMemory(ExitStack):
         os.ftruncate(descriptor, handle.size)
         if disk is not None and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(descriptor, 0, handle.size)  # A full disk fails here, not as a SIGBUS in mid-run.
-        tensor = handle.map()
+        tensor = handle.map(is_new=True)
         self._shared[tensor.data_ptr(), tensor.shape] = tensor, handle
         return tensor
 

@@ -47,11 +47,11 @@ class PartitionedStore(StoreInFront):
         self.inner.apply(cross._replace(ids=torch.where(cross.ids == self._cross, cross.ids, -1)), lr)
         self.local.apply(gradients, lr)
 
-    def flush(self) -> dict[str, float]:
+    def flush(self) -> None:
         owned = self.kernels.bus.download(*(part.index_select(0, self._owned_on_device) for part in self.local.data))
         for target, rows in zip(self.data, owned(), strict=True):
             target.index_copy_(0, self._owned, rows)
-        return self.inner.flush()
+        self.inner.flush()
 
     def _cross_among(self, ids: Tensor) -> Tensor:
         return ids[self.is_cross[ids]].unique()

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import zip_longest
 
+import torch
+
 from kgtrain.kernels.devices import CPU
 from kgtrain.parallel.dealing import Dealer
 from kgtrain.parallel.jobs import UpdaterJob, WorkerJob
 from kgtrain.parallel.memory import SharedMemory
-from kgtrain.parallel.queue import Ring, RowFormat, make_mailboxes
+from kgtrain.parallel.queue import make_mailboxes
+from kgtrain.parallel.ring import Ring
 from kgtrain.parallel.supervisor import Child, Supervisor
 from kgtrain.training.placement import worker_device
 from kgtrain.training.worker import Totals
@@ -25,7 +28,7 @@ class ProcessPool:
     def run(self, steps: range) -> list[Totals]:
         if self.dealer:
             self.dealer.deal(steps, self.size)
-        return self.supervisor.ask(self.workers, steps)
+        return self.supervisor.ask(self.workers, [steps] * self.size, self.supervisor.stall_seconds)
 
     def check(self) -> None:
         self.supervisor.check()
@@ -44,18 +47,15 @@ def start_pool(jobs: list[WorkerJob], memory: SharedMemory) -> Iterator[tuple[Pr
         workers = _start_children(boss, [replace(job, dealer=dealer.descriptor) for job in jobs] if is_dealt else jobs)
         boss.wait_until_ready()
         pool = ProcessPool(boss, workers, dealer if is_dealt else None)
-        yield pool, {child.name: child.process.pid for child in boss.children}
+        yield pool, boss.process_ids()
 
 
 def _start_children(supervisor: Supervisor, jobs: list[WorkerJob]) -> list[Child]:
     """Start workers and updaters, and give the workers."""
-    first, parallel, rows = jobs[0], jobs[0].config.parallel, jobs[0].rows_per_step()
-    separate = first.config.train.repeats == "separate"
-    formats = [  # A step that is larger than the first takes several slots.
-        RowFormat(table.width, table.accumulator_width if separate else 0, rows[name])
-        for name, table in first.placements.items()
-    ]
-    rings = [Ring.of(supervisor.memory, formats, parallel.queue_depth) for _ in jobs if parallel.updaters]
+    first, parallel = jobs[0], jobs[0].config.parallel
+    layout = first.ring_format(parallel.updaters)
+    shape = parallel.queue_depth + 1, layout.step_bytes
+    rings = [Ring(supervisor.memory.zeros(shape, torch.uint8), layout) for _ in jobs if parallel.updaters]
     of_workers, of_updaters = make_mailboxes(len(rings), parallel.updaters)
     try:
         for box in of_updaters:

@@ -1,4 +1,4 @@
-"""The gradient queue: each worker has a ring of preallocated slots, and every updater takes its own rows from each.
+"""The queue to updaters on the host: each worker has a ring of records, and every updater takes its own rows from each.
 
 Rows travel through shared memory, and notices about them through pipes. Each process reads one pipe, so the number of
 open files grows with the processes and not with their pairs. A pipe orders the memory accesses on both sides, and
@@ -9,9 +9,7 @@ import os
 import select
 import struct
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +17,12 @@ import torch
 from torch import Tensor
 
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.bus import Arrival, Bus
 from kgtrain.kernels.types import MergedGradients
-from kgtrain.parallel.memory import SharedMemory
+from kgtrain.parallel.ring import Parcel, Ring
 from kgtrain.tables.store import RowStore, TableData
+from kgtrain.training.transport import Transport
 
 POLL_MILLISECONDS = 200
-_ALIGNMENT = 64
 _NOTICE = struct.Struct("H")
 
 
@@ -33,29 +30,8 @@ class PeerLostError(Exception):
     """The process at the other end is gone. The supervisor reports why."""
 
 
-class RowFormat(NamedTuple):
-    """One table's part of a slot."""
-
-    width: int
-    squares: int
-    rows: int
-
-    @property
-    def sizes(self) -> list[int]:
-        """The bytes of each field of a `Parcel`."""
-        return [8 * self.rows, 4 * self.rows * self.width, 4 * self.rows * self.squares, 4, 8]
-
-
-class Parcel(NamedTuple):
-    """One table's gradients in a slot."""
-
-    gradients: MergedGradients
-    lr: Tensor  # ()
-    filled: np.ndarray  # (1,) how many of the entries
-
-
 class Mailbox(NamedTuple):
-    """One process's pipes. Slots are used in turn, so a notice is only its sender's number."""
+    """One process's pipes. Records are used in turn, so a notice is only its sender's number."""
 
     number: int  # among the workers, or among the updaters
     incoming: int
@@ -87,47 +63,28 @@ def make_mailboxes(workers: int, updaters: int) -> tuple[list[Mailbox], list[Mai
     return mailboxes(of_workers, of_updaters), mailboxes(of_updaters, of_workers)
 
 
-class Ring(NamedTuple):
-    """One worker's slots. It fills one while the others wait."""
+class GradientQueue(Transport):
+    """A worker's side of its ring. A step is one record, unless it has more rows than the format allows for."""
 
-    memory: Tensor  # (slots, bytes) uint8
-    formats: Sequence[RowFormat]
-
-    @classmethod
-    def of(cls, memory: SharedMemory, formats: Sequence[RowFormat], depth: int) -> "Ring":
-        size = sum(_aligned(size) for row in formats for size in row.sizes)
-        return cls(memory.zeros((max(1, depth) + 1, size), torch.uint8), formats)
-
-    def slots(self) -> list[list[Parcel]]:
-        sizes = [_aligned(size) for row in self.formats for size in row.sizes]
-        fields = (iter(slot.split_with_sizes(sizes)) for slot in self.memory)
-        return [[_parcel(of_slot, row) for row in self.formats] for of_slot in fields]
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
-
-
-def _parcel(fields: Iterator[Tensor], row: RowFormat) -> Parcel:
-    ids, sums, squares, lr, count = (next(fields)[:size] for size in row.sizes)
-    sums, squares = sums.view(torch.float32).view(row.rows, -1), squares.view(torch.float32).view(row.rows, row.squares)
-    gradients = MergedGradients(ids.view(torch.int64), sums, squares)
-    return Parcel(gradients, lr.view(torch.float32)[0], count.view(torch.int64).numpy())
-
-
-class GradientQueue:
-    """A worker's side of its ring. A step is one slot, unless it has more rows than the format allows for."""
-
-    def __init__(self, ring: Ring, mailbox: Mailbox, depth: int, on_wait: Callable[[], None]) -> None:
-        """`on_wait` is called now and then while the worker is blocked."""
-        self.depth, self.on_wait = depth, on_wait
-        self._slots, self._mailbox, self._sent = ring.slots(), mailbox, 0
+    def __init__(
+        self, ring: Ring, tables: Sequence[str], mailbox: Mailbox, depth: int, on_wait: Callable[[], None]
+    ) -> None:
+        """The ring has more than `depth` records. `on_wait` is called now and then while the worker is blocked."""
+        self.ring, self.depth, self._tables, self._on_wait = ring, depth, list(tables), on_wait
+        self._parcels, self._mailbox, self._sent = ring.parcels(), mailbox, 0
         self._applied = [0] * len(mailbox.outgoing)
-        self._counters: Counter[str] = Counter()
+        self._blocked_seconds, self._staleness = 0.0, 0
+
+    def store(self, table: str, data: TableData, kernels: Kernels) -> RowStore:
+        return QueuedStore(data, kernels, self, self._tables.index(table))
 
     @property
-    def _open_slot(self) -> list[Parcel]:
-        return self._slots[self._sent % len(self._slots)]
+    def open_record(self) -> Tensor:
+        return self.ring.memory[self._sent % len(self._parcels)]
+
+    @property
+    def _open_parcels(self) -> list[Parcel]:
+        return self._parcels[self._sent % len(self._parcels)]
 
     @property
     def _pending(self) -> int:
@@ -135,35 +92,43 @@ class GradientQueue:
 
     def put(self, table: int, gradients: MergedGradients, lr: float | Tensor) -> None:
         """Each table in turn. After the last, the step is sent, which blocks while the ring is full."""
-        room = len(self._open_slot[table].gradients.ids)
-        for start in range(0, len(gradients.ids), room):
+        ids, owners, room = gradients.ids.numpy(), len(self._applied), self.ring.format.tables[table].rows
+        entries = np.flatnonzero(ids >= 0)
+        entries = entries[np.argsort(ids[entries] % owners, kind="stable")]
+        for start in range(0, len(entries), room):
             if start:
-                self._send()
-            parcel = self._open_slot[table]
-            parcel.filled[0] = count = min(room, len(gradients.ids) - start)
+                self._send_filled()
+            parcel, part = self._open_parcels[table], entries[start : start + room]
+            parcel.starts.numpy()[:] = np.searchsorted(ids[part] % owners, np.arange(owners + 1))
             parcel.lr.fill_(lr)
             for target, source in zip(parcel.gradients, gradients, strict=True):
-                target[:count] = source[start : start + count]
-        if table == len(self._open_slot) - 1:
-            self._send()
+                torch.index_select(source, 0, torch.from_numpy(part), out=target[: len(part)])
+        if table == len(self._tables) - 1:
+            self._send_filled()
 
-    def drain(self) -> dict[str, float]:
-        """Wait for every update. Gives the counters since the last time."""
-        self._wait(0)
-        counters, self._counters = self._counters, Counter()
-        return {name: counters[name] for name in ("blocked_seconds", "staleness")}
-
-    def _send(self) -> None:
-        self._wait(max(1, self.depth) - 1)
+    def send(self) -> None:
+        """The open record."""
         for updater in range(len(self._applied)):
             self._mailbox.notify(updater)
         self._sent += 1
-        for parcel in self._open_slot:
-            parcel.filled[0] = 0
-        if self.depth == 0:
-            self._wait(0)
+
+    def wait_for_turn(self, unsent: int = 0) -> None:
+        """Until a lookup would miss the updates of at most `depth` steps, of which some may not be sent yet."""
         self._collect(0)
-        self._counters["staleness"] += self._pending  # The next lookup misses the updates of these steps.
+        self._wait(self.depth - unsent)
+        self._staleness += self._pending + unsent
+
+    def flush(self) -> dict[str, float]:
+        self._wait(0)
+        counters = {"blocked_seconds": self._blocked_seconds, "staleness": self._staleness}
+        self._blocked_seconds, self._staleness = 0.0, 0
+        return counters
+
+    def _send_filled(self) -> None:
+        self.send()
+        self.wait_for_turn()
+        for parcel in self._open_parcels:
+            parcel.starts.zero_()
 
     def _collect(self, milliseconds: int) -> None:
         for updater in self._mailbox.senders(milliseconds):
@@ -173,49 +138,8 @@ class GradientQueue:
         started = time.perf_counter()
         while self._pending > most_pending:
             self._collect(POLL_MILLISECONDS)
-            self.on_wait()
-        self._counters.update({"blocked_seconds": time.perf_counter() - started})
-
-
-class DeviceQueue(GradientQueue):
-    """For gradients on a GPU, which copies them into a pinned ring by itself, while the host sends the step before."""
-
-    def __init__(self, ring: Ring, mailbox: Mailbox, depth: int, on_wait: Callable[[], None], bus: Bus) -> None:
-        super().__init__(ring, mailbox, depth, on_wait)
-        self._bus = bus
-        self._step: list[Tensor] = []
-        self._copying: Arrival | None = None
-        fields = [[part for parcel in slot for part in (*parcel.gradients, parcel.lr)] for slot in self._slots]
-        self._targets = [[part for part in of_slot if part.numel()] for of_slot in fields]
-
-    def put(self, table: int, gradients: MergedGradients, lr: float | Tensor) -> None:
-        """Only notes where the gradients are, so it can be part of a recorded step. The distinct ids come first."""
-        assert isinstance(lr, Tensor)
-        room = len(self._open_slot[table].gradients.ids)
-        self._step += [*(part[:room] for part in gradients if part.numel()), lr]
-
-    def sender(self) -> Callable[[], None]:
-        """The function to call each time that the step just put has been launched."""
-        step, self._step = self._step, []
-        return partial(self._copy, step)
-
-    def drain(self) -> dict[str, float]:
-        self._send_copied()
-        return super().drain()
-
-    def _copy(self, step: list[Tensor]) -> None:
-        self._send_copied()
-        for parcel in self._open_slot:
-            parcel.filled[0] = len(parcel.gradients.ids)
-        self._copying = self._bus.download_into(self._targets[self._sent % len(self._slots)], step)
-        if self.depth == 0:
-            self._send_copied()
-
-    def _send_copied(self) -> None:
-        if self._copying:
-            self._copying()
-            self._copying = None
-            self._send()
+            self._on_wait()
+        self._blocked_seconds += time.perf_counter() - started
 
 
 class QueuedStore(RowStore):
@@ -230,25 +154,18 @@ class QueuedStore(RowStore):
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         self.queue.put(self.table, gradients, lr)
 
-    def flush(self) -> dict[str, float]:
-        return self.queue.drain()
-
 
 def receive(
-    rings: Sequence[Ring], mailbox: Mailbox, updaters: int, on_poll: Callable[[], None]
+    rings: Sequence[Ring], mailbox: Mailbox, on_poll: Callable[[], None]
 ) -> Iterator[tuple[int, MergedGradients, float]]:
-    """An updater's side: (table, gradients, lr) from each worker in turn. Asking for more frees the last slot.
-
-    It owns the rows whose id modulo `updaters` is its number. Any other entry has id -1.
-    """
-    slots, received = [ring.slots() for ring in rings], [0] * len(rings)
+    """An updater's side: (table, its own gradients, lr) from each worker in turn. Asking for more frees the last."""
+    records, received = [ring.parcels() for ring in rings], [0] * len(rings)
     while True:
         on_poll()
         for worker in mailbox.senders(POLL_MILLISECONDS):
-            for table, (gradients, lr, (count,)) in enumerate(slots[worker][received[worker] % len(slots[worker])]):
-                ids = gradients.ids.numpy()[:count]
-                own = torch.from_numpy(np.where(ids % updaters == mailbox.number, ids, -1))
-                yield table, MergedGradients(own, gradients.sums[:count], gradients.squares[:count]), float(lr)
+            for table, (gradients, starts, lr) in enumerate(records[worker][received[worker] % len(records[worker])]):
+                own = slice(*starts.numpy()[mailbox.number : mailbox.number + 2])
+                yield table, MergedGradients(*(part[own] for part in gradients)), float(lr)
             received[worker] += 1
             mailbox.notify(worker)
             on_poll()

@@ -19,7 +19,7 @@ from kgtrain.parallel.memory import SharedMemory
 
 _POLL_SECONDS = 0.2
 # Importing torch from a slow disk and compiling GPU kernels can take this long.
-_START_SECONDS = 600.0
+START_SECONDS = 600.0
 
 
 def child_environment(threads: int = 1) -> dict[str, str]:
@@ -94,13 +94,16 @@ class Supervisor(ExitStack):
             child, payload = self._unsent.pop()
             with suppress(OSError):  # The child is dead, which `replies` reports.
                 child.control.send_bytes(payload)
-        self.replies(self.children, max(self.stall_seconds, _START_SECONDS))
+        self.replies(self.children, max(self.stall_seconds, START_SECONDS))
 
-    def ask(self, children: Sequence[Child], request: Any) -> list[Any]:
-        for child in children:
+    def process_ids(self) -> dict[str, int]:
+        return {child.name: child.process.pid for child in self.children}
+
+    def ask(self, children: Sequence[Child], requests: Iterable[Any], patience: float) -> list[Any]:
+        for child, request in zip(children, requests, strict=True):
             with suppress(OSError):
                 child.control.send(request)
-        return self.replies(children, self.stall_seconds)
+        return self.replies(children, patience)
 
     def replies(self, children: Sequence[Child], patience: float) -> list[Any]:
         """One message from each of these children, while watching all."""

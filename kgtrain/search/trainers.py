@@ -22,7 +22,8 @@ from kgtrain.machine import limit_cores, usable_cores, usable_memory
 from kgtrain.models import Model, model_class
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.supervisor import Supervisor, receive
-from kgtrain.training.placement import gpus_of, needs
+from kgtrain.training.needs import needs
+from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import make_plan
 
 # The events that a trainer sends, besides those of its run's log.

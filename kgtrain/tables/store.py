@@ -1,6 +1,6 @@
 """Where a table's rows live. Every mode of training offers the same `RowStore` methods to the same step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -35,8 +35,9 @@ class RowStore:
     def __init__(self, data: TableData, kernels: Kernels) -> None:
         self.data, self.kernels = data, kernels
 
-    def announce(self, steps: Iterable[Tensor]) -> None:
-        """Under torchrun: the ids of the next lookups."""
+    def announce(self, ids: Tensor, lr: Tensor) -> Runs | None:
+        """The (K, n) ids and (K,) rates of the next steps. Gives their runs, if the store needs an order of its own."""
+        return None
 
     def prefetch(self, ids: Tensor) -> None:
         """A hint that the next lookup is of these ids."""
@@ -45,13 +46,16 @@ class RowStore:
         """The rows on the worker's device, valid until the update. A worker on a GPU also has the ids' `runs`."""
         return Rows(self.data.weights, ids)
 
+    def destination(self) -> tuple[Tensor, Tensor] | None:
+        """Where this step's sums and squares should be written, with an entry for each run, to spare a copy."""
+        return None
+
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         """Take an Adagrad step. May return before it is done, but not before `gradients` is free for reuse."""
         self.kernels.adagrad(*self.data, gradients, lr)
 
-    def flush(self) -> dict[str, float]:
-        """Wait until every process sees what was applied. Gives what a queue or a network has measured meanwhile."""
-        return {}
+    def flush(self) -> None:
+        """Pass on whatever the store still holds."""
 
 
 class StoreInFront(RowStore):
@@ -61,8 +65,11 @@ class StoreInFront(RowStore):
         super().__init__(inner.data, kernels)
         self.inner, self.in_place = inner, self.in_place and inner.in_place
 
+    def announce(self, ids: Tensor, lr: Tensor) -> Runs | None:
+        return self.inner.announce(ids, lr)
+
     def apply(self, gradients: MergedGradients, lr: float | Tensor) -> None:
         self.inner.apply(gradients, lr)
 
-    def flush(self) -> dict[str, float]:
-        return self.inner.flush()
+    def flush(self) -> None:
+        self.inner.flush()

@@ -28,7 +28,7 @@ class TracedTable:
     def lookup(self, uses: Uses, stored: Uses) -> Lookup:
         """`stored` is the same as `uses`, on the store's side of the bus. The last step's buffers are reused."""
         table = self.store.data if self.store.in_place and self.frozen is None else None
-        rows = self.store.lookup(stored.ids, uses.runs)
+        rows = self.store.lookup(stored.ids, stored.runs)
         return self.kernels.lookup(self.kernels, self._buffers, self.rules, rows, uses, table)
 
     def update(self, lookup: Lookup, stored: Uses) -> None:
@@ -36,4 +36,6 @@ class TracedTable:
         if lookup.table:
             lookup.update()
         else:
-            self.store.apply(without_frozen(lookup.merged(), self.frozen), stored.lr)
+            destination = self.store.destination()
+            gradients = lookup.merged_into(*destination) if destination else lookup.merged()
+            self.store.apply(without_frozen(gradients, self.frozen), stored.lr)

@@ -1,6 +1,5 @@
-"""The two ways in which the rows of a host table reach a worker on a GPU. Each distinct row crosses once a step."""
+"""The two ways in which rows that lie elsewhere reach a worker on a GPU. Each distinct row crosses once a step."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -12,14 +11,17 @@ from kgtrain.kernels.types import MergedGradients, Rows, Runs
 from kgtrain.tables.store import RowStore, StoreInFront
 
 
-class PinnedStore(StoreInFront):
-    """`data` is the GPU's view of pinned host memory, so it reads the rows by itself."""
+class MappedStore(StoreInFront):
+    """`data` is the GPU's view of pinned host memory or of other cards' shards, so it reads the rows by itself."""
 
     def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         assert runs is not None
-        fetched = self.kernels.buffers.get(f"pinned rows {id(self)}", len(runs.ids), self.data.weights.shape[1])
+        fetched = self.kernels.buffers.get(f"mapped rows {id(self)}", len(runs.ids), self.data.weights.shape[1])
         self.kernels.gather(self.data.weights, runs.ids, fetched)
         return Rows(fetched, runs.of_use)
+
+    def destination(self) -> tuple[Tensor, Tensor] | None:
+        return self.inner.destination()
 
 
 class _Fetch(NamedTuple):
@@ -45,14 +47,11 @@ class TransferStore(StoreInFront):
         self._distinct = 0
         self._returning: tuple[Arrival, float | Tensor] | None = None
 
-    def announce(self, steps: Iterable[Tensor]) -> None:
-        self.inner.announce(ids.unique() for ids in steps)
-
     def prefetch(self, ids: Tensor) -> None:
         self._hint = ids if self.overlap else None
 
     def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
-        fetch = self._ahead if self._ahead and torch.equal(self._ahead.ids, ids) else self._fetch(ids)
+        fetch = self._ahead if self._ahead and torch.equal(self._ahead.ids, ids) else self._fetch(ids, runs)
         self._ahead, self._distinct = None, fetch.distinct
         return Rows(*fetch.arrival())
 
@@ -66,12 +65,16 @@ class TransferStore(StoreInFront):
         if self._hint is not None:
             self._ahead, self._hint = self._fetch(self._hint), None
 
-    def flush(self) -> dict[str, float]:
+    def flush(self) -> None:
         self._deliver()
         self._ahead = self._hint = None
-        return self.inner.flush()
+        self.inner.flush()
 
-    def _fetch(self, ids: Tensor) -> _Fetch:
+    def _fetch(self, ids: Tensor, runs: Runs | None = None) -> _Fetch:
+        if runs:  # The inner store has laid the distinct rows out in its own way.
+            source, positions = self.inner.lookup(ids, runs)
+            rows = self.kernels.bus.staging(*source.shape).copy_(source)
+            return _Fetch(ids, len(rows), self.kernels.bus.upload(rows, positions))
         distinct, positions = ids.unique(return_inverse=True)
         rows = self.kernels.bus.staging(len(distinct), self.data.weights.shape[1])
         self.host_kernels.gather(*self.inner.lookup(distinct), rows)

@@ -25,7 +25,7 @@ class Case(NamedTuple):
         return self.config.parallel.workers + self.config.parallel.updaters
 
     @property
-    def is_sharded(self) -> bool:
+    def has_ranks(self) -> bool:
         return self.config.parallel.ranks > 1
 
     @property
@@ -68,7 +68,7 @@ CONFLICTS = {
     "shared device table": Conflict(
         lambda case: case.config.parallel.table == "device" and case.on_gpu and case.processes > 1,
         "parallel.table=device keeps the rows in one process on one GPU. "
-        "Use parallel.table=host with several parallel.workers or with parallel.updaters.",
+        "Use parallel.table=sharded with several GPUs, or host with parallel.updaters.",
     ),
     "heads": Conflict(
         lambda case: case.config.encoder.name == "gat" and case.model.dim % case.config.encoder.heads,
@@ -87,25 +87,34 @@ CONFLICTS = {
         "init.freeze keeps rows that were taken over, so it needs --init-from or --init-vectors.",
     ),
     "sharded all": Conflict(
-        lambda case: case.is_sharded and case.ranks_all,
-        "negatives.count=all reads every row in every step, so it cannot be sharded. Set a number of negatives.",
+        lambda case: case.has_ranks and case.ranks_all,
+        "negatives.count=all reads every row in every step, which is too much for torchrun's network. "
+        "Set a number of negatives.",
     ),
     "sharded encoder": Conflict(
-        lambda case: case.is_sharded and case.model.encoder,
-        "an encoder needs the whole graph in one place, so it cannot run under torchrun. "
-        "Set encoder.name=none, or use parallel.workers on one machine.",
+        lambda case: case.config.parallel.is_sharded and case.model.encoder,
+        "an encoder needs the whole graph in one place, so it can have neither shards nor torchrun. "
+        "Set encoder.name=none, or use parallel.table=host on one machine.",
     ),
     "sharded processes": Conflict(
-        lambda case: case.is_sharded and (case.processes > 1 or case.config.parallel.partition_relations),
+        lambda case: case.has_ranks and (case.processes > 1 or case.config.parallel.partition_relations),
         "under torchrun each rank is one worker that updates its own shard. "
         "Unset parallel.workers, parallel.updaters and parallel.partition_relations.",
     ),
+    "shards with a host's means": Conflict(
+        lambda case: (
+            case.config.parallel.table == "sharded"
+            and (case.config.parallel.updaters or case.config.parallel.partition_relations)
+        ),
+        "with parallel.table=sharded, each card has its own updater and its own share of the relations. "
+        "Unset parallel.updaters and parallel.partition_relations.",
+    ),
     "sharded elsewhere": Conflict(
-        lambda case: case.is_sharded and case.config.parallel.table == "disk",
+        lambda case: case.has_ranks and case.config.parallel.table == "disk",
         "parallel.table=disk does not work under torchrun. Unset it.",
     ),
     "model in a script": Conflict(
-        lambda case: case.processes > 1 and not is_importable(case.model),
+        lambda case: (case.processes > 1 or case.config.parallel.table == "sharded") and not is_importable(case.model),
         "other processes cannot import the class of {model}. Define it at the top of a module, "
         "or set parallel.workers=1 and parallel.updaters=0.",
     ),

@@ -73,7 +73,7 @@ def ranking_seconds(model: Model, graph: KnowledgeGraph, speeds: Speeds = CORE) 
 
 
 class Sizes(NamedTuple):
-    """In bytes. Under torchrun, the tables are one rank's shard."""
+    """In bytes. Of sharded tables, one shard."""
 
     weights: int
     accumulators: int
@@ -88,7 +88,7 @@ class Sizes(NamedTuple):
 
 def sizes(config: Config, model: Model, graph: KnowledgeGraph) -> Sizes:
     whole = [table.shape(len(graph.entities), len(graph.relations)) for table in model.tables.values()]
-    shapes = [(-(-rows // config.parallel.ranks), width) for rows, width in whole]
+    shapes = [(-(-rows // config.parallel.shards), width) for rows, width in whole]
     weights = 4 * sum(rows * width for rows, width in shapes)
     accumulators = weights if config.train.optimizer == "adagrad" else 4 * sum(rows for rows, _ in shapes)
     is_ordered = config.negatives.by_relation or config.negatives.typed or config.parallel.partition_relations

@@ -159,7 +159,7 @@ def _largest_divisor(batch: int, about: int) -> int:
 
 def _optimiser(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """The initial values, the rate and the regularisation."""
-    is_large = costs.sizes(config, model, graph).weights * config.parallel.ranks > _LARGE_TABLES
+    is_large = costs.sizes(config, model, graph).weights * config.parallel.shards > _LARGE_TABLES
     rules = _product_rates if model.comparator is Comparator.DOT else _distance_rates
     choices = rules(config, model, facts)
     if config.loss.name != "softmax":

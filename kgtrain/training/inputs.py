@@ -26,15 +26,13 @@ class Inputs(NamedTuple):
 
     def with_runs(self, rows: dict[str, int]) -> "Inputs":
         """With the uses sorted, as a GPU needs them. `rows` has the size of each table."""
-        uses = {name: part._replace(runs=runs_of(part.ids, rows[name])) for name, part in self.uses.items()}
+        uses = {name: of._replace(runs=of.runs or runs_of(of.ids, rows[name])) for name, of in self.uses.items()}
         return self._replace(uses=uses)
 
 
-def block_inputs(block: Batch, lr: Tensor, layout: Layout, config: Config, model: Model) -> Inputs:
-    """For a block of batches and their (K,) rates. With an encoder the tables' ids are left empty, for `with_ids`."""
-    key, weights, tables = block.dropout_key, block.weights.flatten(1), model.tables
-    ids = {name: block.ids(ENTITY)[:, :0] if model.encoder else block.ids(name) for name in tables}
-    uses = {name: Uses(ids[name], (lr * table.lr_share).float(), key) for name, table in tables.items()}
+def block_inputs(block: Batch, uses: dict[str, Uses], layout: Layout, config: Config, model: Model) -> Inputs:
+    """For a block of batches, and what `block_uses` gives for it."""
+    key, weights = block.dropout_key, block.weights.flatten(1)
     of_entities, of_relations = _penalties(block, layout, config, model)
     relation = model.relation_table.name
     scored = {
@@ -49,6 +47,12 @@ def block_inputs(block: Batch, lr: Tensor, layout: Layout, config: Config, model
         return Inputs(block.head_side.flatten(1), entities, relations, uses | scored, None)
     in_order = {name: torch.ones_like(block.ids(name)).cumsum(1) - 1 for name in scored}
     return Inputs(block.head_side.flatten(1), entities, relations, uses, with_ids(scored, in_order.__getitem__))
+
+
+def block_uses(block: Batch, lr: Tensor, model: Model) -> dict[str, Uses]:
+    """By table, for a block of batches and their (K,) rates. With an encoder the ids are left empty, for `with_ids`."""
+    ids = {name: block.ids(ENTITY)[:, :0] if model.encoder else block.ids(name) for name in model.tables}
+    return {name: Uses(ids[name], (lr * of.lr_share).float(), block.dropout_key) for name, of in model.tables.items()}
 
 
 def with_ids(uses: dict[str, Uses], ids_of: Callable[[str], Tensor]) -> dict[str, Uses]:

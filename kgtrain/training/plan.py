@@ -16,7 +16,8 @@ from kgtrain.ranking.evaluation import Protocol
 from kgtrain.training.compatibility import Case, refuse_conflicts
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import example_groups, steps_per_epoch
-from kgtrain.training.placement import TablePlacement, gpus_of, place
+from kgtrain.training.modes import Mode, choose_mode
+from kgtrain.training.placement import TablePlacement, gpus_of
 from kgtrain.training.recipe import build_model
 from kgtrain.training.shares import Division
 
@@ -31,7 +32,7 @@ class Plan:
     division: Division
     total_steps: int
     padding: float  # the steps of an epoch, as a multiple of those that undivided triples would take
-    placement_reason: str
+    mode: Mode  # why its `parallel` settings are as they are
 
     @property
     def steps_per_epoch(self) -> int:
@@ -65,11 +66,12 @@ def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
     model = build_model(config)
     groups = example_groups(graph, config, model)
     undivided = steps_per_epoch(groups, config)
-    config, reason = place(config, model, graph, _total_steps(config, undivided))
+    mode = choose_mode(config, model, graph, _total_steps(config, undivided))
+    config = mode.config
     refuse_conflicts(Case(config, model, graph))
     division = Division(graph, config, model, groups)
     per_epoch = division.steps_per_epoch
-    plan = Plan(config, graph, model, division, _total_steps(config, per_epoch), per_epoch / undivided, reason)
+    plan = Plan(config, graph, model, division, _total_steps(config, per_epoch), per_epoch / undivided, mode)
     _check_question(plan)
     return plan
 
@@ -106,7 +108,7 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
     no_valid = not len(plan.graph.valid) and "without validation triples"
     other_model = f"on {model.name}"
     cannot_pin = "here: it needs a GPU and a host table, and no encoder, relation partitions or torchrun"
-    cannot_record = "here: it needs a table on a GPU or a pinned one, and no encoder or torchrun"
+    cannot_record = "here: it needs a table on GPUs or a pinned one, and no encoder"
     reasons = {
         "model.gamma": model.comparator is Comparator.DOT and other_model,
         "model.relation_dim": not model.has_relation_dim and other_model,
@@ -116,6 +118,7 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
         "negatives.anchors": draws_none,
         "parallel.pin_table": not config.parallel.pin_table and cannot_pin,
         "parallel.cuda_graph": not config.parallel.cuda_graph and cannot_record,
+        "parallel.peer_access": not config.parallel.peer_access and "here: it needs shards on cards that allow it",
         "eval.every": no_valid,
         "train.patience": no_valid or (not plan.steps_per_validation and "with eval.every=0"),
     }

@@ -1,4 +1,4 @@
-"""Three ways to run a block of steps. Two replay CUDA graphs, since a launch from Python outlasts most kernels."""
+"""The ways to run a block of steps. Two can replay CUDA graphs, since a launch from Python outlasts most kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from kgtrain.kernels.cuda_runtime import Recorder
+
+RunBlock = Callable[[range], None]
 
 
 class Steps(Protocol):
@@ -24,8 +26,24 @@ class Steps(Protocol):
 
     def prefetch(self, drawn: Any) -> None: ...
 
-    def take(self, drawn: Any) -> Callable[[], None]:
-        """Train on one of those. Gives what the host must then do."""
+    def take(self, drawn: Any) -> None:
+        """Train on one of those."""
+
+
+class Slots(Protocol):
+    """Two places on the device, which the gradients of a few steps fill in turn."""
+
+    steps_per_slot: int
+
+    def open(self, first_step: int) -> None:
+        """The next steps are those of the block from this one on. It is recorded with them."""
+
+    def fill(self, slot: int, take_steps: Callable[[], None]) -> None:
+        """Call the function once the slot is free, and send the slot on."""
+
+
+def recorded(recorder: Recorder | None, function: Callable[[], None]) -> Callable[[], None]:
+    return recorder.record(function)[0] if recorder else function
 
 
 class Launches:
@@ -45,7 +63,7 @@ class Launches:
         for drawn, following in pairwise([*self._block[part], None]):
             if following:
                 self._work.prefetch(following)
-            self._work.take(drawn)()
+            self._work.take(drawn)
 
 
 class BlockReplay:
@@ -72,21 +90,31 @@ class BlockReplay:
                 steps = steps[count:]
 
 
-class StepReplay:
-    """For a host that has work after each step: one graph draws a block's batches, and each step has its own."""
+class SlotReplay:
+    """For gradients that the host must send on: one graph draws a block, and each slot's steps have their own.
 
-    def __init__(self, work: Steps, recorder: Recorder, longest: int) -> None:
-        self._work, self._first = work, torch.zeros((), dtype=torch.int64, device=work.device)
-        self._draw, (self._block, self._examples) = recorder.record(
-            lambda: work.draw(self._first + torch.arange(longest, device=work.device))
-        )
-        self._graphs = [recorder.record(partial(work.take, drawn)) for drawn in self._block]
+    A slot is always filled, so the steps after the last must be idle ones.
+    """
+
+    def __init__(self, work: Steps, slots: Slots, recorder: Recorder | None, longest: int) -> None:
+        self._slots, self._first = slots, torch.zeros((), dtype=torch.int64, device=work.device)
+        block: list[Any] = []
+
+        def draw() -> None:
+            block[:], examples = work.draw(self._first + torch.arange(longest, device=work.device))
+            work.count(examples)
+
+        def take(first: int) -> None:
+            slots.open(first)
+            for drawn in block[first : first + slots.steps_per_slot]:
+                work.take(drawn)
+
+        self._block = block  # It keeps the memory that the graphs read.
+        self._draw = recorded(recorder, draw)
+        self._takes = [recorded(recorder, partial(take, first)) for first in range(0, longest, slots.steps_per_slot)]
 
     def __call__(self, steps: range) -> None:
-        for start in steps[:: len(self._graphs)]:
-            self._first.fill_(start)
-            self._draw()
-            self._work.count(self._examples[: steps.stop - start])
-            for replay, finish in self._graphs[: steps.stop - start]:
-                replay()
-                finish()
+        self._first.fill_(steps.start)
+        self._draw()
+        for turn, take in enumerate(self._takes[: -(-len(steps) // self._slots.steps_per_slot)]):
+            self._slots.fill(turn % 2, take)

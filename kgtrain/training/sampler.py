@@ -76,7 +76,8 @@ class Sampler:
         self.layout = layout = Layout.of(config, model, self._pool_total, self._relation_rows)
         self._has_pools = len(data.pools.starts) > 2
         ids = max(layout.entity_uses, self.chunks * layout.candidates * self._has_pools)
-        most = _IDS_PER_GPU_BLOCK if config.parallel.table == "device" or config.parallel.pin_table else _IDS_PER_BLOCK
+        is_on_card = config.parallel.table in ("device", "sharded") or config.parallel.pin_table
+        most = _IDS_PER_GPU_BLOCK if is_on_card else _IDS_PER_BLOCK
         longest = _STEPS_PER_ENCODER_BLOCK if model.encoder else _STEPS_PER_BLOCK
         # A power of two, since those are the blocks that have a CUDA graph.
         self.steps_per_block = 2 ** (max(1, min(longest, most // ids)).bit_length() - 1)

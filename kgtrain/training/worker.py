@@ -17,14 +17,13 @@ from kgtrain.kernels.trees import Tree, map_tensors, unstacked
 from kgtrain.kernels.types import Uses
 from kgtrain.models import Model
 from kgtrain.tables.store import RowStore
-from kgtrain.training.inputs import Inputs, block_inputs, with_ids
+from kgtrain.training.inputs import Inputs, block_inputs, block_uses, with_ids
 from kgtrain.training.neighbours import Neighbourhood
-from kgtrain.training.replay import BlockReplay, Launches, StepReplay
+from kgtrain.training.replay import Launches, RunBlock
 from kgtrain.training.sampler import Batch, Sampler
 from kgtrain.training.step import Step
+from kgtrain.training.transport import Transport
 
-# With a graph for each step of a block, a longer block would only take longer to record.
-_MOST_STEP_GRAPHS = 64
 # The share of the rate, by the share of the run that is done.
 _SCHEDULES: dict[str, Callable[[Tensor], Tensor]] = {
     "constant": torch.ones_like,
@@ -98,20 +97,21 @@ class Worker:
         frozen: Mapping[str, Tensor] | None = None,
         rank: int = 0,
         on_progress: Callable[[], Any] = nothing,
-        sender: Callable[[], Callable[[], None]] | None = None,
+        transport: Transport | None = None,
         draws_ahead: int = 0,
     ) -> None:
-        """Where gradients wait on the device after a step, `sender` gives the function that sends those on."""
+        """`transport` is the one that made the stores."""
         self.config, self.model, self.sampler, self.stores = config, model, sampler, stores
         self.kernels, self.device = kernels, kernels.device
         self.total_steps, self.rank, self.size = total_steps, rank, config.parallel.workers * config.parallel.ranks
-        self.on_progress, self.sender = on_progress, sender
+        self.on_progress, self.transport = on_progress, transport or Transport()
         self.step = Step(config, model, sampler.layout, stores, kernels, frozen or {})
         self._examples = torch.zeros((), dtype=torch.float64, device=sampler.device)
         self._block_steps = sampler.steps_per_block
-        self._train_block: Callable[[range], None] = Launches(self, sampler.device, min(draws_ahead, self._block_steps))
-        self._is_sharded = config.parallel.ranks > 1
-        self._idle_from = 0  # A rank's steps from this one on are padding, with which it only serves the others.
+        self._launches = Launches(self, sampler.device, min(draws_ahead, self._block_steps))
+        self._train_block: RunBlock = self._launches
+        # With a transport that takes idle steps, they are those from this one on.
+        self._idle_from = torch.zeros((), dtype=torch.int64, device=sampler.device)
 
     def lr(self, steps: Tensor) -> Tensor:
         done = (steps.double() / self.total_steps).clamp(max=1)
@@ -119,16 +119,21 @@ class Worker:
 
     def warm_up(self) -> None:
         """Compile the kernels, fill the buffers and record the graphs. No row changes."""
+        self.drop_graphs()
         recorder = accelerator().recorder() if self.config.parallel.cuda_graph else None
         with recorder.warming_up() if recorder else nullcontext():
             first = torch.zeros(1, dtype=torch.int64, device=self.sampler.device)
             (drawn,), _ = self.draw(first, idle=True)
-            self.take(drawn)()
+            self.take(drawn)
             self._flush()
-        if recorder:
-            longest = _MOST_STEP_GRAPHS if self.sender else self._block_steps
-            self._block_steps = min(self._block_steps, longest, 2 ** (self.total_steps.bit_length() - 1))
-            self._train_block = (StepReplay if self.sender else BlockReplay)(self, recorder, self._block_steps)
+        if recorder or self.transport.takes_idle_steps:
+            own_steps = math.ceil(self.total_steps / self.size)
+            longest = min(self.sampler.steps_per_block, 2 ** (own_steps.bit_length() - 1))
+            self._block_steps = self.transport.block_steps(longest)
+        self._train_block = self.transport.runner(self, recorder, self._block_steps, self._launches)
+
+    def drop_graphs(self) -> None:
+        self._train_block = self._launches
 
     def share(self, steps: range) -> range:
         """This worker's part of all the workers' steps, as its sampler numbers them."""
@@ -137,12 +142,15 @@ class Worker:
         return steps[len(steps) * self.rank // self.size : len(steps) * (self.rank + 1) // self.size]
 
     def run(self, steps: range) -> list[Totals]:
-        own = self.share(steps)
-        if not self._is_sharded:
-            return [self.train([own])]
-        # Every rank takes part in each exchange, so all take as many steps as the one that has the most.
-        self._idle_from, most = own.stop, math.ceil(len(steps) / self.size)
-        return [replace(self.train([range(own.start, own.start + most)]), steps=len(own))]
+        own = taken = self.share(steps)
+        if self.config.parallel.is_sharded:  # Each worker serves the others in every step, so all take equally many.
+            taken = range(own.start, own.start + math.ceil(len(steps) / self.size))
+        self._idle_from.fill_(own.stop)
+        totals = self.train([taken])
+        while taken := self.transport.make_room(taken):
+            self.warm_up()
+            totals += self.train([taken])
+        return [replace(totals, steps=len(own))]
 
     def train(self, shares: Iterable[range]) -> Totals:
         started, count = time.perf_counter(), 0
@@ -164,25 +172,24 @@ class Worker:
     def draw(self, steps: Tensor, *, idle: bool = False) -> tuple[list[Drawn], Tensor]:
         """The (K,) steps of one block, and their (K,) numbers of examples. An idle step changes no row."""
         block = self.sampler.block(steps)
-        if idle or self._is_sharded:
-            block = block.padded(steps < self._idle_from)
-        for name, store in self.stores.items() if self._is_sharded else ():
-            store.announce(block.ids(name))
-        return self._prepared(block, steps), block.present.sum((1, 2), dtype=torch.float64)
+        lr = self.lr(steps if self.sampler.owner is None else steps * self.size + self.rank)
+        uses = block_uses(block, lr, self.model)
+        uses = {name: of._replace(runs=self.stores[name].announce(of.ids, of.lr)) for name, of in uses.items()}
+        if idle or self.transport.takes_idle_steps:
+            block = block.padded(self.transport.carried(steps, steps < (0 if idle else self._idle_from)))
+        return self._prepared(block, uses), block.present.sum((1, 2), dtype=torch.float64)
 
     def count(self, examples: Tensor) -> None:
         self._examples += examples.sum()
 
-    def _prepared(self, block: Batch, steps: Tensor) -> list[Drawn]:
-        lr = self.lr(steps if self.sampler.owner is None else steps * self.size + self.rank)
-        inputs = stored = block_inputs(block, lr, self.sampler.layout, self.config, self.model)
+    def _prepared(self, block: Batch, uses: dict[str, Uses]) -> list[Drawn]:
+        inputs = stored = block_inputs(block, uses, self.sampler.layout, self.config, self.model)
         if self.model.encoder:
             pairs = zip(unstacked(inputs), self.sampler.each_of(block), strict=True)
             return [self._with_neighbourhood(*pair) for pair in pairs]
         inputs = self._on_device(inputs)
         if self.config.parallel.devices != "cpu":
-            ranks = self.config.parallel.ranks  # Each has only its shard of a table.
-            inputs = inputs.with_runs({name: len(store.data.weights) * ranks for name, store in self.stores.items()})
+            inputs = inputs.with_runs({name: len(store.data.weights) for name, store in self.stores.items()})
         each = list(unstacked(inputs))
         of_stores = unstacked(stored.uses) if self.sampler.device != self.device else (step.uses for step in each)
         return [Drawn(*pair, None) for pair in zip(each, of_stores, strict=True)]
@@ -191,10 +198,8 @@ class Worker:
         inputs = inputs._replace(uses=with_ids(inputs.uses, batch.ids))
         return Drawn(self._on_device(inputs), inputs.uses, self._on_device(batch.neighbourhood))
 
-    def take(self, drawn: Drawn) -> Callable[[], None]:
-        """Train on one step. Gives what the host must then do."""
+    def take(self, drawn: Drawn) -> None:
         self.step(*drawn)
-        return self.sender() if self.sender else nothing
 
     def prefetch(self, drawn: Drawn) -> None:
         """A hint that this step comes after the next."""
@@ -208,4 +213,6 @@ class Worker:
         return map_tensors(lambda tensor: self.kernels.bus.upload(tensor)()[0], tree)
 
     def _flush(self) -> dict[str, float]:
-        return sum((Totals(counters=store.flush()) for store in self.stores.values()), Totals()).counters
+        for store in self.stores.values():
+            store.flush()
+        return self.transport.flush()

@@ -78,3 +78,7 @@ class NumbaLookup(Lookup):
 
     def merged(self) -> MergedGradients:
         return self._entries[1]
+
+    def merged_into(self, sums: Tensor, squares: Tensor) -> MergedGradients:
+        merged = self.merged()
+        return MergedGradients(merged.ids, sums.copy_(merged.sums), squares.copy_(merged.squares))

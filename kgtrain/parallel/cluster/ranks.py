@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 
 from kgtrain.errors import KgtrainError, RunError
+from kgtrain.kernels.devices import accelerator
 from kgtrain.machine import Launch
 
 # Ranks also wait while one of them reads the input or writes a shard, which may take far longer than a step.
-_PATIENCE_FOR_FILES = 12
+PATIENCE_FOR_FILES = 12
 _START_SECONDS, _LONGEST_WAIT_SECONDS = 600, 10**7
 _NETWORK_WORDS = ("gloo", "nccl", "connection", "timed out")
 _LOST_PEER_WORDS = ("by peer", "closed", "broken pipe", "refused", "remote process exit", "ncclremoteerror")
@@ -29,36 +30,48 @@ class Order(NamedTuple):
     arguments: tuple[Any, ...] = ()
 
 
-SEE, CREATE, LOOK, END = "see", "create", "look", "end"
+SEE, CHECK, CREATE, LOOK, END = "see", "check", "create", "look", "end"
 
 
 class RankLostError(RunError):
     """Another rank is gone or stuck. No further message can be exchanged."""
 
 
+def is_of_lost_peer(error: Exception) -> bool:
+    """torch raises a plain RuntimeError for a dead peer."""
+    return _is_of_network(error) and any(words in str(error).lower() for words in _LOST_PEER_WORDS)
+
+
+def _is_of_network(error: Exception) -> bool:
+    is_named = isinstance(error, dist.DistError) or any(word in str(error).lower() for word in _NETWORK_WORDS)
+    return is_named and not isinstance(error, KgtrainError)
+
+
+def lost_rank(rank: int, report: str) -> RankLostError:
+    """For what torch reports."""
+    # NCCL's first line is the same for every failure, and the cause follows "Last error:".
+    summary, _, last = (part.strip() for part in report.partition("Last error:"))
+    detail = " ".join([summary.partition("\n")[0].partition(". This is typically")[0], *last.splitlines()[:1]])
+    if "timed out" in report.lower():
+        cause = "another rank did not answer in time (parallel.stall_seconds)"
+    elif any(words in report.lower() for words in _LOST_PEER_WORDS):
+        cause = "another rank has died or failed"
+    else:
+        cause = "it cannot talk to the others. Check the room in /dev/shm, and the network interfaces"
+    return RankLostError(
+        f"rank {rank} stops, because {cause}. The run is not finished, and continues from its last checkpoint "
+        f"with --resume or torchrun's --max-restarts. The exchange reports: {detail}"
+    )
+
+
 @contextmanager
 def _reporting_lost_ranks(rank: int) -> Iterator[None]:
-    """torch raises a plain RuntimeError for a dead peer."""
     try:
         yield
     except RuntimeError as error:
-        text = str(error).lower()
-        is_network = isinstance(error, dist.DistError) or any(word in text for word in _NETWORK_WORDS)
-        if isinstance(error, KgtrainError) or not is_network:
-            raise
-        # NCCL's first line is the same for every failure, and the cause follows "Last error:".
-        summary, _, last = (part.strip() for part in str(error).partition("Last error:"))
-        detail = " ".join([summary.partition("\n")[0].partition(". This is typically")[0], *last.splitlines()[:1]])
-        if "timed out" in text:
-            cause = "another rank did not answer in time (parallel.stall_seconds)"
-        elif any(words in text for words in _LOST_PEER_WORDS):
-            cause = "another rank has died or failed"
-        else:
-            cause = "it cannot talk to the others. Check the room in /dev/shm, and the network interfaces"
-        raise RankLostError(
-            f"rank {rank} stops, because {cause}. The run is not finished, and continues from its last checkpoint "
-            f"with --resume or torchrun's --max-restarts. torch reports: {detail}"
-        ) from None
+        if _is_of_network(error):
+            raise lost_rank(rank, str(error)) from None
+        raise
 
 
 def _attempt_name(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
@@ -89,7 +102,7 @@ class Ranks:
     def __init__(self, launch: Launch, stall_seconds: float) -> None:
         self.rank, self.size = launch.rank, launch.ranks
         self._stall = timedelta(seconds=min(stall_seconds, _LONGEST_WAIT_SECONDS))
-        patience = _PATIENCE_FOR_FILES * self._stall
+        patience = PATIENCE_FOR_FILES * self._stall
         self.can_talk = True
         with self.in_step():
             to_start = max(patience, timedelta(seconds=_START_SECONDS))
@@ -114,7 +127,9 @@ class Ranks:
 
     def fast_group(self, device: torch.device) -> dist.ProcessGroup:
         """For the tensors of a step, where a long silence means that a rank is stuck."""
-        return dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=self._stall)
+        return dist.new_group(
+            backend="gloo" if device.type == "cpu" else accelerator().collectives, timeout=self._stall
+        )
 
     def broadcast(self, value: Any = None) -> Any:
         """Rank 0's value."""
@@ -122,10 +137,10 @@ class Ranks:
         dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
         return box[0]
 
-    def gather(self, value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+    def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         values = [None] * self.size
-        dist.all_gather_object(values, value, group)
+        dist.all_gather_object(values, value)
         return values
 
     def collect(self, value: Any) -> list[Any] | None:
