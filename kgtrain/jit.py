@@ -34,3 +34,8 @@ def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """A part of a kernel, always inlined so that the loop around it can vectorise."""
     return kernel(function, forceinline=True)
+
+
+def viewer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper that gives views of arrays. No compiled function may without the runtime, so numba pastes it in."""
+    return kernel(function, inline="always")

@@ -1,4 +1,4 @@
-"""The register-tiled matrix product, where the processor can run it."""
+"""The register-tiled matrix product. Its bf16 form needs a processor that has the instruction."""
 
 import pytest
 import torch
@@ -11,8 +11,7 @@ from kgtrain.kernels.cpu.products import multiply
 CPU = torch.device("cpu")
 
 
-@pytest.mark.skipif(not targets("avx512bf16"), reason="needs AVX-512 with bf16")
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [False, True][: 1 + targets("avx512bf16")])
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (7, 33, 17), (50, 1100, 70), (200, 400, 200)])
 def test_products_of_any_shape_and_layout(bf16, rows, depth, columns):
     generator = torch.Generator().manual_seed(0)

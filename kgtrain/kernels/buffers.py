@@ -4,6 +4,7 @@ import math
 import mmap
 from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,7 @@ class Buffers:
         self.device = device
         self._memory: dict[str, Tensor] = {}
         self._views: dict[str, Tensor] = {}
+        self._arrays: dict[str, np.ndarray] = {}
 
     def get(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         view = self._views.get(name)
@@ -42,7 +44,15 @@ class Buffers:
                 # One that has had to grow will do so again, as an encoder's steps vary in size.
                 memory = self._memory[name] = zeros((size if memory is None else size * 9 // 8,), self.device, dtype)
             view = self._views[name] = memory[:size].view(shape)
+            self._arrays.pop(name, None)
         return view
+
+    def array(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> np.ndarray:
+        """The same for NumPy, where a name keeps its type. Even a call to torch that does no work is slow from cold."""
+        array = self._arrays.get(name)
+        if array is None or array.shape != shape:
+            array = self._arrays[name] = self.get(name, *shape, dtype=dtype).numpy()
+        return array
 
     def with_grad(
         self, name: str, *shape: int, dtype: torch.dtype = torch.float32, grad_dtype: torch.dtype = torch.float32

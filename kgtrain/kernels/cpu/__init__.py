@@ -1,12 +1,15 @@
 """The tuned CPU path: numba loops around the fastest matrix product that the processor has."""
 
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+
 import numpy as np
 import torch
-from numpy import float32
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kgtrain.kernels.cpu import comparators, distances, losses, products, queries, rows
+from kgtrain.kernels.buffers import Buffers
+from kgtrain.kernels.cpu import chunks, comparators, distances, losses, products, queries, rows
 from kgtrain.kernels.cpu.lanes import LANES
 from kgtrain.kernels.cpu.llvm import targets
 from kgtrain.kernels.cpu.lookup import NO_ROWS, NumbaLookup, arrays
@@ -17,6 +20,8 @@ from kgtrain.kernels.types import Band, Comparator, Contrast, Loss, MergedGradie
 
 # NumPy's threads spin for a while after a product, and hold up torch's. That costs more than a small product gains.
 _FLOATS_FOR_THREADS = 2**24
+# A larger chunk fits no core's cache, and its products are large enough for a library to be at its best.
+_MOST_CHUNK_FLOATS = 2**20
 
 
 def _padded(rows: Tensor, parts: int) -> Tensor:
@@ -33,7 +38,7 @@ class CpuKernels(Kernels):
     fuses_queries = True
 
     def add_to_tally(self, value: Tensor | float) -> None:
-        arrays(self.tally)[0][0] += value
+        self.tally.numpy()[0] += value
 
     def gather(self, table: Tensor, ids: Tensor, out: Tensor) -> None:
         rows.gather(*arrays(table, ids, out))
@@ -74,10 +79,41 @@ class CpuKernels(Kernels):
     ) -> tuple[object, ...]:
         assert isinstance(entities, NumbaLookup)
         assert isinstance(relations, NumbaLookup)
-        scratch = self.buffers.get("query scratch", queries.SCRATCH_ROWS, entities.width)
-        model = rule.form.value, rule.comparator.value, rule.reciprocal, float32(rule.phase_scale)
-        outputs = (*arrays(*out), NO_ROWS[None])[:3]
-        return *model, entities.trace, relations.trace, *arrays(head_side, scratch), examples.start, *outputs
+        scratch = self.buffers.array("query scratch", queries.SCRATCH_ROWS, entities.width)
+        traces, outputs = (entities.trace, relations.trace), (*arrays(*out), NO_ROWS[None])[:3]
+        return queries.Rule.of(rule), *traces, head_side.numpy(), scratch, examples.start, *outputs
+
+    def fuses_chunks(self, comparator: Comparator, size: int, count: int, width: int) -> bool:
+        """Whether `differentiate_chunks` is the fastest way for chunks of this many examples and candidates."""
+        has_product = targets("avx2") and targets("fma") and not self.bf16 and torch.get_num_threads() == 1
+        is_small = (size + count) * width + size * count <= _MOST_CHUNK_FLOATS
+        return has_product and is_small and comparator in (Comparator.DOT, Comparator.L2)
+
+    def differentiate_chunks(
+        self,
+        rule: QueryRule,
+        kind: Loss,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        contrast: Contrast,
+        penalises_candidates: bool,
+    ) -> None:
+        """Tally the loss of a batch whose chunks have candidates of their own, and give every use its gradient.
+
+        The uses are those of `queries`. After them, the entities have those of each chunk's candidates in turn.
+        """
+        assert isinstance(entities, NumbaLookup)
+        assert isinstance(relations, NumbaLookup)
+        sides, parts = head_side.numpy(), tuple(arrays(*contrast))
+        groups, count = parts[1].shape
+        scratch = self._chunk_scratch(rule.comparator, len(sides) // groups, count, entities.width)
+        recipe, traces = (queries.Rule.of(rule), losses.Costs.of(kind)), (entities.trace, relations.trace)
+        self.add_to_tally(chunks.differentiate(*recipe, *traces, sides, parts, penalises_candidates, scratch))
+
+    @cached_property
+    def _chunk_scratch(self) -> Callable[..., chunks.Scratch]:
+        return cache(partial(chunks.Scratch.of, Buffers(self.device)))
 
     def scores(self, comparator: Comparator, name: str, *shape: int) -> ValueAndGrad:
         if comparator is Comparator.L2:
@@ -109,8 +145,8 @@ class CpuKernels(Kernels):
         comparators.products_to_distances(*arrays(queries, candidates, squares, out))
 
     def _l2_backward(self, queries: ValueAndGrad, candidates: ValueAndGrad, scores: ValueAndGrad) -> None:
-        chunks, size, count = scores.value.shape
-        totals = self.buffers.get("query totals", chunks, size), self.buffers.get("candidate totals", chunks, count)
+        lists, size, count = scores.value.shape
+        totals = self.buffers.get("query totals", lists, size), self.buffers.get("candidate totals", lists, count)
         comparators.divide_by_distances(*arrays(*scores, *totals))
         self._product_backward(queries, candidates, scores.grad)
         for operand, factors in zip((queries, candidates), totals, strict=True):
@@ -150,14 +186,10 @@ class CpuKernels(Kernels):
     def loss(
         self, kind: Loss, positive: ValueAndGrad | None, negative: ValueAndGrad, contrast: Contrast, first: int
     ) -> None:
-        scratch = self.buffers.get("loss scratch", 2, negative.value.shape[2])
-        answers = arrays(*positive) if positive else (NO_ROWS, NO_ROWS)
-        common = float32(kind.offset), float32(kind.bound), *answers, *arrays(*negative, *contrast), first
-        if kind.is_softmax:
-            self.add_to_tally(losses.softmax(*common, *arrays(scratch)))
-        else:
-            shape = kind.name == "hinge", kind.pairwise, float32(kind.margin), float32(kind.temperature)
-            self.add_to_tally(losses.per_negative(*shape, *common, *arrays(scratch)))
+        scratch = self.buffers.array("loss scratch", losses.SCRATCH_ROWS, negative.value.shape[2])
+        scores = *(arrays(*positive) if positive else (NO_ROWS, NO_ROWS)), *arrays(*negative)
+        kernel = losses.softmax if kind.is_softmax else losses.per_negative
+        self.add_to_tally(kernel(losses.Costs.of(kind), *scores, tuple(arrays(*contrast)), first, scratch))
 
     def count_ahead(self, scores: Tensor, band: Band) -> tuple[Tensor, Tensor]:
         counts = np.empty((len(scores), 4), np.int64)

@@ -24,12 +24,14 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any, flags: tupl
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, fastmath=flags)
 
 
+def emit_prefetch(builder: Any, address: Any, *, to_write: bool = False) -> None:
+    """A line that will be written goes to the first-level cache, and any other to the second."""
+    word, pointer = ir.IntType(32), builder.inttoptr(address, cgutils.voidptr_t)
+    hints = (1, 3, 1) if to_write else (0, 2, 1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *map(word, hints))
+
+
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
-    """Start loading the line at an address into the second-level cache. The address need not be valid."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, pointer = ir.IntType(32), builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, word(0), word(2), word(1))
-
-    return types.void(types.uintp), generate
+    """Start loading the line at an address into the cache. The address need not be valid."""
+    return types.void(types.uintp), lambda _, builder, __, arguments: emit_prefetch(builder, *arguments)

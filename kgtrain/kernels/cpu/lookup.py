@@ -23,39 +23,35 @@ class NumbaLookup(Lookup):
     """With a `table`, that must also be the source of the rows. The reference documents each method."""
 
     @cached_property
-    def _entries(self) -> tuple[Tensor, MergedGradients]:
-        """Each use's slot, and the sums that the slots name."""
-        count, get = len(self.uses.ids), self.buffers.get
-        slots, room = get("slots", count, dtype=torch.int32), min(count, len(self.rows.source))
+    def _slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each use's slot, and the id of each entry that the slots name."""
         if runs := self.uses.runs:
-            slots.copy_(runs.of_use)
-            distinct, room = runs.ids, len(runs.ids)
-            entries = room
-        else:
-            hashed = get("hash table", rows.hash_table_size(count), dtype=torch.int32)
-            distinct = get("distinct ids", count, dtype=torch.int64)
-            ids, *outputs = arrays(self.uses.ids, hashed, slots, distinct)
-            entries = uses.assign_slots(ids, self.table is not None, *outputs)
-        sums, squares = get("sums", room, self.width), get("squares", room, self.rules.square_width)
-        return slots, MergedGradients(distinct[:entries], sums[:entries], squares[:entries])
+            return runs.of_use.numpy().astype(np.int32), runs.ids.numpy()
+        ids, array = self.uses.ids.numpy(), self.buffers.array
+        hashed = array("hash table", rows.hash_table_size(len(ids)), dtype=torch.int32)
+        slots = array("slots", len(ids), dtype=torch.int32)
+        distinct = array("distinct ids", len(ids), dtype=torch.int64)
+        return slots, distinct[: uses.assign_slots(ids, self.table is not None, hashed, slots, distinct)]
 
     @cached_property
     def trace(self) -> uses.Trace:
-        (slots, merged), rules, penalties = self._entries, self.rules, self.uses.penalties
+        (slots, ids), rules, penalties = self._slots, self.rules, self.uses.penalties
+        source = self.rows.source.numpy()
+        room = len(ids) if self.uses.runs else min(len(slots), len(source))
         return uses.Trace(
-            source=self.rows.source.numpy(),
+            source=source,
             positions=self.rows.positions.numpy(),
             dropout_threshold=dropout_threshold(rules.dropout),
-            dropout_key=int(self.uses.dropout_key),
+            dropout_key=int(self.uses.dropout_key) if rules.dropout else 0,
             penalties=NO_ROWS.ravel() if penalties is None else penalties.numpy(),
             power=float(rules.power),
             is_complex=rules.is_complex,
             accumulators=self.table[1].numpy() if self.table else NO_ROWS,
-            lr=float(self.uses.lr),
-            slots=slots.numpy(),
-            is_filled=np.zeros(len(merged.ids), bool),
-            sums=merged.sums.numpy(),
-            squares=merged.squares.numpy(),
+            lr=float(self.uses.lr.numpy()),
+            slots=slots,
+            is_filled=np.zeros(len(ids), bool),
+            sums=self.buffers.array("sums", room, self.width)[: len(ids)],
+            squares=self.buffers.array("squares", room, rules.square_width)[: len(ids)],
         )
 
     def take(self, name: str, part: range, chunks: int, dtype: torch.dtype = torch.float32) -> ValueAndGrad:
@@ -77,8 +73,12 @@ class NumbaLookup(Lookup):
         self.kernels.add_to_tally(uses.give(self.trace, part.start, *arrays(grad), penalised))
 
     def merged(self) -> MergedGradients:
-        return self._entries[1]
+        return MergedGradients(*map(torch.from_numpy, (self._slots[1], self.trace.sums, self.trace.squares)))
 
     def merged_into(self, sums: Tensor, squares: Tensor) -> MergedGradients:
         merged = self.merged()
         return MergedGradients(merged.ids, sums.copy_(merged.sums), squares.copy_(merged.squares))
+
+    def update(self) -> None:
+        trace = self.trace
+        rows.adagrad(trace.source, trace.accumulators, self._slots[1], trace.sums, trace.squares, trace.lr)

@@ -3,7 +3,8 @@
 A row is copied before its gradient is written, so the two may be the same memory.
 """
 
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -11,12 +12,31 @@ from numba.extending import intrinsic
 from numpy import float32, int32, ndarray
 
 from kgtrain.jit import helper, kernel
-from kgtrain.kernels.types import MASKED
+from kgtrain.kernels.types import MASKED, Loss
 
 _MASKED = float32(MASKED)
 _ZERO, _ONE = float32(0), float32(1)
 # Below this an exponential counts as 0. It keeps gradients clear of denormal numbers, which are slow on some CPUs.
 _UNDERFLOW = float32(-45)
+SCRATCH_ROWS = 2
+
+
+class Costs(NamedTuple):
+    """A `Loss` as the kernels see it."""
+
+    is_softmax: bool
+    is_hinge: bool
+    pairwise: bool
+    margin: float32
+    temperature: float32
+    offset: float32
+    bound: float32
+
+    @classmethod
+    @cache
+    def of(cls, kind: Loss) -> "Costs":
+        numbers = map(float32, (kind.margin, kind.temperature, kind.offset, kind.bound))
+        return cls(kind.is_softmax, kind.name == "hinge", kind.pairwise, *numbers)
 
 
 @intrinsic
@@ -91,20 +111,17 @@ def _mask_clamped(scores: ndarray, bound: float32, grad: ndarray) -> None:
 
 @kernel
 def softmax(
-    offset: float32,
-    bound: float32,
+    costs: Costs,
     positive: ndarray,
     d_positive: ndarray,
     negative: ndarray,
     d_negative: ndarray,
-    answer_ids: ndarray,
-    candidate_ids: ndarray,
-    log_draws: ndarray,
-    weights: ndarray,
+    contrast: tuple[ndarray, ...],
     first: int,
     scratch: ndarray,
 ) -> float:
-    """`positive` is empty where the answers are among the candidates. `scratch` is (2, N)."""
+    """`positive` is empty where the answers are among the candidates. `scratch` is (SCRATCH_ROWS, N)."""
+    (answer_ids, candidate_ids, log_draws, weights), offset, bound = contrast, costs.offset, costs.bound
     loss, group_size, scores, logits = 0.0, len(weights) // len(candidate_ids), scratch[0], scratch[1]
     for row, (chunk, i) in enumerate(np.ndindex(negative.shape[:2])):
         answer, weight = answer_ids[first + row], weights[first + row]
@@ -138,32 +155,25 @@ def _hinge(violation: float32) -> tuple[float32, float32]:
 
 
 @helper
-def _softplus(x: float32) -> tuple[float32, float32]:
-    """The cost and its slope."""
-    small = _exp(-abs(x))
+def _softplus(x: float32, small: float32) -> tuple[float32, float32]:
+    """The cost and its slope. `small` is e^-|x|."""
     return (_ZERO if x < 0 else x) + _log1p(small), (small if x < 0 else _ONE) / (_ONE + small)
 
 
 @kernel
 def per_negative(
-    is_hinge: bool,
-    pairwise: bool,
-    margin: float32,
-    temperature: float32,
-    offset: float32,
-    bound: float32,
+    costs: Costs,
     positive: ndarray,
     d_positive: ndarray,
     negative: ndarray,
     d_negative: ndarray,
-    answer_ids: ndarray,
-    candidate_ids: ndarray,
-    _log_draws: ndarray,
-    weights: ndarray,
+    contrast: tuple[ndarray, ...],
     first: int,
     scratch: ndarray,
 ) -> float:
-    """The hinge and log-sigmoid losses, which add up a cost for each negative. `scratch` is (2, N)."""
+    """The hinge and log-sigmoid losses, which add up a cost for each negative."""
+    _, is_hinge, pairwise, margin, temperature, offset, bound = costs
+    answer_ids, candidate_ids, _log_draws, weights = contrast
     loss, group_size, scores, shares = 0.0, len(weights) // len(candidate_ids), scratch[0], scratch[1]
     gap = margin if is_hinge else _ZERO
     for row, (chunk, i) in enumerate(np.ndindex(negative.shape[:2])):
@@ -177,17 +187,20 @@ def per_negative(
         total = _exponentiate(shares, _largest(shares, _MASKED / float32(2)))
         scale = _ZERO if total == 0 else weight / total
         shift = gap - own if pairwise else gap
-        costs = slopes = _ZERO
+        # In one loop with the rest, each score would be too long a chain for the processor to overlap several.
+        for j in range(0 if is_hinge else len(grad)):
+            grad[j] = _exp(-abs(scores[j] + shift))
+        own_loss = slopes = _ZERO
         for j in range(len(grad)):
-            cost, slope = _hinge(scores[j] + shift) if is_hinge else _softplus(scores[j] + shift)
+            cost, slope = _hinge(scores[j] + shift) if is_hinge else _softplus(scores[j] + shift, grad[j])
             share = shares[j] * scale
-            costs += share * cost
+            own_loss += share * cost
             slopes += share * slope
             grad[j] = share * slope
         _mask_clamped(scores, bound, grad)
         if not pairwise:
-            cost, slope = _hinge(gap - own) if is_hinge else _softplus(-own)
-            costs, slopes = costs + weight * cost, weight * slope
+            cost, slope = _hinge(gap - own) if is_hinge else _softplus(-own, _exp(-abs(own)))
+            own_loss, slopes = own_loss + weight * cost, weight * slope
         d_positive[chunk, i] = -slopes if abs(own) < bound else _ZERO
-        loss += float(costs)
+        loss += float(own_loss)
     return loss

@@ -1,4 +1,4 @@
-"""Matrix products for AMD processors with AVX-512, on one thread.
+"""Matrix products on one thread, for processors with AVX2 or AVX-512.
 
 A step's products are small and their factors are cold. A library then spends much of its time on packing and
 converting them. Here the left factor is read in place, and bf16 products give fp32 results.
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from kgtrain.jit import helper, kernel
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.cpu.tiles import LANES, ROWS, VECTORS, multiply_tile, transpose
+from kgtrain.kernels.cpu.lanes import LANES, load, store
+from kgtrain.kernels.cpu.tiles import ROWS, VECTORS, multiply_tile, transpose
 
-# The right factor is packed in panels of this size, which stay in the second-level cache.
-_COLUMNS, _DEPTH = LANES * VECTORS, 512
+# The right factor is packed in panels of this size, which stay in the cache.
+PANEL = _DEPTH, _COLUMNS = 512, LANES * VECTORS
+_NO_ROWS = np.empty((0, 0), np.float32), np.empty(0, np.int64)
 
 
 @helper
@@ -26,18 +28,34 @@ def _pack(right: ndarray, is_transposed: bool, depths: range, columns: range, pa
     else:
         for k in depths:
             row, line = right[k, columns.start : columns.stop], panel[k - depths.start]
-            for j in range(len(row)):
-                line[j] = row[j]
+            if len(row) == _COLUMNS:
+                for j in range(0, _COLUMNS, LANES):
+                    store(line, j, load(row, j))
+            else:
+                for j in range(len(row)):
+                    line[j] = row[j]
 
 
 @kernel
-def _product(
-    is_bf16: bool, left: ndarray, flip_left: bool, right: ndarray, flip_right: bool, panel: ndarray, out: ndarray
+def product(
+    is_bf16: bool,
+    left: ndarray,
+    flip_left: bool,
+    right: ndarray,
+    flip_right: bool,
+    panel: ndarray,
+    out: ndarray,
+    wanted: tuple[ndarray, ndarray],
 ) -> None:
-    """Of (C, m, k) and (C, k, n) words. A factor that is flipped is stored with its last two axes swapped."""
+    """Of (C, m, k) and (C, k, n) words. A factor that is flipped is stored with its last two axes swapped.
+
+    A product leaves the memory bus idle. So each tile also prefetches one of the `wanted` rows, which are a table and
+    positions in it, for as long as both last.
+    """
     chunks, rows, columns = out.shape
     depth = left.shape[1 if flip_left else 2]
     row_stride, depth_stride = (4, left.strides[1]) if flip_left else (left.strides[1], 4)
+    (table, positions), tile = wanted, 0
     for chunk in range(chunks):
         for k in range(0, depth, _DEPTH):
             for j in range(0, columns, _COLUMNS):
@@ -47,7 +65,11 @@ def _product(
                     first = np.int64(left[chunk].ctypes.data) + i * row_stride + k * depth_stride
                     source = first, row_stride, depth_stride
                     target = np.int64(out[chunk, i, j:].ctypes.data), out.strides[1], np.int64(k > 0)
-                    multiply_tile(is_bf16, source, panel.ctypes.data, target, (rows - i, deep, wide))
+                    ahead = np.int64(panel.ctypes.data), 0
+                    if tile < len(positions):
+                        ahead = np.int64(table[positions[tile]].ctypes.data), -(-table.strides[0] // deep)
+                    multiply_tile(is_bf16, source, panel.ctypes.data, target, (rows - i, deep, wide), ahead)
+                    tile += 1
 
 
 @helper
@@ -84,4 +106,4 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, buffers: Buffers, *, bf16
             bits, words = words.view(uint32), buffers.get(f"{name} pairs", *shape).numpy()
             _pair_up(bits, along_rows, words.view(uint32))
         operands += words, is_flipped
-    _product(bf16, *operands, buffers.get("panel", _DEPTH, _COLUMNS).numpy(), out.numpy())
+    product(bf16, *operands, buffers.array("panel", *PANEL), out.numpy(), _NO_ROWS)

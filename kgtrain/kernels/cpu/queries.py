@@ -4,22 +4,37 @@ Each visits one example at a time, so all that lies between stays in the first-l
 the example's query again, which is cheaper than fetching it.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy import float32, int32, ndarray
 
-from kgtrain.jit import helper, kernel
+from kgtrain.jit import helper, kernel, viewer
 from kgtrain.kernels.cpu.comparators import pair, pair_backward
 from kgtrain.kernels.cpu.rows import add_row
-from kgtrain.kernels.cpu.uses import Trace, give_use, take_use
-from kgtrain.kernels.types import QueryForm
+from kgtrain.kernels.cpu.uses import Trace, give_use, row_of_use
+from kgtrain.kernels.types import QueryForm, QueryRule
 
 _SUM, _PRODUCT, _CROSSED = QueryForm.SUM.value, QueryForm.PRODUCT.value, QueryForm.CROSSED_PRODUCT.value
 _ROTATION = QueryForm.ROTATION.value
 _ONE = float32(1)
 _YES = np.True_  # For a literal True, numba would compile the kernel that takes it a second time.
 # The rows of `scratch`.
-SCRATCH_ROWS = 9
-_ANCHOR, _ANSWER, _RELATION, _QUERY, _D_ANCHOR, _D_ANSWER, _D_RELATION, _D_HEAD, _D_TAIL = range(SCRATCH_ROWS)
+SCRATCH_ROWS = 10
+_ANCHOR, _ANSWER, _RELATION, _PHASES, _QUERY, _D_ANCHOR, _D_ANSWER, _D_RELATION, _D_HEAD, _D_TAIL = range(SCRATCH_ROWS)
+
+
+class Rule(NamedTuple):
+    """A `QueryRule` as the kernels see it."""
+
+    form: int
+    comparator: int
+    reciprocal: bool
+    phase_scale: float
+
+    @classmethod
+    def of(cls, rule: QueryRule) -> "Rule":
+        return cls(rule.form.value, rule.comparator.value, rule.reciprocal, float(rule.phase_scale))
 
 
 @helper
@@ -98,27 +113,26 @@ def _cosine_and_sine(angle: float32) -> tuple[float32, float32]:
     return (-cosine, -sine) if int32(quarters) & int32(2) else (cosine, sine)
 
 
-@helper
+@viewer
 def _take_example(
-    form: int, phase_scale: float32, entities: Trace, relations: Trace, example: int, batch: int, scratch: ndarray
-) -> None:
-    """Fills the rows of the anchor, the answer and the relation. Phases become [cosines, sines]."""
-    take_use(entities, example, scratch[_ANCHOR])
-    take_use(entities, batch + example, scratch[_ANSWER])
-    width = relations.source.shape[1]
-    values, sines = scratch[_RELATION, :width], scratch[_RELATION, width:]
-    take_use(relations, example, values)
-    if form == _ROTATION:
-        for k in range(width):
-            values[k], sines[k] = _cosine_and_sine(values[k] * phase_scale)
+    rule: Rule, entities: Trace, relations: Trace, example: int, batch: int, scratch: ndarray
+) -> tuple[ndarray, ndarray, ndarray]:
+    """The rows of the anchor, the answer and the relation. Phases become [cosines, sines]."""
+    anchor = row_of_use(entities, example, scratch[_ANCHOR])
+    answer = row_of_use(entities, batch + example, scratch[_ANSWER])
+    if rule.form != _ROTATION:
+        return anchor, answer, row_of_use(relations, example, scratch[_RELATION])
+    width, scale = relations.source.shape[1], float32(rule.phase_scale)
+    phases = row_of_use(relations, example, scratch[_PHASES, :width])
+    cosines, sines = scratch[_RELATION, :width], scratch[_RELATION, width:]
+    for k in range(width):
+        cosines[k], sines[k] = _cosine_and_sine(phases[k] * scale)
+    return anchor, answer, scratch[_RELATION]
 
 
 @kernel
 def forward(
-    form: int,
-    comparator: int,
-    reciprocal: bool,
-    phase_scale: float32,
+    rule: Rule,
     entities: Trace,
     relations: Trace,
     head_side: ndarray,
@@ -129,10 +143,10 @@ def forward(
     relation_queries: ndarray,
 ) -> None:
     """The last three are the values of `Queries`. `relation_queries` has no rows without relation prediction."""
-    anchor, answer, relation = scratch[_ANCHOR], scratch[_ANSWER], scratch[_RELATION]
+    (form, comparator, reciprocal, _), batch = rule, len(head_side)
     for row, (chunk, i) in enumerate(np.ndindex(answer_scores.shape)):
         reverse = head_side[first + row] and not reciprocal
-        _take_example(form, phase_scale, entities, relations, first + row, len(head_side), scratch)
+        anchor, answer, relation = _take_example(rule, entities, relations, first + row, batch, scratch)
         _combine(form, anchor, relation, reverse, queries[chunk, i])
         answer_scores[chunk, i] = pair(comparator, queries[chunk, i], answer)
         if relation_queries.size:
@@ -143,10 +157,7 @@ def forward(
 
 @kernel
 def backward(
-    form: int,
-    comparator: int,
-    reciprocal: bool,
-    phase_scale: float32,
+    rule: Rule,
     entities: Trace,
     relations: Trace,
     head_side: ndarray,
@@ -157,13 +168,13 @@ def backward(
     d_relation_queries: ndarray,
 ) -> float:
     """Gives the penalty."""
-    anchor, answer, relation, query = scratch[_ANCHOR], scratch[_ANSWER], scratch[_RELATION], scratch[_QUERY]
+    (form, comparator, reciprocal, phase_scale), query = rule, scratch[_QUERY]
     d_anchor, d_answer, d_relation = scratch[_D_ANCHOR], scratch[_D_ANSWER], scratch[_D_RELATION]
     penalty, batch, width = 0.0, len(head_side), relations.source.shape[1]
     for row, (chunk, i) in enumerate(np.ndindex(d_answer_scores.shape)):
         example, d_query = first + row, d_queries[chunk, i]
         reverse = head_side[example] and not reciprocal
-        _take_example(form, phase_scale, entities, relations, example, batch, scratch)
+        anchor, answer, relation = _take_example(rule, entities, relations, example, batch, scratch)
         _combine(form, anchor, relation, reverse, query)
         pair_backward(comparator, query, answer, d_answer_scores[chunk, i], d_query, d_answer)
         _combine_backward(form, anchor, relation, reverse, d_query, d_anchor, d_relation)
@@ -176,7 +187,7 @@ def backward(
         if form == _ROTATION:
             sines, d_sines = relation[width:], d_relation[width:]
             for k in range(width):
-                d_relation[k] = phase_scale * (d_sines[k] * relation[k] - d_relation[k] * sines[k])
+                d_relation[k] = float32(phase_scale) * (d_sines[k] * relation[k] - d_relation[k] * sines[k])
         penalty += give_use(entities, example, d_anchor, _YES)
         penalty += give_use(entities, batch + example, d_answer, _YES)
         penalty += give_use(relations, example, d_relation[:width], _YES)

@@ -11,7 +11,7 @@ from kgtrain.kernels.types import ADAGRAD_EPSILON
 ROWS_AHEAD = 2
 _LINE_BYTES = 64
 # Past this, the processor has noticed that the row is read in order.
-_PREFETCHED_BYTES = 512
+_PREFETCHED_BYTES = 2048
 
 
 @helper

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32, ndarray, uint32
 
-from kgtrain.jit import helper, kernel
+from kgtrain.jit import helper, kernel, viewer
 from kgtrain.kernels.cpu.rows import ROWS_AHEAD, adagrad_row, add_row, add_squares, copy_row, first_use, prefetch_row
 from kgtrain.kernels.hashing import WORD, WORD_MULTIPLIER
 
@@ -65,12 +65,16 @@ def _drop_out(trace: Trace, use: int, values: ndarray) -> None:
         values[k] *= scale if uint32(uint32(x >> uint32(16)) ^ x) >= threshold else float32(0)
 
 
-@helper
-def take_use(trace: Trace, use: int, out: ndarray) -> None:
+@viewer
+def row_of_use(trace: Trace, use: int, spare: ndarray) -> ndarray:
+    """The row after dropout, only to be read. That is the stored row itself, or else a copy in `spare`."""
     prefetch_row(trace.source, trace.positions[min(use + ROWS_AHEAD, len(trace.positions) - 1)])
-    copy_row(trace.source[trace.positions[use]], out)
-    if trace.dropout_threshold:
-        _drop_out(trace, use, out)
+    row = trace.source[trace.positions[use]]
+    if not trace.dropout_threshold:
+        return row
+    copy_row(row, spare)
+    _drop_out(trace, use, spare)
+    return spare
 
 
 @helper
@@ -140,7 +144,9 @@ def take(trace: Trace, first: int, out: ndarray) -> None:
     """Into (C, n, width)."""
     for chunk in range(len(out)):
         for i in range(out.shape[1]):
-            take_use(trace, first + chunk * out.shape[1] + i, out[chunk, i])
+            row = row_of_use(trace, first + chunk * out.shape[1] + i, out[chunk, i])
+            if not trace.dropout_threshold:
+                copy_row(row, out[chunk, i])
 
 
 @kernel
