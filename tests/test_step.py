@@ -8,7 +8,9 @@ from steps import make_sampler, make_worker, step_once
 from support import MODEL_NAMES, write_tsv
 
 from kgtrain.kernels import select_kernels
+from kgtrain.kernels.types import Comparator
 from kgtrain.models import MODELS
+from kgtrain.models.bilinear import RESCAL, DistMult
 from kgtrain.training.recipe import training_kernels
 
 CPU = torch.device("cpu")
@@ -86,6 +88,18 @@ def test_the_rate_follows_its_schedule(small_data, schedule, shares):
 
 def test_every_built_in_model_is_tested():
     assert set(MODEL_NAMES) == {name for name, kind in MODELS.items() if kind.__module__.startswith("kgtrain.")}
+
+
+def test_a_subclass_keeps_a_fused_kernel_only_while_that_computes_the_same():
+    class Doubling:
+        def tail_query(self, head, relation):
+            return 2 * super().tail_query(head, relation)
+
+    for parent, kind in ((DistMult, "fused_query"), (RESCAL, "fused_matrices")):
+        assert getattr(type("Same", (parent,), {"preferred_settings": {}}), kind) is getattr(parent, kind) is not None
+        assert getattr(type("Changed", (parent,), {"head_query": parent.tail_query}), kind) is None
+        assert getattr(type("Mixed", (Doubling, parent), {}), kind) is None
+    assert type("Distant", (RESCAL,), {"comparator": Comparator.L1}).fused_matrices is None
 
 
 @pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])

@@ -32,6 +32,14 @@ class QueryForm(Enum):
     ROTATION = 4  # the complex product with unit numbers, whose phases are the relation row
 
 
+class MatrixForm(Enum):
+    """The uses of a matrix for each chunk that `MatrixKernels` fuse."""
+
+    PRODUCT = 0  # h M t, where the relation row is M
+    MIXED_PRODUCT = 1  # the same, where M is the relation row times the model's one shared table
+    PROJECTED_SUM = 2  # `QueryForm.SUM`, with each entity row times the relation's projection
+
+
 class QueryRule(NamedTuple):
     """All that a fused kernel knows of a model."""
 

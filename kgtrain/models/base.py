@@ -8,16 +8,17 @@ from torch import Generator, Tensor
 
 from kgtrain.config.schema import ModelConfig
 from kgtrain.errors import InputError, suggestion
-from kgtrain.kernels.types import Comparator, QueryForm
+from kgtrain.kernels.types import Comparator, MatrixForm, QueryForm
 from kgtrain.models.encoders import Encoder
 from kgtrain.models.tables import ENTITY, Index, TableSpec
 
 MODELS: dict[str, type["Model"]] = {}
-# What a fused kernel has built in.
 _KNOWN_TO_KERNELS = {
     *("query", "tail_query", "head_query", "relation_query", "relation_operand", "project"),
     *("relation_width", "projection_width", "has_matrix_relations", "has_phase_relations", "shared_tables"),
 }
+# What each kind of fused kernel has built in.
+_BUILT_IN = {"fused_query": _KNOWN_TO_KERNELS, "fused_matrices": _KNOWN_TO_KERNELS | {"comparator", "is_complex"}}
 
 
 class Model:
@@ -30,6 +31,8 @@ class Model:
     comparator: Comparator = Comparator.DOT
     # A kernel that computes the same as the query methods.
     fused_query: ClassVar[QueryForm | None] = None
+    # The same for a model with a matrix for each chunk. Only a GPU has such kernels.
+    fused_matrices: ClassVar[MatrixForm | None] = None
     # Rows are two halves, so their width is even. If complex, those are [real, imaginary] and N3 takes moduli.
     has_halves: ClassVar[bool] = False
     is_complex: ClassVar[bool] = False
@@ -43,10 +46,11 @@ class Model:
     preferred_settings: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
-        own = vars(cls)
-        if "fused_query" not in own and own.keys() & _KNOWN_TO_KERNELS:
-            cls.fused_query = None  # The parent's kernel no longer matches.
-        if "name" in own:
+        for kind, built_in in _BUILT_IN.items():
+            author = next(base for base in cls.__mro__ if kind in vars(base))
+            if any(getattr(cls, name) is not getattr(author, name) for name in built_in):
+                setattr(cls, kind, None)  # The parent's kernel no longer matches.
+        if "name" in vars(cls):
             MODELS[cls.name.lower()] = cls
 
     def __init__(self, config: ModelConfig, matrix_lr_share: float = 1.0, is_per_coordinate: bool = False) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Generator, Tensor
 
-from kgtrain.kernels.types import QueryForm
+from kgtrain.kernels.types import MatrixForm, QueryForm
 from kgtrain.models.base import Model, complex_product
 from kgtrain.models.tables import Index, TableSpec
 
@@ -72,6 +72,7 @@ class RESCAL(Model):
     """h M t, where the relation row is the matrix M in row-major order. Nickel et al., 2011."""
 
     name = "rescal"
+    fused_matrices = MatrixForm.PRODUCT
     has_matrix_relations = True
 
     @property
@@ -92,6 +93,7 @@ class TuckER(Model):
     """h M t, where M is a mix of the core's matrices, with the relation row as the weights. Balažević et al., 2019."""
 
     name = "tucker"
+    fused_matrices = MatrixForm.MIXED_PRODUCT
     has_matrix_relations = has_relation_dim = True
     preferred_settings: ClassVar[dict[str, Any]] = {
         "model.dim": 200,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kgtrain.kernels.types import Comparator, QueryForm
+from kgtrain.kernels.types import Comparator, MatrixForm, QueryForm
 from kgtrain.models.base import Model, complex_product
 
 
@@ -39,6 +39,7 @@ class TransR(_Translation):
     """gamma - |h M + r - t M| in the L1 norm, with a (dim, relation_dim) matrix M per relation. Lin et al., 2015."""
 
     name = "transr"
+    fused_matrices = MatrixForm.PROJECTED_SUM
     comparator = Comparator.L1
     has_relation_dim = True
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.types import Contrast, Loss, Queries, QueryRule, RowRules, Rows, Uses, ValueAndGrad
+from kgtrain.kernels.matrices import MatrixKernels
+from kgtrain.kernels.types import Contrast, Loss, Queries, QueryForm, QueryRule, RowRules, Rows, Uses, ValueAndGrad
 from kgtrain.models import Model
 
 
@@ -22,6 +24,7 @@ class Stages:
         self.buffers = Buffers(kernels.device)
         self._tape: list[Callable[[], None]] = []
         self._lookup_buffers: dict[str, Buffers] = defaultdict(lambda: Buffers(kernels.device))
+        self._in_order = cache(lambda count: torch.arange(count, device=kernels.device))
 
     def backward(self) -> None:
         while self._tape:
@@ -89,21 +92,71 @@ class Stages:
         return lookup
 
     def fused_queries(
-        self, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, chunks: int, predicts: bool
+        self,
+        form: QueryForm,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        examples: range,
+        chunks: int,
+        predicts: bool,
     ) -> Queries:
         """`take`, `queries`, `compare_answers` and, if it `predicts` relations, `relation_queries`, in one kernel."""
-        model, kernels, shape = self.model, self.kernels, (chunks, len(examples) // chunks)
-        assert model.fused_query is not None
-        rule = QueryRule(model.fused_query, model.comparator, model.config.reciprocal, model.config.phase_scale)
-        dtype = kernels.operand_type(model.comparator)
-        out = Queries(
-            self.buffers.with_grad("queries", *shape, model.dim, dtype=dtype),
-            self.buffers.with_grad("answer scores", *shape),
-            self.buffers.with_grad("relation queries", *shape, model.dim, dtype=dtype) if predicts else None,
-        )
+        model, kernels = self.model, self.kernels
+        rule = QueryRule(form, model.comparator, model.config.reciprocal, model.config.phase_scale)
+        out = self._query_buffers(examples, chunks, entities.width, predicts)
         kernels.queries(rule, entities, relations, head_side, examples, out)
         self._tape.append(lambda: kernels.queries_backward(rule, entities, relations, head_side, examples, out))
         return out
+
+    def matrix_queries(self, entities: Lookup, matrices: ValueAndGrad, head_side: Tensor, examples: range) -> Queries:
+        """`take`, `queries` and `compare_answers` in one kernel, for h M t and (C, 1, dim * dim) matrices."""
+        kernels, asked = self._matrix_kernels, (head_side, self.model.config.reciprocal, examples)
+        out = self._query_buffers(examples, len(matrices.value), entities.width, predicts=False)
+        kernels.matrix_queries(entities, matrices.value, *asked, out)
+        self._tape.append(lambda: kernels.matrix_queries_backward(entities, matrices, *asked, out))
+        return out
+
+    def _query_buffers(self, examples: range, chunks: int, width: int, predicts: bool) -> Queries:
+        shape, dtype = (chunks, len(examples) // chunks), self.kernels.operand_type(self.model.comparator)
+        return Queries(
+            self.buffers.with_grad("queries", *shape, width, dtype=dtype),
+            self.buffers.with_grad("answer scores", *shape),
+            self.buffers.with_grad("relation queries", *shape, width, dtype=dtype) if predicts else None,
+        )
+
+    def mix(self, weights: ValueAndGrad, rows: ValueAndGrad) -> ValueAndGrad:
+        """(C, 1, width) sums of (n, width) rows, with (C, 1, n) weights."""
+        weights = weights.view(-1, len(rows.value))
+        mixed = self.buffers.with_grad("mixed", len(weights.value), rows.value.shape[1])
+        torch.mm(weights.value, rows.value, out=mixed.value)
+
+        def fill() -> None:
+            torch.mm(mixed.grad, rows.value.T, out=weights.grad)
+            torch.mm(weights.value.T, mixed.grad, out=rows.grad)
+
+        self._tape.append(fill)
+        return mixed.view(len(weights.value), 1, -1)
+
+    def fused_projection(self, entities: Lookup, projections: Lookup, batch: int, chunks: range) -> Lookup:
+        """`take` and `project` for all uses of these chunks, in one kernel.
+
+        It gives a lookup with the same uses, of which use i is row i. Their dropout and penalty are seen to here.
+        """
+        kernels, buffers, uses = self._matrix_kernels, self._lookup_buffers["projected"], entities.uses
+        vectors = buffers.get("vectors", len(uses.ids), projections.width // entities.width)
+        rows = Rows(vectors, self._in_order(len(vectors)))
+        projected = self.kernels.lookup(
+            self.kernels, buffers, RowRules(), rows, Uses(rows.positions, uses.lr, uses.dropout_key)
+        )
+        kernels.project(entities, projections, batch, chunks, vectors)
+        self._tape.append(lambda: kernels.project_backward(entities, projections, batch, chunks, projected.grads))
+        return projected
+
+    @property
+    def _matrix_kernels(self) -> MatrixKernels:
+        assert isinstance(self.kernels, MatrixKernels)
+        return self.kernels
 
     def project(self, name: str, entities: ValueAndGrad, projections: ValueAndGrad) -> ValueAndGrad:
         """(C or 1, n, dim) entities in the space of each of C chunks' relation."""

@@ -10,7 +10,8 @@ from kgtrain.config.schema import Config
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.hashing import dropout_scales
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.types import Loss, Queries, RowRules, Uses, ValueAndGrad
+from kgtrain.kernels.matrices import MatrixKernels
+from kgtrain.kernels.types import Loss, MatrixForm, Queries, QueryForm, RowRules, Uses, ValueAndGrad
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.tables.store import RowStore
@@ -22,6 +23,15 @@ from kgtrain.training.neighbours import Neighbourhood
 from kgtrain.training.stages import Stages
 
 Lookups = Mapping[str, Lookup]
+
+
+def _fused_form(model: Model, layout: Layout, kernels: Kernels) -> QueryForm | MatrixForm | None:
+    """None where the model's own torch code runs."""
+    if model.fused_query:
+        return model.fused_query if kernels.fuses_queries else None
+    # These kernels neither predict a matrix, nor project one list of candidates for several chunks.
+    is_covered = not layout.relation_candidates and not (layout.is_dense and model.projection_width)
+    return model.fused_matrices if is_covered and isinstance(kernels, MatrixKernels) else None
 
 
 class Step:
@@ -47,7 +57,7 @@ class Step:
         self.tables = {name: self._traced(name, store, frozen.get(name)) for name, store in stores.items()}
         # The backward pass of what all pieces share must wait for the last of them, so it has a tape of its own.
         self.shared, self.stages = Stages(model, kernels), Stages(model, kernels)
-        self.is_fused = kernels.fuses_queries and model.fused_query is not None
+        self.form = _fused_form(model, layout, kernels)
         self.pieces = layout.pieces(layout.piece_size(model, piece_floats(config)))
 
     def _traced(self, name: str, store: RowStore, frozen: Tensor | None) -> TracedTable:
@@ -79,23 +89,43 @@ class Step:
 
     def _differentiate(self, inputs: Inputs, lookups: Lookups, piece: Piece, shared: dict[str, ValueAndGrad]) -> None:
         """Give the piece's own uses their gradients, and add to those of the rows that all pieces share."""
-        stages, first, chunks = self.stages, piece.examples.start, len(piece.chunks)
+        stages, first = self.stages, piece.examples.start
         if first:
             shared = {name: stages.branch(f"shared {name}", rows) for name, rows in shared.items()}
-        entities, relations, projections = shared.get(ENTITY), shared.get(self._relations), None
-        if self._projections:
-            projections = stages.take("own", lookups[self._projections.name], piece.chunks, chunks).view(chunks, -1)
-        candidate_projections = projections and stages.branch("candidate projections", projections)
-        queries = self._queries(inputs.head_side, lookups, piece, projections, shared)
-        entities = entities or self._candidates(stages, lookups[ENTITY], piece.candidates, chunks)
-        if candidate_projections:
-            entities = stages.project("projected candidates", entities, candidate_projections)
+        if self.form is MatrixForm.PROJECTED_SUM:
+            queries, entities = self._fused_projection(inputs.head_side, lookups, piece)
+        else:
+            queries, entities = self._queries_and_candidates(inputs.head_side, lookups, piece, shared)
         stages.contrast(
             "entities", self.loss, queries.for_entities, entities, inputs.entities, first, queries.answer_scores
         )
+        relations = shared.get(self._relations)
         if queries.for_relations and relations and inputs.relations:
             stages.contrast("relations", self.relation_loss, queries.for_relations, relations, inputs.relations, first)
         stages.backward()
+
+    def _queries_and_candidates(
+        self, head_side: Tensor, lookups: Lookups, piece: Piece, shared: dict[str, ValueAndGrad]
+    ) -> tuple[Queries, ValueAndGrad]:
+        stages, chunks, projections = self.stages, len(piece.chunks), None
+        if self._projections:
+            projections = stages.take("own", lookups[self._projections.name], piece.chunks, chunks).view(chunks, -1)
+        candidate_projections = projections and stages.branch("candidate projections", projections)
+        queries = self._queries(head_side, lookups, piece, projections, shared)
+        entities = shared.get(ENTITY) or self._candidates(stages, lookups[ENTITY], piece.candidates, chunks)
+        if candidate_projections:
+            entities = stages.project("projected candidates", entities, candidate_projections)
+        return queries, entities
+
+    def _fused_projection(self, head_side: Tensor, lookups: Lookups, piece: Piece) -> tuple[Queries, ValueAndGrad]:
+        """The projected rows stand where the entities' would, and the rest is a translation."""
+        assert self._projections is not None
+        stages, chunks, matrices = self.stages, len(piece.chunks), lookups[self._projections.name]
+        projected = stages.fused_projection(lookups[ENTITY], matrices, self.layout.batch, piece.chunks)
+        relations, part = lookups[self._relations], slice(piece.candidates.start, piece.candidates.stop)
+        queries = stages.fused_queries(QueryForm.SUM, projected, relations, head_side, piece.examples, chunks, False)
+        candidates = ValueAndGrad(projected.rows.source[part], projected.grads[part])
+        return queries, candidates.view(chunks, -1, projected.width)
 
     def _candidates(self, stages: Stages, entities: Lookup, part: range, chunks: int) -> ValueAndGrad:
         dtype = torch.float32 if self._projections else self.kernels.operand_type(self.model.comparator)
@@ -111,9 +141,14 @@ class Step:
     ) -> Queries:
         stages, chunks, predicts = self.stages, len(piece.chunks), self.layout.relation_candidates > 0
         entities, relations = lookups[ENTITY], lookups[self._relations]
-        if self.is_fused:
-            return stages.fused_queries(entities, relations, head_side, piece.examples, chunks, predicts)
-        # The reference for the fused stage, and the way of any model that has no kernel.
+        tables = [shared[name] for name in self._shared_tables]
+        if isinstance(self.form, QueryForm):
+            return stages.fused_queries(self.form, entities, relations, head_side, piece.examples, chunks, predicts)
+        if self.form:
+            own = stages.take("own", relations, piece.relations, chunks)
+            matrices = stages.mix(own, tables[0]) if self.form is MatrixForm.MIXED_PRODUCT else own
+            return stages.matrix_queries(entities, matrices, head_side, piece.examples)
+        # The reference for the fused stages, and the way of any model that has no kernel.
         sides = head_side[piece.examples.start : piece.examples.stop].view(chunks, -1)
         anchors = stages.take("anchors", entities, piece.examples, chunks)
         answers = stages.take("answers", entities, piece.answers, chunks)
@@ -122,7 +157,7 @@ class Step:
         if projections:
             answers = stages.project("projected answers", answers, stages.branch("answer projections", projections))
             anchors = stages.project("projected anchors", anchors, projections)
-        queries = stages.queries(anchors, own, [shared[name] for name in self._shared_tables], sides)
+        queries = stages.queries(anchors, own, tables, sides)
         return Queries(queries, stages.compare_answers(queries, answers), for_relations)
 
     def _encoded(self, inputs: Inputs, lookups: Lookups, around: Neighbourhood) -> dict[str, Lookup]:

@@ -10,6 +10,7 @@ from triton import cdiv
 from kgtrain.kernels.gpu import counting, distances, l2, losses, queries, rows
 from kgtrain.kernels.gpu.halves import TALLY_CELLS
 from kgtrain.kernels.gpu.lookup import Blocks, TritonLookup, sum_runs
+from kgtrain.kernels.gpu.matrices import TritonMatrixKernels
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, Runs, ValueAndGrad
@@ -23,18 +24,12 @@ def _tiles(queries: Tensor, candidates: Tensor, block: int) -> tuple[int]:
     return (len(queries) * cdiv(queries.shape[1], block) * cdiv(candidates.shape[1], block),)
 
 
-def _both_sides(
-    queries: ValueAndGrad, candidates: ValueAndGrad
-) -> list[tuple[ValueAndGrad, ValueAndGrad, tuple[int, ...]]]:
-    """A distance is symmetric, so one kernel gives either side's gradient, and needs no atomic additions.
-
-    For each side: its rows, the other's, and both counts and strides in the scores.
-    """
-    size, count = queries.value.shape[1], candidates.value.shape[1]
-    return [(queries, candidates, (size, count, count, 1)), (candidates, queries, (count, size, 1, count))]
+def _both_sides(queries: Tensor, candidates: Tensor, block: int) -> int:
+    """A program for each block of a chunk's queries, and for each block of its candidates."""
+    return len(queries) * (cdiv(queries.shape[1], block) + cdiv(candidates.shape[1], block))
 
 
-class TritonKernels(Kernels):
+class TritonKernels(Kernels, TritonMatrixKernels):
     """The reference documents each method."""
 
     name = "triton"
@@ -98,7 +93,9 @@ class TritonKernels(Kernels):
         self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
     ) -> None:
         assert isinstance(entities, TritonLookup)
+        assert isinstance(relations, TritonLookup)
         arguments, constants = self._query_arguments(rule, entities, relations, head_side, examples)
+        constants["RELATION_POWER"] = relations.giving(True)["POWER"]
         arguments += *(operand and operand.grad for operand in out), out.answer_scores.value
         arguments += entities.uses.penalties, relations.uses.penalties, entities.grads, relations.grads, self.tally
         self.launch(queries.backward, entities.grid(examples), *arguments, **constants, **entities.giving(True))
@@ -110,6 +107,7 @@ class TritonKernels(Kernels):
         assert isinstance(relations, TritonLookup)
         numbers = examples.start, len(head_side), float(rule.phase_scale)
         constants = {"FORM": rule.form.value, "COMPARATOR": rule.comparator.value, "RECIPROCAL": rule.reciprocal}
+        constants["RELATION_DROPOUT"] = relations.taking["DROPOUT"]
         return (*entities.arguments, *relations.arguments, head_side, *numbers), constants
 
     def operand_type(self, comparator: Comparator) -> torch.dtype:
@@ -121,12 +119,10 @@ class TritonKernels(Kernels):
         self.launch(l2.forward, grid, queries, candidates, out, *out.shape[1:], BLOCK=block, **shape)
 
     def _l2_backward(self, queries: ValueAndGrad, candidates: ValueAndGrad, scores: ValueAndGrad) -> None:
-        block, columns = 32, 64
-        for own, other, layout in _both_sides(queries, candidates):
-            chunks, size, width = own.value.shape
-            grid = chunks * cdiv(size, block), cdiv(width, columns)
-            arguments = own.value, other.value, *scores, own.grad, *layout
-            self.launch(l2.backward, grid, *arguments, WIDTH=width, BLOCK=block, COLUMNS=columns)
+        block, columns, width = 32, 64, queries.value.shape[2]
+        grid = _both_sides(queries.value, candidates.value, block), cdiv(width, columns)
+        arguments = *queries, *candidates, *scores, *scores.value.shape[1:]
+        self.launch(l2.backward, grid, *arguments, WIDTH=width, BLOCK=block, COLUMNS=columns)
 
     def _distances(self, comparator: Comparator, queries: Tensor, candidates: Tensor, out: Tensor) -> None:
         block, shape = 32, {"WIDTH": queries.shape[2], "MODULUS": comparator is Comparator.MODULUS, "COLUMNS": 8}
@@ -136,14 +132,11 @@ class TritonKernels(Kernels):
     def _distances_backward(
         self, comparator: Comparator, queries: ValueAndGrad, candidates: ValueAndGrad, grad: Tensor
     ) -> None:
-        modulus, block, columns = comparator is Comparator.MODULUS, 16, 32
-        for own, other, layout in _both_sides(queries, candidates):
-            chunks, size, width = own.value.shape
-            grid = chunks * cdiv(size, block), cdiv(width // 2 if modulus else width, columns)
-            arguments = own.value, other.value, grad, own.grad, *layout
-            self.launch(
-                distances.backward, grid, *arguments, WIDTH=width, MODULUS=modulus, BLOCK=block, COLUMNS=columns
-            )
+        modulus, block, columns, width = comparator is Comparator.MODULUS, 16, 32, queries.value.shape[2]
+        grid = _both_sides(queries.value, candidates.value, block), cdiv(width // 2 if modulus else width, columns)
+        # With more of the other side at once, the two sums of a modulus would not fit in the registers.
+        shape = {"WIDTH": width, "MODULUS": modulus, "BLOCK": block, "OTHERS": 8, "COLUMNS": columns}
+        self.launch(distances.backward, grid, *queries, *candidates, grad, *grad.shape[1:], **shape)
 
     def loss(
         self, kind: Loss, positive: ValueAndGrad | None, negative: ValueAndGrad, contrast: Contrast, first: int

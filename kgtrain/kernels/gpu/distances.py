@@ -1,9 +1,12 @@
-"""Triton kernels for the L1 and modulus comparators, on (C, rows, width) inputs. The differences stay in registers."""
+"""Triton kernels for the L1 and modulus comparators, on (C, rows, width) inputs.
+
+The differences stay in registers. A loop adds them into a block with three axes, which is reduced once at the end: a
+reduction passes values between threads, and inside the loop it would cost more than the arithmetic.
+"""
 
 import triton
 import triton.language as tl
 
-from kgtrain.kernels.gpu.halves import sign
 from kgtrain.kernels.types import TINY_SQUARE
 
 _TINY = tl.constexpr(TINY_SQUARE)
@@ -17,6 +20,19 @@ def own_square(size: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.ten
     i = program // across % down * BLOCK + tl.arange(0, BLOCK)
     j = program % across * BLOCK + tl.arange(0, BLOCK)
     return program // (across * down), i, j
+
+
+@triton.jit
+def own_side(size: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """This program's chunk, whether it has a block of queries and not of candidates, and that block's rows.
+
+    A distance is symmetric, so the same code gives either side's gradient, and needs no atomic additions.
+    """
+    program, of_queries = tl.program_id(0).to(tl.int64), tl.cdiv(size, BLOCK)
+    each = of_queries + tl.cdiv(count, BLOCK)
+    block = program % each
+    has_queries = block < of_queries
+    return program // each, has_queries, tl.where(has_queries, block, block - of_queries) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
@@ -50,60 +66,83 @@ def forward(
     chunk, i, j = own_square(size, count, BLOCK)
     left, right = queries + (chunk * size + i) * WIDTH, candidates + (chunk * count + j) * WIDTH
     span: tl.constexpr = WIDTH // 2 if MODULUS else WIDTH
-    total = tl.zeros([BLOCK, BLOCK], tl.float32)
+    terms = tl.zeros([BLOCK, BLOCK, COLUMNS], tl.float32)
     for start in range(0, span, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         x = _differences(left, i < size, right, j < count, columns, span)
         if MODULUS:
             y = _differences(left + span, i < size, right + span, j < count, columns, span)
-            total += tl.sum(tl.sqrt(x * x + y * y), axis=2)
+            terms += tl.sqrt(x * x + y * y)
         else:
-            total += tl.sum(tl.abs(x), axis=2)
+            terms += tl.abs(x)
     cells = (chunk * size + i[:, None]) * count + j[None, :]
-    tl.store(out + cells, -total, mask=(i[:, None] < size) & (j[None, :] < count))
+    tl.store(out + cells, -tl.sum(terms, axis=2), mask=(i[:, None] < size) & (j[None, :] < count))
 
 
 @triton.jit
-def backward(
+def _gradient(
     own: tl.tensor,
     other: tl.tensor,
     grads: tl.tensor,
     d_own: tl.tensor,
+    rows: tl.tensor,
+    counts: tl.tuple,
+    strides: tl.tuple,
+    WIDTH: tl.constexpr,
+    MODULUS: tl.constexpr,
+    OTHERS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Of some rows of one side of a chunk. `counts` and the `strides` in the scores are its own, and the other's."""
+    span: tl.constexpr = WIDTH // 2 if MODULUS else WIDTH
+    i, j = rows[:, None, None], tl.arange(0, OTHERS)[None, :, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
+    cells, inside = i * WIDTH + columns, (i < counts[0]) & (columns < span)
+    own_x = tl.load(own + cells, mask=inside, other=0.0)
+    own_y = tl.load(own + cells + span, mask=inside, other=0.0) if MODULUS else own_x
+    pulls_x = tl.zeros([rows.shape[0], OTHERS, COLUMNS], tl.float32)
+    pulls_y = tl.zeros_like(pulls_x)
+    start = tl.zeros([], tl.int64)
+    while start < counts[1]:
+        exists = j < (counts[1] - start).to(tl.int32)
+        grad = tl.load(grads + i * strides[0] + (start + j) * strides[1], mask=exists & (i < counts[0]), other=0.0)
+        others = other + (start + j) * WIDTH + columns
+        other_x = tl.load(others, mask=exists & (columns < span), other=0.0)
+        if MODULUS:
+            x, y = other_x - own_x, tl.load(others + span, mask=exists & (columns < span), other=0.0) - own_y
+            scale = grad * tl.rsqrt(x * x + (y * y + _TINY))
+            pulls_x += scale * x
+            pulls_y += scale * y
+        else:
+            pulls_x += grad * ((other_x > own_x).to(tl.float32) - (other_x < own_x).to(tl.float32))
+        start += OTHERS
+    tl.store(d_own + cells, tl.sum(pulls_x, axis=1, keep_dims=True), mask=inside)
+    if MODULUS:
+        tl.store(d_own + cells + span, tl.sum(pulls_y, axis=1, keep_dims=True), mask=inside)
+
+
+@triton.jit
+def backward(
+    queries: tl.tensor,
+    d_queries: tl.tensor,
+    candidates: tl.tensor,
+    d_candidates: tl.tensor,
+    grads: tl.tensor,
     size: tl.tensor,
     count: tl.tensor,
-    own_stride: tl.tensor,
-    other_stride: tl.tensor,
     WIDTH: tl.constexpr,
     MODULUS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OTHERS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The gradient of `size` own rows a chunk, from their scores against `count` other rows."""
-    program = tl.program_id(0).to(tl.int64)
-    down = tl.cdiv(size, BLOCK)
-    chunk = program // down
-    i = program % down * BLOCK + tl.arange(0, BLOCK)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    span: tl.constexpr = WIDTH // 2 if MODULUS else WIDTH
-    own_rows = (chunk * size + i) * WIDTH
-    real, imaginary = tl.zeros([BLOCK, COLUMNS], tl.float32), tl.zeros([BLOCK, COLUMNS], tl.float32)
-    start = tl.zeros([], tl.int64)
-    while start < count:
-        j = start + tl.arange(0, BLOCK)
-        start += BLOCK
-        right = other + (chunk * count + j) * WIDTH
-        cells = chunk * size * count + i[:, None] * own_stride + j[None, :] * other_stride
-        grad = tl.load(grads + cells, mask=(i[:, None] < size) & (j[None, :] < count), other=0.0)[:, :, None]
-        x = _differences(own + own_rows, i < size, right, j < count, columns, span)
-        if MODULUS:
-            y = _differences(own + own_rows + span, i < size, right + span, j < count, columns, span)
-            scale = grad * tl.rsqrt(x * x + y * y + _TINY)
-            real -= tl.sum(scale * x, axis=1)
-            imaginary -= tl.sum(scale * y, axis=1)
-        else:
-            real -= tl.sum(grad * sign(x), axis=1)
-    targets = d_own + own_rows[:, None] + columns[None, :]
-    inside = (i[:, None] < size) & (columns[None, :] < span)
-    tl.store(targets, real, mask=inside)
-    if MODULUS:
-        tl.store(targets + span, imaginary, mask=inside)
+    """The second axis of the grid has the blocks of columns. A turn of the loop takes OTHERS rows of the other side."""
+    chunk, has_queries, rows = own_side(size, count, BLOCK)
+    left, right = chunk * size * WIDTH, chunk * count * WIDTH
+    grads += chunk * size * count
+    if has_queries:
+        operands = queries + left, candidates + right, grads, d_queries + left
+        _gradient(*operands, rows, (size, count), (count, 1), WIDTH, MODULUS, OTHERS, COLUMNS)
+    else:
+        operands = candidates + right, queries + left, grads, d_candidates + right
+        _gradient(*operands, rows, (count, size), (1, count), WIDTH, MODULUS, OTHERS, COLUMNS)

@@ -68,7 +68,7 @@ def sign(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _slope_of_power(values: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
+def slope_of_power(values: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
     """Of abs(x) ** POWER / POWER."""
     if POWER == 3:
         slope = values * tl.abs(values)
@@ -118,7 +118,7 @@ def use_gradient(
             modulus = tl.sqrt(x * x + y * y)
             slope_x, slope_y = modulus * x, modulus * y
         else:
-            slope_x, slope_y = _slope_of_power(x, POWER), _slope_of_power(y, POWER)
+            slope_x, slope_y = slope_of_power(x, POWER), slope_of_power(y, POWER)
         dx += POWER * weight * slope_x
         dy += POWER * weight * slope_y
         costs = weight * (slope_x * x + slope_y * y)

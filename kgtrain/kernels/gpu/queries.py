@@ -112,6 +112,7 @@ def forward(
     RECIPROCAL: tl.constexpr,
     WIDTH: tl.constexpr,
     DROPOUT: tl.constexpr,
+    RELATION_DROPOUT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`relation_queries` is None without relation prediction."""
@@ -124,7 +125,7 @@ def forward(
         ax, ay = take_use(entities, entity_positions, entity_key, example, columns, WIDTH, DROPOUT)
         bx, by = take_use(entities, entity_positions, entity_key, batch + example, columns, WIDTH, DROPOUT)
         rx, ry = _take_relation(
-            relations, relation_positions, relation_key, example, columns, phase_scale, FORM, WIDTH, DROPOUT
+            relations, relation_positions, relation_key, example, columns, phase_scale, FORM, WIDTH, RELATION_DROPOUT
         )
         qx, qy = _combine(ax, ay, rx, ry, direction, FORM)
         store_halves(queries, row, columns, qx, qy, WIDTH)
@@ -172,7 +173,9 @@ def backward(
     RECIPROCAL: tl.constexpr,
     WIDTH: tl.constexpr,
     DROPOUT: tl.constexpr,
+    RELATION_DROPOUT: tl.constexpr,
     POWER: tl.constexpr,
+    RELATION_POWER: tl.constexpr,
     COMPLEX: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -183,7 +186,7 @@ def backward(
     ax, ay = take_use(entities, entity_positions, entity_key, example, columns, WIDTH, DROPOUT)
     bx, by = take_use(entities, entity_positions, entity_key, answer, columns, WIDTH, DROPOUT)
     rx, ry = _take_relation(
-        relations, relation_positions, relation_key, example, columns, phase_scale, FORM, WIDTH, DROPOUT
+        relations, relation_positions, relation_key, example, columns, phase_scale, FORM, WIDTH, RELATION_DROPOUT
     )
     qx, qy = _combine(ax, ay, rx, ry, direction, FORM)
     dqx, dqy = load_halves(d_queries, row, columns, WIDTH)
@@ -212,14 +215,16 @@ def backward(
     dbx, dby, answer_costs = use_gradient(*of_entities, answer, columns, dbx, dby, WIDTH, DROPOUT, POWER, COMPLEX)
     if FORM == _ROTATION:
         cells = example * (WIDTH // 2) + columns
-        d_phases = dropped(phase_scale * (dry * rx - drx * ry), relation_key, cells, DROPOUT)
+        d_phases = dropped(phase_scale * (dry * rx - drx * ry), relation_key, cells, RELATION_DROPOUT)
         tl.store(d_relations + cells, d_phases, mask=columns < WIDTH // 2)
     else:
         of_relations = relations, relation_positions, relation_key, relation_penalties
-        drx, dry, more = use_gradient(*of_relations, example, columns, drx, dry, WIDTH, DROPOUT, POWER, COMPLEX)
+        drx, dry, more = use_gradient(
+            *of_relations, example, columns, drx, dry, WIDTH, RELATION_DROPOUT, RELATION_POWER, COMPLEX
+        )
         store_halves(d_relations, example, columns, drx, dry, WIDTH)
         costs += more
     store_halves(d_entities, example, columns, dax, day, WIDTH)
     store_halves(d_entities, answer, columns, dbx, dby, WIDTH)
-    if POWER > 0:
+    if POWER + RELATION_POWER > 0:
         add_to_tally(tally, tl.sum(costs + answer_costs))
