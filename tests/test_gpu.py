@@ -28,10 +28,10 @@ def _unchecked(monkeypatch):
 
 
 def test_triton_starts_and_matches_the_reference(small_data):
-    from triton_cases import compare_with_reference
+    from triton_cases import mismatches
 
     assert select_kernels(CARD).name == "triton"
-    assert compare_with_reference(CARD, small_data) == 28
+    assert mismatches(CARD, small_data) == {}
 
 
 def test_transfers_stay_whole_while_the_card_is_busy():

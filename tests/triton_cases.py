@@ -1,10 +1,22 @@
-"""Checks of the Triton kernels against the reference. As a script, it interprets them or compiles them for a card."""
+"""Checks of the Triton kernels against the reference. As a script, it interprets them or compiles them for a card.
+
+The script prints its findings as JSON.
+"""
 
 import itertools
+import json
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
 
 import torch
+import triton
 from steps import make_worker
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
 
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.gpu import TritonKernels
@@ -22,17 +34,37 @@ BLOCKS = [
     "model.name=transe_l2 model.dim=1031 loss.relation_weight=0.5 penalty.name=lp penalty.p=2.5 train.repeats=separate",
     f"model.name=rotate model.reciprocal=false model.dropout=0.2 {_ADVERSARIAL}",
     "model.name=rescal model.dropout=0.2",
-    "model.name=transr",
+    "model.name=tucker model.relation_dim=3 model.reciprocal=false penalty.name=lp penalty.p=2",
+    "model.name=transr model.relation_dim=7 model.dropout=0.2 model.reciprocal=false penalty.name=n3",
+    # No kernel covers this, so it takes the way of a user's own model.
+    "model.name=transr negatives.count=all model.dropout=0.2",
     "model.name=complex negatives.count=all data.type_separator=:: penalty.name=none",
 ]
+_TWO_CHUNKS = "train.batch_size=70 negatives.chunk=35"
+MATRICES = [
+    f"model.name=rescal model.dim=130 {_TWO_CHUNKS} model.reciprocal=false model.dropout=0.2",
+    f"model.name=transr model.dim=70 model.relation_dim=20 {_TWO_CHUNKS} penalty.name=lp penalty.negatives=true",
+    "model.name=transr model.dim=20 model.relation_dim=70 train.batch_size=4 negatives.chunk=2 penalty.name=none",
+]
+# Shapes of real runs. How many registers a kernel needs depends on what its rows' widths are multiples of.
+FULL_SIZE = [
+    "model.name=transe_l1 model.dim=400",
+    "model.name=rotate model.dim=400",
+    "model.name=rescal model.dim=200 model.reciprocal=false",
+    "model.name=transr model.dim=200",
+]
+# These fill their registers. Others may use a stack without spilling, as the sine of a huge angle does.
+_TILED = "distances.", "bilinear.", "projections."
 
 
 def _flow(device, *shape):
     return ValueAndGrad(torch.randn(shape).to(device), torch.randn(shape).to(device))
 
 
-def _distances(kernels, comparator):
-    queries, candidates, scores = (_flow(kernels.device, 2, *shape) for shape in ((19, 70), (35, 70), (19, 35)))
+def _distances(kernels, comparator, size=19, count=35):
+    queries, candidates, scores = (
+        _flow(kernels.device, 2, *shape) for shape in ((size, 70), (count, 70), (size, count))
+    )
     if comparator is not Comparator.L2:  # Whose distance of 0 is all rounding.
         candidates.value[0, 0] = queries.value[0, 0]
     kernels.compare(comparator, queries.value, candidates.value, scores.value)
@@ -97,53 +129,138 @@ def _block(kernels, data, recipe):
     return worker.run(range(1 if worker.model.dim > 1000 else 2))[0].loss, tables
 
 
+def _matrices(kernels, data, recipe):
+    """One step of two chunks, in which each of a product's axes has several tiles and ends inside one."""
+    worker, tables = make_worker(data, kernels, "negatives.count=3", "loss.name=logsigmoid", *recipe.split())
+    assert bool(worker.step.form) == isinstance(kernels, TritonKernels)
+    for table in tables.values():
+        table.weights.mul_(0.3)  # Or the sigmoids would be flat.
+    # The loss and the update have cases of their own, and would take most of the interpreter's time here.
+    kernels.loss, gradients = partial(Kernels.loss, kernels), []
+    for table in worker.step.tables.values():
+        table.update = lambda lookup, stored: gradients.append(lookup.grads * worker.config.train.batch_size)
+    return worker.run(range(1))[0].loss, gradients
+
+
 def cases(data):
     flags = list(itertools.product((False, True), repeat=2))
     losses = [Loss("hinge" if hinge else "logsigmoid", pairs, 0.5, 0.7, 0.3, 1.5) for hinge, pairs in flags]
     yield from ((_distances, comparator) for comparator in (Comparator.L1, Comparator.L2, Comparator.MODULUS))
+    yield _distances, Comparator.L1, 1, 1  # A launch makes a constant of any 1.
     yield from ((_loss, kind) for kind in (Loss("softmax"), *losses))
     yield _loss, Loss("softmax", offset=0.3, bound=1.5), False
     yield from ((_update, *choice) for choice in itertools.product((False, True), repeat=3))
     yield from ((_update_span,), (_gather,))
     yield from ((_block, data, recipe) for recipe in BLOCKS)
+    yield from ((_matrices, data, recipe) for recipe in MATRICES)
 
 
-def compare_with_reference(device, data):
-    """Gives the number of cases."""
-    for function, *arguments in (every := list(cases(data))):
-        results = []
-        for kernels in (TritonKernels(device), Kernels(torch.device("cpu"))):
-            torch.manual_seed(0)
-            results.append(function(kernels, *arguments))
-        note = f"{function.__name__}{arguments}: {{}}".format
-        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4, check_device=False, msg=note)
-    return len(every)
+def _name(kernel):
+    return f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
+
+
+def mismatches(device, data, tuned=TritonKernels):
+    """By case, how the kernels' results differ from the reference's."""
+    found = {}
+    for function, *arguments in cases(data):
+        name, results = f"{function.__name__}{arguments}", []
+        try:
+            for kernels in (tuned(device), Kernels(torch.device("cpu"))):
+                torch.manual_seed(0)
+                results.append(function(kernels, *arguments))
+            torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4, check_device=False)
+        except Exception as error:
+            found[name] = f"{type(error).__name__}: {error}"
+    return found
+
+
+def interpret(data):
+    launched, patched, patch = set(), {}, interpreter._patch_lang
+
+    def patch_once(function):
+        """The interpreter patches Triton's language anew for each call of a helper, which is slow."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    interpreter._patch_lang = patch_once
+    # It would also work out whether each integer overflows, and then not look at the result.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    class Noting(TritonKernels):
+        def launch(self, kernel, *arguments, **constants):
+            launched.add(_name(kernel))
+            patched.clear()  # Each launch undoes its patches.
+            super().launch(kernel, *arguments, **constants)
+
+    return {"mismatches": mismatches(torch.device("cpu"), data, Noting), "kernels": sorted(launched)}
+
+
+class _AbsentCard:
+    """All that Triton asks of its driver in order to compile."""
+
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps the compiled kernels by device.
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
 
 
 class Compiler(TritonKernels):
-    """Builds each kernel with the argument types that it is launched with, and runs nothing."""
+    """Goes through a real launch, which specialises on alignments and on sizes, and stops short of running it."""
 
-    capability = None
+    def __init__(self, built, *, bf16=False):
+        super().__init__(torch.device("cpu"), bf16=bf16)
+        self.built = built
 
-    def launch(self, kernel, grid, *arguments, num_warps=4, **constants):
-        import triton
-        from triton.backends.compiler import GPUTarget
-        from triton.runtime.jit import mangle_type
+    def launch(self, kernel, grid, *arguments, **constants):
+        self.built[kernel.warmup(*arguments, grid=grid, **constants)] = _name(kernel)
 
-        given = dict(zip(kernel.arg_names, arguments, strict=False))
-        constants |= {name: None for name, value in given.items() if value is None}
-        signature = {name: "constexpr" if name in constants else mangle_type(given[name]) for name in kernel.arg_names}
-        source, target = triton.compiler.ASTSource(kernel, signature, constants), GPUTarget("cuda", self.capability, 32)
-        assert triton.compile(source, target=target, options={"num_warps": num_warps}).asm["cubin"]
-        print(f"{kernel.fn.__module__}.{kernel.fn.__name__}")
+
+def _spills(compiled):
+    """Whether it keeps values in memory for want of registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1]) > 0
+
+
+def _built_late(data, recipe):
+    """Kernels that only a later step needs in some variant. It would be loaded while a graph is being recorded."""
+    worker, _ = make_worker(data, Compiler(built := {}), *_SMALL, *recipe.split())
+    worker.step.pieces = worker.sampler.layout.pieces(2)
+    worker.warm_up()
+    early = set(built)
+    worker.run(range(4))
+    return [name for compiled, name in built.items() if compiled not in early]
+
+
+def compile_for(capability, data):
+    triton.runtime.driver.set_active(_AbsentCard(capability))
+    built, full_size = {}, {}
+    for function, *arguments in cases(data):
+        function(Compiler(built), *arguments)
+    for recipe in (BLOCKS[0], BLOCKS[6]):
+        _block(Compiler(built, bf16=True), data, recipe)
+    for recipe in FULL_SIZE:
+        shape = "train.batch_size=400", "negatives.chunk=200", "negatives.count=200"
+        make_worker(data, Compiler(full_size), *shape, *recipe.split())[0].run(range(1))
+    return {
+        "kernels": sorted(set(built.values())),
+        "built_late": [name for recipe in BLOCKS for name in _built_late(data, recipe)],
+        "spilling": [name for compiled, name in full_size.items() if name.startswith(_TILED) and _spills(compiled)],
+        "shared_bytes": max(compiled.metadata.shared for compiled in built | full_size),
+    }
 
 
 if __name__ == "__main__":
     command, folder = sys.argv[1:3]
-    if command == "compile":
-        Compiler.capability = int(sys.argv[3])
-        for case, *values in cases(folder):
-            case(Compiler(torch.device("cpu")), *values)
-        _block(Compiler(torch.device("cpu"), bf16=True), folder, BLOCKS[0])
-    else:
-        print(compare_with_reference(torch.device("cpu"), folder))
+    print(json.dumps(compile_for(int(sys.argv[3]), folder) if command == "compile" else interpret(folder)))
