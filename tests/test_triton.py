@@ -22,8 +22,9 @@ def test_every_kernel_and_whole_blocks_match_the_reference_when_interpreted(smal
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_variant_compiles_and_fits_a_card(small_data, cache, capability):
     kept = {"TRITON_CACHE_DIR": str(cache.mkdir("triton"))}  # Triton builds a kernel again when its source changes.
+    kept["TRITON_DISABLE_LINE_INFO"] = "1"  # It takes time, and is only for a profiler.
     found = run("compile", small_data, capability, module=SCRIPT, environment=kept, fresh=True).json
     assert found["kernels"] == kernels_in_source()
-    assert found["built_late"] == []
+    assert found["built_late"] == []  # Loading a kernel could spoil the graph that is being recorded.
     assert found["spilling"] == []
     assert found["shared_bytes"] <= 48 * 1024  # Every card gives a program this much.

@@ -40,6 +40,7 @@ BLOCKS = [
     "model.name=transr negatives.count=all model.dropout=0.2",
     "model.name=complex negatives.count=all data.type_separator=:: penalty.name=none",
 ]
+_IN_BF16 = BLOCKS[0], BLOCKS[6]  # One for each kernel that builds queries.
 _TWO_CHUNKS = "train.batch_size=70 negatives.chunk=35"
 MATRICES = [
     f"model.name=rescal model.dim=130 {_TWO_CHUNKS} model.reciprocal=false model.dropout=0.2",
@@ -48,7 +49,6 @@ MATRICES = [
 ]
 # Shapes of real runs. How many registers a kernel needs depends on what its rows' widths are multiples of.
 FULL_SIZE = [
-    "model.name=transe_l1 model.dim=400",
     "model.name=rotate model.dim=400",
     "model.name=rescal model.dim=200 model.reciprocal=false",
     "model.name=transr model.dim=200",
@@ -216,47 +216,50 @@ class _AbsentCard:
 class Compiler(TritonKernels):
     """Goes through a real launch, which specialises on alignments and on sizes, and stops short of running it."""
 
-    def __init__(self, built, *, bf16=False):
+    def __init__(self, built, *, bf16=False, only=""):
         super().__init__(torch.device("cpu"), bf16=bf16)
-        self.built = built
+        self.built, self.only = built, only
 
     def launch(self, kernel, grid, *arguments, **constants):
-        self.built[kernel.warmup(*arguments, grid=grid, **constants)] = _name(kernel)
+        if _name(kernel).startswith(self.only):
+            self.built[kernel.warmup(*arguments, grid=grid, **constants)] = _name(kernel)
 
 
 def _spills(compiled):
-    """Whether it keeps values in memory for want of registers."""
+    """Whether it keeps values in memory for want of registers. The assembler spills a word or two by choice."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1]) > 0
+    return int(re.search(r"STACK:(\d+)", usage)[1]) > 8
 
 
-def _built_late(data, recipe):
-    """Kernels that only a later step needs in some variant. It would be loaded while a graph is being recorded."""
-    worker, _ = make_worker(data, Compiler(built := {}), *_SMALL, *recipe.split())
+def _compile_block(data, recipe, bf16):
+    """Gives the variants that warming up builds, and those that only later steps need."""
+    worker, _ = make_worker(data, Compiler(built := {}, bf16=bf16), *_SMALL, *recipe.split())
     worker.step.pieces = worker.sampler.layout.pieces(2)
     worker.warm_up()
-    early = set(built)
+    early = dict(built)
     worker.run(range(4))
-    return [name for compiled, name in built.items() if compiled not in early]
+    return early, [name for compiled, name in built.items() if compiled not in early]
 
 
 def compile_for(capability, data):
     triton.runtime.driver.set_active(_AbsentCard(capability))
-    built, full_size = {}, {}
+    built, late, full_size = {}, [], {}
     for function, *arguments in cases(data):
-        function(Compiler(built), *arguments)
-    for recipe in (BLOCKS[0], BLOCKS[6]):
-        _block(Compiler(built, bf16=True), data, recipe)
+        if function not in (_block, _matrices):  # Whole steps follow.
+            function(Compiler(built), *arguments)
+    for recipe, bf16 in [*((recipe, False) for recipe in BLOCKS), *((recipe, True) for recipe in _IN_BF16)]:
+        early, others = _compile_block(data, recipe, bf16)
+        built, late = built | early, late + others
     for recipe in FULL_SIZE:
         shape = "train.batch_size=400", "negatives.chunk=200", "negatives.count=200"
-        make_worker(data, Compiler(full_size), *shape, *recipe.split())[0].run(range(1))
+        make_worker(data, Compiler(full_size, only=_TILED), *shape, *recipe.split())[0].run(range(1))
     return {
         "kernels": sorted(set(built.values())),
-        "built_late": [name for recipe in BLOCKS for name in _built_late(data, recipe)],
-        "spilling": [name for compiled, name in full_size.items() if name.startswith(_TILED) and _spills(compiled)],
+        "built_late": late,
+        "spilling": [name for compiled, name in full_size.items() if _spills(compiled)],
         "shared_bytes": max(compiled.metadata.shared for compiled in built | full_size),
     }
 

@@ -12,8 +12,8 @@ from kgtrain.kernels.types import Queries, ValueAndGrad
 
 # The shapes of a product's tiles. Where a program has whole rows it takes few, so that there are enough programs.
 _SQUARE = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 16}
-_HALF_SQUARE = {"ROWS": 32, "COLUMNS": 64, "DEPTH": 16}
 _WHOLE_ROWS = {"ROWS": 16, "COLUMNS": 128, "DEPTH": 16}
+_HALF_SQUARE = {"ROWS": 32, "COLUMNS": 64, "DEPTH": 16}
 
 
 def _giving(entities: TritonLookup) -> tuple[Any, ...]:
