@@ -9,11 +9,11 @@ from common import KGTRAIN, NO_RANKING, ONE_WORKER, ROOT, best_times, config, da
 from host_time import measure_host_time
 
 import kgtrain
+from kgtrain.devices.choosing import accelerator
+from kgtrain.devices.processor import threads
 from kgtrain.kernels import select_kernels
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.lookup import runs_of
-from kgtrain.kernels.processor import threads
 from kgtrain.kernels.types import RowRules, Rows, Uses
 
 ON_CARD = "parallel.devices=[0]", "parallel.table=device"

@@ -11,8 +11,8 @@ import workload
 from common import ONE_WORKER
 from torch import Tensor
 
-from kgtrain.kernels.bus import Bus
-from kgtrain.kernels.devices import CPU
+from kgtrain.devices.bus import Bus
+from kgtrain.devices.choosing import CPU
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.queue import GradientQueue, Mailbox, make_mailboxes, receive

@@ -18,8 +18,8 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 import kgtrain
 from kgtrain.data.loading import load_graph
-from kgtrain.kernels.cards import Card
-from kgtrain.kernels.devices import CPU
+from kgtrain.devices.cards import Card
+from kgtrain.devices.choosing import CPU
 from kgtrain.kernels.gpu import TritonKernels
 from kgtrain.tables.store import RowStore, TableData
 from kgtrain.training.defaults import with_defaults

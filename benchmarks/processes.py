@@ -14,7 +14,7 @@ import torch.multiprocessing as multiprocessing
 import workload
 from common import KGTRAIN, NO_RANKING, Finished, data, events, main, plain_recipe, report, start_until, torchrun, train
 
-from kgtrain.kernels.processor import threads
+from kgtrain.devices.processor import threads
 from kgtrain.kernels.types import MergedGradients
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.queue import GradientQueue, Mailbox, make_mailboxes, receive

@@ -14,7 +14,7 @@ import kgtrain
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.loading import load_graph
-from kgtrain.kernels.devices import CPU
+from kgtrain.devices.choosing import CPU
 
 Points = list[tuple[float, float]]
 

@@ -16,13 +16,13 @@ from common import KGTRAIN, NO_RANKING, ONE_WORKER, ROOT, best_times, data, dglk
 import kgtrain
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.loading import load_graph
+from kgtrain.devices.processor import has_bf16, threads
 from kgtrain.kernels import select_kernels
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.cpu import products
 from kgtrain.kernels.cpu import rows as row_kernels
 from kgtrain.kernels.cpu.lanes import LANES, splat, total
 from kgtrain.kernels.cpu.lookup import arrays
-from kgtrain.kernels.processor import has_bf16, threads
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.runs.folder import RunFolder

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from kgtrain.config.files import load_config
     from kgtrain.config.schema import Config
     from kgtrain.errors import InputError, KgtrainError, RunError, RunInterrupted
-    from kgtrain.search.seeds import train_seeds
-    from kgtrain.search.tuning import tune
     from kgtrain.tables.embedding import EmbeddingTable
+    from kgtrain.tuning.search import tune
+    from kgtrain.tuning.seeds import train_seeds
 
 __all__ = [
     "Config",
@@ -53,8 +53,8 @@ _HOMES = {
     "api.calibrating": ("calibrate",),
     "api.comparing": ("compare",),
     "api.ensembling": ("ensemble",),
-    "search.seeds": ("train_seeds",),
-    "search.tuning": ("tune",),
+    "tuning.seeds": ("train_seeds",),
+    "tuning.search": ("tune",),
     "checking.survey": ("check",),
 }
 

@@ -1,6 +1,6 @@
 """A real card, whose update forgets the whole windows of a frequent id."""
 
-from kgtrain.kernels.cuda_runtime import Cuda
+from kgtrain.devices.cuda_runtime import Cuda
 from kgtrain.kernels.gpu import TritonKernels, rows
 
 

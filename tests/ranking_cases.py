@@ -6,13 +6,13 @@ from collections import Counter
 
 import numpy as np
 import torch
-from test_ties import ENTITIES, RELATIONS, exact_scores, random_case
+from ranking.test_ties import ENTITIES, RELATIONS, exact_scores, random_case
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from kgtrain.data.graph import KnowledgeGraph, names_array
 from kgtrain.kernels.rank_counter import rank_counter
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Band
+from kgtrain.kg.graph import KnowledgeGraph, names_array
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.scorer import BlockSizes, Scorer
 

@@ -31,8 +31,8 @@ from simulated_streams import Event, Stream, current_stream, main_stream, synchr
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, return_and_correct_aliasing
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from kgtrain.kernels.bus import Bus, PinningError
-from kgtrain.kernels.cards import Card
+from kgtrain.devices.bus import Bus, PinningError
+from kgtrain.devices.cards import Card
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import MergedGradients
 

@@ -9,18 +9,18 @@ import pyarrow as pa
 from kgtrain.api.explaining import with_evidence
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.console import log
-from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.index import GraphScan
-from kgtrain.data.known import KnownAnswers, Queries
+from kgtrain.data.formats.columns import ROLES
 from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup, warn_of_odd_types, warn_of_untrained
-from kgtrain.data.readers.columns import ROLES
 from kgtrain.errors import InputError, check_choice, check_top
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.index import GraphScan
+from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.ensemble import EnsembleScorer
 from kgtrain.ranking.reranking import QUERIES_AT_ONCE, Reranking
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.ranking.search import ANCHOR, CANDIDATE, RELATION, Hits, Search, TypeFilter
+from kgtrain.ranking.top import ANCHOR, CANDIDATE, RELATION, Hits, Search, TypeFilter
 
 Names = str | Sequence[str] | None
 # Gathering the rows of some types costs more than scoring all rows where they lie, unless they are fewer than this.

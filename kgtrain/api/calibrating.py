@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from kgtrain.api.model_parts import ModelParts, computing_on
+from kgtrain.calibration.calibration import OddsMap, probabilities
+from kgtrain.calibration.classification import classification
+from kgtrain.calibration.false_triples import is_known
+from kgtrain.calibration.fitting import Calibration, Examples, map_name
 from kgtrain.config.schema import Config, DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import no_triples
-from kgtrain.data.known import Queries
+from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup
-from kgtrain.data.readers.triples import Triples
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
-from kgtrain.probability.calibration import OddsMap, probabilities
-from kgtrain.probability.classification import classification
-from kgtrain.probability.false_triples import is_known
-from kgtrain.probability.fitting import Calibration, Examples, map_name
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import no_triples
+from kgtrain.kg.known import Queries
 from kgtrain.ranking.evaluation import Evaluation
 from kgtrain.ranking.reranking import Reranking
 from kgtrain.runs.attachments import CALIBRATION, attaching

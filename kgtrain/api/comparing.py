@@ -15,12 +15,12 @@ from kgtrain.api.evaluating import Request, ranked
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.config.schema import KEYS, Config
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import translated
+from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup
-from kgtrain.data.readers.triples import Triples
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import translated
 from kgtrain.ranking.evaluation import Evaluation
 from kgtrain.ranking.intervals import interval
 

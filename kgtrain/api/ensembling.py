@@ -11,11 +11,11 @@ from kgtrain.api.evaluating import with_final_ranking
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import KnowledgeGraph, find_ids, translated
-from kgtrain.data.known import Queries
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import KnowledgeGraph, find_ids, translated
+from kgtrain.kg.known import Queries
 from kgtrain.models.ensemble import ENSEMBLE, table_name
 from kgtrain.models.tables import ENTITY, Index, TableSpec
 from kgtrain.runs.arrays import Descriptions, write_array

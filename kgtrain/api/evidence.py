@@ -8,13 +8,13 @@ from torch import Tensor
 
 from kgtrain.config.schema import RerankConfig
 from kgtrain.console import counted, log
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.candidates import CandidateFinder
 from kgtrain.evidence.explaining import Explainer
 from kgtrain.evidence.reranker import Reranker, Shortlister
 from kgtrain.evidence.scope import Scope
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models.tables import ENTITY
 from kgtrain.ranking.reranking import Reranking
 from kgtrain.runs.attachments import Stored

@@ -8,11 +8,11 @@ import pyarrow as pa
 from kgtrain.api.evidence import warn_of_fitted_triples
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.console import counted, printable
-from kgtrain.data.graph import KnowledgeGraph, names_array
-from kgtrain.data.known import Queries
 from kgtrain.data.lookup import warn_of_odd_types, warn_of_untrained
 from kgtrain.errors import check_choice, check_top
 from kgtrain.evidence.explaining import Explainer, path_as_json, path_text
+from kgtrain.kg.graph import KnowledgeGraph, names_array
+from kgtrain.kg.known import Queries
 from kgtrain.ranking.reranking import Reranking
 from kgtrain.ranking.scorer import NonFiniteScoreError
 from kgtrain.ranking.task import CandidateSet, RankingTask

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kgtrain.devices.processor import threads
 from kgtrain.errors import DivergedError
-from kgtrain.kernels.processor import threads
 from kgtrain.parallel.backend import Arrays, Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.ranking.evaluation import Evaluation, Protocol

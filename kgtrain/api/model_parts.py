@@ -12,12 +12,12 @@ from torch import Tensor
 from kgtrain.api.evidence import Evidence
 from kgtrain.api.probabilities import Probabilities
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.index import GraphIndex, GraphScan
+from kgtrain.devices.choosing import CPU, accelerator, devices_named, using
+from kgtrain.devices.processor import threads
 from kgtrain.files import PathLike
 from kgtrain.jit import NUMBA_FAILURE
-from kgtrain.kernels.devices import CPU, accelerator, devices_named, using
-from kgtrain.kernels.processor import threads
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.index import GraphIndex, GraphScan
 from kgtrain.machine import usable_cores
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble, Member

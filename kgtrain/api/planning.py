@@ -10,12 +10,12 @@ from kgtrain.api import resuming
 from kgtrain.config.files import load_config
 from kgtrain.config.schema import Config
 from kgtrain.console import log
-from kgtrain.data.graph import SPLITS, KnowledgeGraph
+from kgtrain.data.formats.triples import Triples
 from kgtrain.data.inspection import column_warnings, type_warnings
 from kgtrain.data.loading import load_graph
 from kgtrain.data.lookup import NameLookup
-from kgtrain.data.readers.triples import Triples
 from kgtrain.errors import InputError, check_choice
+from kgtrain.kg.graph import SPLITS, KnowledgeGraph
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import checkpoints
 from kgtrain.training.inheritance import Inheritance

@@ -6,12 +6,12 @@ from typing import Any
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable, table
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.inspection import inspect_graph
 from kgtrain.data.loading import hold_out, pooled
 from kgtrain.data.reading import read_graph
 from kgtrain.data.writing import write_nodes, write_splits
 from kgtrain.files import new_folder
+from kgtrain.kg.graph import KnowledgeGraph
 
 NODES = "nodes.parquet"
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from kgtrain.api.descriptions import describe_base_rate
 from kgtrain.api.evidence import Evidence
+from kgtrain.calibration.calibration import OddsMap, probabilities
+from kgtrain.calibration.fitting import Calibration, map_name
+from kgtrain.calibration.standing import Gauge
 from kgtrain.console import log
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.known import Queries
 from kgtrain.errors import InputError
-from kgtrain.probability.calibration import OddsMap, probabilities
-from kgtrain.probability.fitting import Calibration, map_name
-from kgtrain.probability.standing import Gauge
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.known import Queries
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.runs.attachments import Stored
 

@@ -25,7 +25,7 @@ _PREDICTIONS, _PATHS = 4, 3
 def write_report(run: str, out: str | None, device: str, negatives: str | None = None) -> Path:
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("the report is drawn with matplotlib, which is not installed. Run: pip install matplotlib")
-    from kgtrain.runs.report import Findings, page
+    from kgtrain.report.page import Findings, page
 
     folder, parts = RunFolder.read(run, lambda folder: (folder, ModelParts.read(folder, device)))
     graph, model, target = parts.graph, TrainedModel(parts), Path(out) if out else Path(run, REPORT)

@@ -9,13 +9,13 @@ from kgtrain.api.model_parts import ModelParts, computing_on, first_device
 from kgtrain.api.trained_model import load_for_command
 from kgtrain.config.schema import Config, RerankConfig
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import occur_in
-from kgtrain.data.graph import KnowledgeGraph, find_ids, translated
 from kgtrain.errors import InputError, RunError
 from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner
 from kgtrain.evidence.reranker import Reranker
 from kgtrain.evidence.scope import Scope
 from kgtrain.files import PathLike
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import KnowledgeGraph, find_ids, translated
 from kgtrain.ranking.evaluation import Protocol
 from kgtrain.runs.attachments import RERANKER, attaching
 from kgtrain.runs.folder import RunFolder

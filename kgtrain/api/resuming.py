@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from kgtrain.config.schema import KEYS, Config
 from kgtrain.console import log
-from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import holds_all, read_additions
 from kgtrain.data.loading import load_graph
-from kgtrain.data.readers.triples import Triples
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, find_remains
 from kgtrain.training.loop import Progress

@@ -12,8 +12,8 @@ import torch
 from kgtrain.api.fitting import Validation, fit, prepared, rank
 from kgtrain.api.planning import Referee
 from kgtrain.console import log
+from kgtrain.devices.processor import threads
 from kgtrain.errors import RunInterrupted, describe_failure
-from kgtrain.kernels.processor import threads
 from kgtrain.parallel.backend import Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.parallel.cluster.ranks import Ranks

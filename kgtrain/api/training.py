@@ -16,10 +16,10 @@ from kgtrain.checking.first_run import checked, problem_of_rank
 from kgtrain.checking.timing import timed
 from kgtrain.config.schema import Config
 from kgtrain.console import log
+from kgtrain.devices.choosing import check_gpus
+from kgtrain.devices.processor import threads
 from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
 from kgtrain.files import PathLike
-from kgtrain.kernels.devices import check_gpus
-from kgtrain.kernels.processor import threads
 from kgtrain.machine import launch
 from kgtrain.models import model_class
 from kgtrain.parallel.cluster.agreement import agree, check_shared

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from kgtrain.checking.scratch import copy_of, scaled, scratch_tables
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.kernels.devices import CPU, accelerator, bus_for, using
+from kgtrain.devices.choosing import CPU, bus_for, using
+from kgtrain.kernels import tuned_gpu_kernels
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.trees import moved
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.backend import Backend
 from kgtrain.parallel.memory import SharedMemory
@@ -162,7 +163,7 @@ def _insist(config: Config) -> None:
         return
     with using(device):
         if config.train.kernels != "reference":
-            accelerator().kernels(device, False)
+            tuned_gpu_kernels(device, False)
         if config.parallel.pin_table:
             with SharedMemory() as memory, bus_for(device).pinned(memory.zeros((1,))):
                 pass

@@ -15,8 +15,8 @@ from kgtrain.checking.scratch import RECIPE
 from kgtrain.checking.trial import Trial
 from kgtrain.console import log, quietly
 from kgtrain.data.downloads import cache_folder
+from kgtrain.devices.choosing import accelerator, missing_build_tools
 from kgtrain.errors import RunError
-from kgtrain.kernels.devices import accelerator, missing_build_tools
 from kgtrain.kernels.types import Comparator
 from kgtrain.machine import launch
 from kgtrain.models import MODELS, Model

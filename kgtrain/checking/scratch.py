@@ -11,10 +11,10 @@ import pyarrow as pa
 from torch import Tensor
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.kernels.devices import CPU
-from kgtrain.kernels.processor import threads
+from kgtrain.devices.choosing import CPU
+from kgtrain.devices.processor import threads
 from kgtrain.kernels.types import Comparator
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.parallel.backend import Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.runs.snapshots import arrays_of

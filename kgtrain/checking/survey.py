@@ -8,9 +8,9 @@ from kgtrain.checking.isolation import outcomes, versions
 from kgtrain.checking.scratch import RECIPE
 from kgtrain.checking.trial import Trial
 from kgtrain.console import byte_size, progress, table
+from kgtrain.devices.choosing import CPU, accelerator, device_named, missing_build_tools, usable_gpus
+from kgtrain.devices.processor import has_bf16, processor_name
 from kgtrain.errors import InputError
-from kgtrain.kernels.devices import CPU, accelerator, device_named, missing_build_tools, usable_gpus
-from kgtrain.kernels.processor import has_bf16, processor_name
 from kgtrain.machine import usable_cores
 from kgtrain.models import MODELS
 from kgtrain.training.compatibility import is_built_in

@@ -29,13 +29,13 @@ def _print(tables: Iterable[Any], *, json_fields: dict[str, Any] | None = None) 
 
 
 def _labels(file: str | None) -> dict[str, str] | None:
-    from kgtrain.data.readers.lists import read_pairs
+    from kgtrain.data.formats.lists import read_pairs
 
     return read_pairs(Path(file), "label") if file else None
 
 
 def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[str] | None:
-    from kgtrain.data.readers.lists import read_names
+    from kgtrain.data.formats.lists import read_names
 
     if typed and file:
         raise click.UsageError(f"give {slot} names or a file of them, but not both.")

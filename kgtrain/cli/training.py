@@ -38,8 +38,8 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
     if (seeds := run.pop("seeds")) is None or run["dry_run"]:
         return _train(config, as_json, **run)
 
-    from kgtrain.search.descriptions import describe_seeds
-    from kgtrain.search.seeds import train_seeds
+    from kgtrain.tuning.descriptions import describe_seeds
+    from kgtrain.tuning.seeds import train_seeds
 
     del run["dry_run"]
     return options.show(train_seeds(config, seeds, **run), describe_seeds, as_json)
@@ -103,9 +103,9 @@ def tune(file: str | None, data: str | None, overrides: tuple[str, ...], as_json
 
     config, ranges = load_search(file, overrides, data)
 
-    from kgtrain.search import descriptions, tuning
+    from kgtrain.tuning import descriptions
 
-    options.show(tuning.tune(config, ranges=ranges, started=started, **how), descriptions.describe_search, as_json)
+    options.show(search.tune(config, ranges=ranges, started=started, **how), descriptions.describe_search, as_json)
 
 
 @click.command(cls=options.Command)

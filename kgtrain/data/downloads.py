@@ -8,9 +8,9 @@ from urllib.parse import unquote, urlsplit
 
 from kgtrain.config.schema import SAMPLE
 from kgtrain.console import log
-from kgtrain.data.graph import SPLITS
 from kgtrain.errors import InputError
 from kgtrain.files import atomic
+from kgtrain.kg.graph import SPLITS
 
 _ATTEMPTS = 3
 

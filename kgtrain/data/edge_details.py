@@ -6,10 +6,10 @@ import pyarrow.compute as pc
 
 from kgtrain.console import log
 from kgtrain.data.entity_details import EntityDetails
-from kgtrain.data.graph import EntityTypes, names_array
+from kgtrain.data.formats.rows import Details, FileReport
 from kgtrain.data.name_table import NameTable
-from kgtrain.data.readers.rows import Details, FileReport
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import EntityTypes, names_array
 
 
 class _FirstTexts:

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import SAMPLE, DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.downloads import data_set_folder
-from kgtrain.data.graph import EntityTypes, find_ids, names_array
-from kgtrain.data.readers.layouts import TYPE_MARK, typed_names
-from kgtrain.data.readers.lists import read_pairs
-from kgtrain.data.readers.nodes import NodeTable, read_nodes
-from kgtrain.data.readers.notes import note_reading
-from kgtrain.data.readers.rows import repeated
+from kgtrain.data.formats.layouts import TYPE_MARK, typed_names
+from kgtrain.data.formats.lists import read_pairs
+from kgtrain.data.formats.nodes import NodeTable, read_nodes
+from kgtrain.data.formats.notes import note_reading
+from kgtrain.data.formats.rows import repeated
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import EntityTypes, find_ids, names_array
 
 
 class EntityDetails(NamedTuple):

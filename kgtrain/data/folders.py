@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from kgtrain.data.graph import SPLITS
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import SPLITS
 
 _STEMS = {"train": "train", "valid": "valid", "validation": "valid", "dev": "valid", "test": "test"}
 _WORDS = _STEMS | {"val": "valid", "training": "train", "testing": "test"}

@@ -9,14 +9,14 @@ import pyarrow as pa
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import occur_in
 from kgtrain.data.entity_details import NoRowError, are_node_ids, describe_entities, types_in_names
-from kgtrain.data.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
-from kgtrain.data.leaks import count_leaks
+from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup, has_typed_names
-from kgtrain.data.readers.triples import Triples
 from kgtrain.data.reading import read_graph
 from kgtrain.errors import InputError
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
+from kgtrain.kg.leaks import count_leaks
 
 # The settings that say what the entities are. A growing graph needs them only for its new entities.
 DESCRIBING_SETTINGS = ("nodes", "node_columns", "types", "type_separator")

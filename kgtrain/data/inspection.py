@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted
-from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
-from kgtrain.data.leaks import held_out_leaks, leak_warnings
 from kgtrain.data.misreadings import are_scores
 from kgtrain.data.reading import Reading
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
+from kgtrain.kg.leaks import held_out_leaks, leak_warnings
 
 _SHOWN = 5
 

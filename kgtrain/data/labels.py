@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.graph import KINDS, KnowledgeGraph, names_array
-from kgtrain.data.readers.columns import ROLES
+from kgtrain.data.formats.columns import ROLES
+from kgtrain.kg.graph import KINDS, KnowledgeGraph, names_array
 
 
 class Labels:

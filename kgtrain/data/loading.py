@@ -7,13 +7,13 @@ import numpy as np
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import find_repeats, merge_repeats, occur_in
-from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph, no_triples
-from kgtrain.data.leaks import held_out_leaks, leak_warnings
-from kgtrain.data.readers.triples import Triples
+from kgtrain.data.formats.triples import Triples
 from kgtrain.data.reading import read_graph
-from kgtrain.data.splitting import split_graph
 from kgtrain.errors import InputError
+from kgtrain.kg.duplicates import find_repeats, merge_repeats, occur_in
+from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, no_triples
+from kgtrain.kg.leaks import held_out_leaks, leak_warnings
+from kgtrain.kg.splitting import split_graph
 
 SPLIT_SETTINGS = ("valid_share", "test_share", "split_relations", "split_pairs", "split_type", "folds", "fold", "seed")
 

@@ -14,16 +14,16 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable
-from kgtrain.data.graph import KINDS, KnowledgeGraph, find_ids, names_array
-from kgtrain.data.index import GraphScan
-from kgtrain.data.readers.fields import PADDING
-from kgtrain.data.readers.id_maps import are_all_ids
-from kgtrain.data.readers.layouts import TYPE_MARK, has_optional_types, without_types
-from kgtrain.data.readers.lists import read_lines, read_names
-from kgtrain.data.readers.notes import note_reading
-from kgtrain.data.readers.triples import Triples, read_triples
+from kgtrain.data.formats.fields import PADDING
+from kgtrain.data.formats.id_maps import are_all_ids
+from kgtrain.data.formats.layouts import TYPE_MARK, has_optional_types, without_types
+from kgtrain.data.formats.lists import read_lines, read_names
+from kgtrain.data.formats.notes import note_reading
+from kgtrain.data.formats.triples import Triples, read_triples
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
+from kgtrain.kg.graph import KINDS, KnowledgeGraph, find_ids, names_array
+from kgtrain.kg.index import GraphScan
 
 _CHOICES_SHOWN = 30
 _REMEDY = "Correct the spelling, or pass --skip-unknown to go on without."

@@ -6,11 +6,11 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import log
-from kgtrain.data.graph import RELATION, KnowledgeGraph
-from kgtrain.data.readers.column_names import are_numbered, best_matches, plain
-from kgtrain.data.readers.layouts import DIRECTIONS, PLAIN
-from kgtrain.data.readers.rows import FileReport
+from kgtrain.data.formats.column_names import are_numbered, best_matches, plain
+from kgtrain.data.formats.layouts import DIRECTIONS, PLAIN
+from kgtrain.data.formats.rows import FileReport
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import RELATION, KnowledgeGraph
 
 _NUMBER = r"^[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?$"
 _MARK = r"^(true|false|-?1|0)$"

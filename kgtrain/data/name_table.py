@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray, uint64
 
-from kgtrain.data.graph import offsets_and_text, pieces
+from kgtrain.kg.graph import offsets_and_text, pieces
 
 _ID_BITS = uint64(0xFFFFFFFF)
 _MULTIPLIER = uint64(0xBF58476D1CE4E5B9)

@@ -9,12 +9,12 @@ import pyarrow as pa
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.edge_details import EdgeDetails
 from kgtrain.data.entity_details import EntityDetails
-from kgtrain.data.graph import HEAD, RELATION, TAIL, no_triples
+from kgtrain.data.formats.row_maker import Purpose
+from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.triples import Triples, read_source, report_for
 from kgtrain.data.name_table import NameTable
-from kgtrain.data.readers.row_maker import Purpose
-from kgtrain.data.readers.rows import FileReport
-from kgtrain.data.readers.triples import Triples, read_source, report_for
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, no_triples
 
 # Ids are 32-bit. A relation may have two rows.
 MAX_ENTITIES = 2_000_000_000

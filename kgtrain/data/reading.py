@@ -13,19 +13,19 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import COUNTED_MAPS
-from kgtrain.data.duplicates import find_repeats, merge_repeats
 from kgtrain.data.entity_details import EntityDetails, describe_entities
-from kgtrain.data.graph import SPLITS, KnowledgeGraph
+from kgtrain.data.formats import id_maps
+from kgtrain.data.formats.layouts import has_optional_types, without_types
+from kgtrain.data.formats.lists import read_lines
+from kgtrain.data.formats.notes import note_reading
+from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.triples import Triples, check_truth_is_found
 from kgtrain.data.misreadings import check_relations, warn_of_unknown_header
 from kgtrain.data.numbering import Inputs, Numbered, read_numbered
-from kgtrain.data.readers import id_maps
-from kgtrain.data.readers.layouts import has_optional_types, without_types
-from kgtrain.data.readers.lists import read_lines
-from kgtrain.data.readers.notes import note_reading
-from kgtrain.data.readers.rows import FileReport
-from kgtrain.data.readers.triples import Triples, check_truth_is_found
 from kgtrain.data.sources import expand, find_sources
 from kgtrain.errors import InputError, check_choice
+from kgtrain.kg.duplicates import find_repeats, merge_repeats
+from kgtrain.kg.graph import SPLITS, KnowledgeGraph
 
 _Maps = tuple[Path, Path] | None
 

@@ -9,8 +9,8 @@ from kgtrain.console import log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.downloads import data_set_folder
 from kgtrain.data.folders import node_tables, parts_of_one_table, split_files
-from kgtrain.data.graph import SPLITS
 from kgtrain.errors import InputError, suggestion
+from kgtrain.kg.graph import SPLITS
 
 
 class Sources(NamedTuple):

@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.graph import SPLITS, KnowledgeGraph, names_array, offsets_and_text
-from kgtrain.data.readers.columns import ROLES
-from kgtrain.data.readers.fields import NEEDS_QUOTES
-from kgtrain.data.readers.rows import FileReport
-from kgtrain.data.readers.triples import read_rows
+from kgtrain.data.formats.columns import ROLES
+from kgtrain.data.formats.fields import NEEDS_QUOTES
+from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.triples import read_rows
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import SPLITS, KnowledgeGraph, names_array, offsets_and_text
 
 _LINES = 2**18
 _FORMULA, _NUMBER = r"^\s*[=+@-].", r"^\s*[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"

@@ -13,17 +13,17 @@ from kgtrain.api.asking import score_triples
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.api.trained_model import TrainedModel
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph, no_triples
+from kgtrain.data.formats.lists import read_names
 from kgtrain.data.lookup import NameLookup
-from kgtrain.data.readers.lists import read_names
 from kgtrain.data.writing import write_tables
+from kgtrain.devices.choosing import device_named
 from kgtrain.dglke import saved
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import atomic
-from kgtrain.kernels.devices import device_named
-from kgtrain.ranking.search import ANCHOR, Search
+from kgtrain.kg.graph import KnowledgeGraph, no_triples
 from kgtrain.ranking.similarity import SimilarityScorer
+from kgtrain.ranking.top import ANCHOR, Search
 from kgtrain.runs.dglke_layout import Shape, read_config
 from kgtrain.training.recipe import fp32_kernels
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
-from kgtrain.data.graph import KnowledgeGraph, names_array, no_triples
+from kgtrain.data.formats.id_maps import are_all_ids, read_map
 from kgtrain.data.lookup import NameLookup
-from kgtrain.data.readers.id_maps import are_all_ids, read_map
 from kgtrain.data.reading import read_graph
 from kgtrain.errors import DivergedError, InputError
 from kgtrain.files import new_folder
+from kgtrain.kg.graph import KnowledgeGraph, names_array, no_triples
 from kgtrain.runs.arrays import as_tensor, write_arrays
 from kgtrain.runs.dglke_layout import Shape, read_config
 from kgtrain.runs.folder import RunFolder

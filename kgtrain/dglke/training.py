@@ -11,12 +11,12 @@ from kgtrain.api.training import train as train_run
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.dglke_names import WRITTEN_MAPS
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.reading import read_graph
+from kgtrain.devices.choosing import device_named
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
-from kgtrain.kernels.devices import device_named
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import METRICS
 from kgtrain.runs import dglke_layout
 from kgtrain.runs.claim import numbered_folder

@@ -6,9 +6,9 @@ from typing import Any
 from kgtrain.config.files import load_config
 from kgtrain.config.schema import DATA_SET_NAMES, Config
 from kgtrain.console import log
-from kgtrain.data.graph import SPLITS
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import SPLITS
 from kgtrain.runs.dglke_layout import Shape
 
 _FORCED_SYNC_INTERVAL = 1000

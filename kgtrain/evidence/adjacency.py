@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from kgtrain.data.graph import HEAD, RELATION, TAIL
-from kgtrain.data.known import KnownAnswers, Queries, spans
 from kgtrain.jit import helper, kernel
+from kgtrain.kg.graph import HEAD, RELATION, TAIL
+from kgtrain.kg.known import KnownAnswers, Queries, spans
 
 
 class Adjacency(NamedTuple):

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.data.known import Queries
 from kgtrain.evidence.adjacency import Adjacency, steps_of
 from kgtrain.evidence.neighbour_features import LINK_FEATURES, NEIGHBOUR_FEATURES, RandomWalk, describe_by_neighbours
 from kgtrain.evidence.path_features import LONG_WEIGHT, PATH_FEATURES, PRIOR, describe_by_rules
@@ -16,8 +14,10 @@ from kgtrain.evidence.scope import Scope
 from kgtrain.evidence.threads import PerThread, on_all_cores
 from kgtrain.evidence.walking import Walk
 from kgtrain.evidence.weighing import Reached
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.known import Queries
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.ranking.search import TypeFilter, best_of_each
+from kgtrain.ranking.top import TypeFilter, best_of_each
 
 BY_VECTORS, BY_RULES = 100, 50
 _AMONG_CANDIDATES = ("log-probability", "margin to the best", "rank")

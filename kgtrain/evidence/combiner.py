@@ -14,9 +14,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from kgtrain.console import progress
+from kgtrain.devices.processor import threads
 from kgtrain.evidence.candidates import FEATURES
 from kgtrain.evidence.optimiser import AdamW
-from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
 
 FOLDS = 5

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.connections import Meeting, connect, directness
 from kgtrain.evidence.discovery import reversed_rules
@@ -16,6 +15,7 @@ from kgtrain.evidence.rules import Rules
 from kgtrain.evidence.scope import Scope
 from kgtrain.evidence.threads import PerThread
 from kgtrain.jit import kernel
+from kgtrain.kg.graph import KnowledgeGraph
 
 _BREADTH, PATHS_OF_A_LENGTH = 50_000, 2000
 

@@ -9,14 +9,14 @@ import numpy as np
 from numpy import ndarray
 
 from kgtrain.console import counted, log, progress
-from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph, no_triples
-from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.evidence.adjacency import Adjacency, steps_of
 from kgtrain.evidence.candidates import BY_RULES, BY_VECTORS, FEATURES, CandidateFinder, Candidates
 from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, Examples, fit_combiner
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.reranker import Reranker, folds_of, member_scores, shortlists_of
 from kgtrain.evidence.scope import Scope
+from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, no_triples
+from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
 from kgtrain.ranking.reranking import Reranking, Shortlists, count_listed, in_parts
 from kgtrain.ranking.scorer import Scorer

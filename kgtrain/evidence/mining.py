@@ -8,7 +8,6 @@ import numpy as np
 from numpy import ndarray
 
 from kgtrain.console import progress
-from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.discovery import LEAST_SUPPORT, promising_rules, reversed_rules
 from kgtrain.evidence.rules import Rules
@@ -16,6 +15,7 @@ from kgtrain.evidence.scope import Scope
 from kgtrain.evidence.threads import PerThread, on_all_cores
 from kgtrain.evidence.walking import Tree, Walk
 from kgtrain.evidence.weighing import Learner, Reached, study
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 
 _EPOCHS = 3
 _LEAST_CONFIDENCE = 0.001

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from kgtrain.data.graph import HEAD, TAIL, KnowledgeGraph
-from kgtrain.data.known import Queries
 from kgtrain.evidence.adjacency import steps_of
 from kgtrain.evidence.candidates import CandidateFinder, Candidates
 from kgtrain.evidence.combiner import FOLDS, OUT_OF_THE_RACE, Combiner
 from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
 from kgtrain.evidence.scope import Scope
+from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph
+from kgtrain.kg.known import Queries
 from kgtrain.ranking.reranking import Shortlists
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.tables.store import row_blocks

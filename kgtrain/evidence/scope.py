@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kgtrain.config.schema import RerankConfig
-from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.kg.graph import KnowledgeGraph
 
 # An effort of 1 takes up to about this long on two slow cores.
 SECONDS_PER_EFFORT = 180

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from kgtrain.console import log
-from kgtrain.kernels.devices import accelerator, missing_build_tools
+from kgtrain.devices.choosing import accelerator, missing_build_tools
 from kgtrain.kernels.messages import MessageKernels
 from kgtrain.kernels.reference import Kernels
 
@@ -21,10 +21,21 @@ def select_kernels(device: torch.device, *, reference: bool = False, bf16: bool 
             return CpuKernels(device, bf16=bf16)
     if not reference and device.type not in ("cpu", "meta") and _can_build():
         try:
-            return accelerator().kernels(device, bf16)
+            return tuned_gpu_kernels(device, bf16)
         except Exception as error:  # Triton may be missing, or unable to compile for this card.
             log.warning("Triton cannot start (%s: %s), so the reference kernels run.", type(error).__name__, error)
     return Kernels(device, bf16=bf16)
+
+
+def tuned_gpu_kernels(device: torch.device, bf16: bool) -> Kernels:
+    """Raises if they cannot start."""
+    if simulated := accelerator().kernels:
+        return simulated(device, bf16)
+    from kgtrain.kernels.gpu import TritonKernels
+
+    kernels = TritonKernels(device, bf16=bf16)
+    kernels.probe()
+    return kernels
 
 
 @cache

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from kgtrain.devices.choosing import bus_for
 from kgtrain.kernels import formulas
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.devices import bus_for
 from kgtrain.kernels.formulas import differentiate
 from kgtrain.kernels.lookup import Lookup, runs_of
 from kgtrain.kernels.types import (

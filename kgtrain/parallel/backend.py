@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from kgtrain.console import log
+from kgtrain.devices.choosing import CPU, accelerator, using
+from kgtrain.devices.processor import threads
 from kgtrain.kernels.buffers import zeros
-from kgtrain.kernels.devices import CPU, accelerator, using
-from kgtrain.kernels.processor import threads
 from kgtrain.machine import usable_cores
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.jobs import WorkerJob

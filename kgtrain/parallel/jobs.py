@@ -12,9 +12,9 @@ from torch import Tensor
 
 from kgtrain.config.schema import Config
 from kgtrain.console import log
+from kgtrain.devices.bus import PinningError
+from kgtrain.devices.choosing import CPU, using
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.bus import PinningError
-from kgtrain.kernels.devices import CPU, using
 from kgtrain.kernels.trees import moved
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from kgtrain.devices.choosing import accelerator
+from kgtrain.devices.cuda_runtime import Recorder
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.cuda_runtime import Recorder
-from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.lookup import runs_of, starts_of
 from kgtrain.kernels.types import MergedGradients, Runs
 from kgtrain.parallel.queue import GradientQueue

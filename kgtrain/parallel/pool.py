@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 import torch
 
-from kgtrain.kernels.devices import CPU
+from kgtrain.devices.choosing import CPU
 from kgtrain.parallel.dealing import Dealer
 from kgtrain.parallel.jobs import UpdaterJob, WorkerJob
 from kgtrain.parallel.memory import SharedMemory

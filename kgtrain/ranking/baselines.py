@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
-from kgtrain.data.known import Queries
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
+from kgtrain.kg.known import Queries
 
 _TRIPLES_AT_ONCE = 2**23
 

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.hashing import random_bits
 from kgtrain.kernels.rank_counter import rank_counter
 from kgtrain.kernels.types import Band
+from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.scorer import FLOAT64_GAIN, QueryBatch, Scorer
 from kgtrain.tables.store import row_blocks
 

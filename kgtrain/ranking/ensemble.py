@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.data.known import Queries
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import Comparator
+from kgtrain.kg.known import Queries
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble
 from kgtrain.ranking.scorer import BlockSizes, QueryBatch, Scorer

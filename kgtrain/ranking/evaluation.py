@@ -9,10 +9,10 @@ import numpy as np
 
 from kgtrain.config.schema import EvalConfig
 from kgtrain.console import log
-from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
-from kgtrain.data.known import KnownAnswers, Queries
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError, check_choice
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
+from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
 from kgtrain.ranking.intervals import interval
 from kgtrain.ranking.reranking import Reranking

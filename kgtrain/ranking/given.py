@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.baselines import Popularity
 from kgtrain.ranking.counting import Thresholds
 from kgtrain.ranking.evaluation import Evaluation, Protocol

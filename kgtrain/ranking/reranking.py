@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from kgtrain.console import progress
-from kgtrain.data.known import KnownAnswers, Queries, positions_in, spans
+from kgtrain.kg.known import KnownAnswers, Queries, positions_in, spans
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.task import RankingTask
 

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.data.known import Queries
 from kgtrain.errors import RunError
 from kgtrain.kernels import Kernels, formulas
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.types import Comparator
+from kgtrain.kg.known import Queries
 from kgtrain.models import Model
 from kgtrain.tables.store import row_blocks
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kgtrain.console import log
+from kgtrain.devices.choosing import CPU, full_precision, is_unavailable, using
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.devices import CPU, full_precision, is_unavailable, using
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY

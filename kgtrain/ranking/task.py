@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kgtrain.console import progress
-from kgtrain.data.known import KnownAnswers, Queries, positions_in
 from kgtrain.kernels.buffers import Buffers
+from kgtrain.kg.known import KnownAnswers, Queries, positions_in
 from kgtrain.ranking.counting import Advance, Counting
 from kgtrain.ranking.scorer import Scorer
 

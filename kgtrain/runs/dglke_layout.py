@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import ModelConfig
 from kgtrain.console import log
 from kgtrain.data.dglke_names import MODEL_NAMES, WRITTEN_MAPS
-from kgtrain.data.graph import KnowledgeGraph, pieces
 from kgtrain.data.writing import formulas, warn_of_formulas, write_lines
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, write_text
+from kgtrain.kg.graph import KnowledgeGraph, pieces
 from kgtrain.runs.arrays import write_array
 from kgtrain.tables.store import row_blocks
 

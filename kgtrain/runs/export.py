@@ -11,12 +11,12 @@ import pyarrow.parquet as pq
 from torch import Tensor
 
 from kgtrain.console import counted, log
-from kgtrain.data.graph import KnowledgeGraph, names_array
-from kgtrain.data.readers.fields import NEEDS_QUOTES
-from kgtrain.data.readers.vectors import as_word
+from kgtrain.data.formats.fields import NEEDS_QUOTES
+from kgtrain.data.formats.vectors import as_word
 from kgtrain.data.writing import formulas, quoted, warn_of_formulas, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import new_folder, new_output
+from kgtrain.kg.graph import KnowledgeGraph, names_array
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble
 from kgtrain.models.tables import Index

@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 from kgtrain.config.files import config_text, load_config
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
-from kgtrain.data.graph import SPLITS, EntityTypes, KnowledgeGraph
 from kgtrain.errors import InputError, RunError
 from kgtrain.files import PathLike, atomic, is_partial, remove, write_json, write_text
+from kgtrain.kg.graph import SPLITS, EntityTypes, KnowledgeGraph
 from kgtrain.runs.integrity import (
     FORMAT,
     GROUP,

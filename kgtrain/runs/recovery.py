@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from kgtrain.console import log
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.runs.folder import BEST, CHECKPOINTS, RESULTS, RunFolder
 from kgtrain.runs.integrity import DamagedRunError, reading

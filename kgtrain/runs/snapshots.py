@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from kgtrain.console import log
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, discard, remove
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.runs.arrays import Descriptions, as_tensor, check_table, map_table, read_blocks, shard_suffix
 from kgtrain.runs.folder import BEST, CHECKPOINTS, CONFIG, ORIGIN, RunFolder

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.files import atomic, discard, remove
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.runs.attachments import ATTACHMENTS
 from kgtrain.runs.claim import LOCK
 from kgtrain.runs.folder import CONFIG, FROZEN, GRAPH, GRAPH_FILES, LOG, MANIFEST, REPLACED, REPORT, RESULTS, RunFolder

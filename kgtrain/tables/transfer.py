@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kgtrain.devices.bus import Arrival
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.bus import Arrival
 from kgtrain.kernels.types import MergedGradients, Rows, Runs
 from kgtrain.tables.store import RowStore, StoreInFront
 

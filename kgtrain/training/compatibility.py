@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.kernels.cards import Card
+from kgtrain.devices.cards import Card
 from kgtrain.kernels.types import Comparator
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.training.layout import Layout
 

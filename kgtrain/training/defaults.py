@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.kernels.cards import Card
+from kgtrain.devices.cards import Card
 from kgtrain.kernels.types import Comparator
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.training import costs
 from kgtrain.training.recipe import build_model

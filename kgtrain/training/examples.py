@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.training.neighbours import Adjacency
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from kgtrain.config.schema import Config
 from kgtrain.console import byte_size, counted, log
-from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.devices.choosing import accelerator
 from kgtrain.errors import InputError
-from kgtrain.kernels.devices import accelerator
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch, usable_cores
 from kgtrain.models import Model
 from kgtrain.training import costs, scaling

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from kgtrain.config.schema import Config
 from kgtrain.console import byte_size
-from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.devices.choosing import accelerator
 from kgtrain.errors import InputError
-from kgtrain.kernels.devices import accelerator
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch, usable_memory
 from kgtrain.models import Model
 from kgtrain.training import costs

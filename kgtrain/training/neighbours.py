@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.kernels.hashing import random_bits
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.models.encoders import Block
 

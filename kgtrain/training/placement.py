@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.kernels.devices import CPU, accelerator, usable_gpus
+from kgtrain.devices.choosing import CPU, accelerator, usable_gpus
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.models.tables import TableSpec
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from kgtrain.config.schema import Config
 from kgtrain.console import log
-from kgtrain.data.graph import KnowledgeGraph
+from kgtrain.devices.choosing import accelerator
 from kgtrain.errors import InputError
-from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.types import Comparator
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.ranking.evaluation import Protocol
 from kgtrain.training.compatibility import Case, refuse_conflicts

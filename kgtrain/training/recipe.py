@@ -3,9 +3,9 @@
 import torch
 
 from kgtrain.config.schema import Config
+from kgtrain.devices.choosing import CPU, accelerator
+from kgtrain.devices.processor import bf16_pays
 from kgtrain.kernels import Kernels, select_kernels
-from kgtrain.kernels.devices import CPU, accelerator
-from kgtrain.kernels.processor import bf16_pays
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model, model_class
 from kgtrain.models.encoders import ENCODERS

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kgtrain.kernels.cuda_runtime import Recorder
+from kgtrain.devices.cuda_runtime import Recorder
 
 RunBlock = Callable[[range], None]
 

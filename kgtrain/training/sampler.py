@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import HEAD, RELATION, TAIL
 from kgtrain.kernels.hashing import permuted, random_bits
 from kgtrain.kernels.trees import unstacked
+from kgtrain.kg.graph import HEAD, RELATION, TAIL
 from kgtrain.models import Model
 from kgtrain.models.encoders import Block
 from kgtrain.models.tables import ENTITY

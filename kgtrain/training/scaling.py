@@ -3,8 +3,8 @@
 import math
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import KnowledgeGraph
-from kgtrain.kernels.devices import accelerator
+from kgtrain.devices.choosing import accelerator
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.training import costs

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kgtrain.config.schema import Config
-from kgtrain.data.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
 from kgtrain.models import Model
 from kgtrain.training.examples import Groups, Share, example_groups, steps_per_epoch, training_set
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from kgtrain.devices.cuda_runtime import Recorder
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.cuda_runtime import Recorder
 from kgtrain.tables.store import RowStore, TableData
 from kgtrain.training.replay import BlockReplay, Launches, RunBlock, Steps
 

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
-from kgtrain.data.duplicates import occur_in
 from kgtrain.data.entity_details import describe_entities
-from kgtrain.data.graph import EntityTypes, KnowledgeGraph, find_ids
+from kgtrain.data.formats.triples import Triples
+from kgtrain.data.formats.vectors import read_vectors
 from kgtrain.data.growing import DESCRIBING_SETTINGS, grow, read_additions
 from kgtrain.data.loading import SPLIT_SETTINGS
-from kgtrain.data.readers.triples import Triples
-from kgtrain.data.readers.vectors import read_vectors
 from kgtrain.errors import InputError
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.attachments import ATTACHMENTS, RERANKER

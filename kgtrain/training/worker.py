@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
+from kgtrain.devices.choosing import accelerator
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.devices import accelerator
 from kgtrain.kernels.trees import Tree, map_tensors, unstacked
 from kgtrain.kernels.types import Uses
 from kgtrain.models import Model

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kgtrain.devices.processor import is_amd, threads
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.cpu import chunks, comparators, distances, losses, products, queries, rows
 from kgtrain.kernels.cpu.lanes import LANES
 from kgtrain.kernels.cpu.llvm import targets
 from kgtrain.kernels.cpu.lookup import NO_ROWS, NumbaLookup, arrays
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.processor import is_amd, threads
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Band, Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from kgtrain.kernels.gpu import counting, distances, l2, losses, queries, rows
+from kgtrain.kernels.gpu import distances, l2, losses, queries, rows
 from kgtrain.kernels.gpu.halves import TALLY_CELLS
 from kgtrain.kernels.gpu.lookup import Blocks, TritonLookup, sum_runs
 from kgtrain.kernels.gpu.matrices import TritonMatrixKernels
@@ -77,9 +77,6 @@ class TritonKernels(Kernels, TritonMatrixKernels):
     def _adagrad_constants(weights: Tensor, accumulators: Tensor, gradients: MergedGradients) -> dict[str, Any]:
         constants = Blocks.of(weights.shape[1], 2048).options | {"WIDTH": weights.shape[1]}
         return constants | {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0}
-
-    def count_ahead(self, *arguments: Any) -> Any:
-        return counting.count_ahead(self, *arguments)
 
     def queries(
         self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries

@@ -1,6 +1,6 @@
 """Ranking's one kernel beside the product: it counts a block of scores, and lists the cells in doubt on the card."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -8,8 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from kgtrain.kernels.rank_counter import OUT_OF_THE_RACE, RankCounter
-from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Band
 
 if TYPE_CHECKING:
     from kgtrain.kernels.gpu import TritonKernels
@@ -107,7 +105,3 @@ class TritonRankCounter(RankCounter):
     def cells_in_doubt(self) -> Tensor | None:
         assert self._cells is not None
         return self._cells[:listed] if (listed := int(self._cell_count)) <= self.capacity else None
-
-
-def count_ahead(kernels: "TritonKernels", scores: Tensor, band: Band) -> Any:
-    return Kernels.count_ahead(kernels, scores, band)

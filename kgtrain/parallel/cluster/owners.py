@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from kgtrain.kernels.devices import CPU, using
+from kgtrain.devices.choosing import CPU, using
 from kgtrain.machine import launch
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.cluster.agreement import sees

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from kgtrain.devices.choosing import accelerator
 from kgtrain.errors import KgtrainError, RunError
-from kgtrain.kernels.devices import accelerator
 from kgtrain.machine import Launch
 
 # Ranks also wait while one of them reads the input or writes a shard, which may take far longer than a step.

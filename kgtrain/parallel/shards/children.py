@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kgtrain.kernels.devices import accelerator, using
+from kgtrain.devices.choosing import accelerator, using
 from kgtrain.parallel.cluster.ranks import PATIENCE_FOR_FILES, is_of_lost_peer
 from kgtrain.parallel.jobs import Link, WorkerJob
 from kgtrain.parallel.memory import SharedMemory

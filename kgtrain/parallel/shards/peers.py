@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kgtrain.devices.choosing import accelerator
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.devices import accelerator
 from kgtrain.parallel.jobs import WorkerJob
 from kgtrain.parallel.outbox import Outbox
 from kgtrain.parallel.queue import POLL_MILLISECONDS, PeerLostError

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kgtrain.devices.choosing import using
 from kgtrain.errors import RunError, describe_failure
 from kgtrain.kernels import Kernels
-from kgtrain.kernels.devices import using
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.jobs import Link, WorkerJob

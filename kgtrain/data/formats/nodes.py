@@ -1,0 +1,130 @@
+"""Reading a table of entities: an id, and any of a label and a type."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.formats.column_names import plain
+from kgtrain.data.formats.formats import open_text, text_pieces
+from kgtrain.data.formats.layouts import NODE_LAYOUTS, PLAIN, id_space, matches
+from kgtrain.data.formats.parquet import is_parquet, parquet_pieces
+from kgtrain.data.formats.pieces import Header, Piece, Pieces, Selection
+from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.text import opened
+from kgtrain.errors import InputError
+from kgtrain.kg.graph import names_array
+
+_ROLES = ("id", "label", "type")
+# For each role, groups of names. An earlier group wins, and two names of one group are a tie.
+_WELL_KNOWN = {
+    "id": (("id",), ("nodeid", "entityid", "identifier", "curie"), ("node", "entity", "iri", "uri")),
+    "label": (("name", "label", "nodename", "nodelabel", "entityname", "entitylabel", "displayname"), ("title",)),
+    "type": (("type", "kind", "category", "nodetype", "entitytype"), ("class",)),
+}
+# How each layout lists several types, of which the first counts.
+_TYPE_SEPARATORS = {"kgx": "|", "neo4j": ";"}
+_REMEDY = "Set data.node_columns to the id, the label and the type, with _ for none, as in data.node_columns=1,2,_"
+
+
+class NodeTable(NamedTuple):
+    ids: pa.LargeStringArray
+    labels: pa.LargeStringArray | None
+    types: pa.LargeStringArray | None
+    id_space: str | None
+    report: FileReport
+
+
+def read_nodes(path: Path, config: DataConfig) -> NodeTable:
+    report = FileReport(path)
+    chooser = _NodeChooser(config.node_columns, report)
+    # The other settings describe the files of triples.
+    parts = [chooser.texts(piece) for piece in _pieces(report, DataConfig(encoding=config.encoding), chooser)]
+    if not any(len(part["id"]) for part in parts):
+        raise InputError(f"{path} has no rows (data.nodes). Each should have an id, and a label or a type.")
+
+    def column(role: str) -> pa.LargeStringArray | None:
+        if role not in chooser.columns:
+            return None
+        # In JSON Lines, the first lines may all lack a key.
+        arrays = (part[role] if role in part else names_array([""] * len(part["id"])) for part in parts)
+        return pa.concat_arrays(list(arrays))
+
+    return NodeTable(column("id"), column("label"), column("type"), chooser.id_space, report)
+
+
+def _pieces(report: FileReport, config: DataConfig, chooser: "_NodeChooser") -> Pieces:
+    with opened(report.path) as stream:
+        if is_parquet(stream):
+            yield from parquet_pieces(stream, report, chooser)
+        elif text := open_text(stream, config, report):
+            yield from text_pieces(text, config, report, chooser)
+
+
+def _candidates(names: Sequence[str]) -> dict[str, list[int]]:
+    plains = list(map(plain, names))
+    found = {}
+    for role, groups in _WELL_KNOWN.items():
+        by_group = ([column for column, name in enumerate(plains) if name in group] for group in groups)
+        found[role] = next(filter(None, by_group), [])
+    if not found["id"] and "name" in plains:  # The names are those of the triples, as in kgtrain's own exports.
+        found["id"] = [plains.index("name")]
+        found["label"].remove(plains.index("name"))
+    return found
+
+
+class _NodeChooser:
+    least_fields = 2
+    keeps_others = False
+    may_have_bare_header = True  # as Dataverse serves PrimeKG's
+
+    def __init__(self, given: Sequence[str], report: FileReport) -> None:
+        if len(given) > len(_ROLES) or given[:1] == ("_",):
+            raise InputError(f"data.node_columns cannot be {','.join(given)}. {_REMEDY}")
+        self._given = {role: name for role, name in zip(_ROLES, given, strict=False) if name not in ("_", "")}
+        self.named_columns: Sequence[str] = [name for name in self._given.values() if not name.isdecimal()]
+        self._report = report
+        self.columns: dict[str, int] = {}
+        self.id_space: str | None = None
+
+    def known_roles(self, fields: Sequence[str]) -> int:
+        if len(fields) > 1 and matches(NODE_LAYOUTS, fields):
+            return 3
+        return sum(map(bool, _candidates(fields).values()))
+
+    def choose(self, header: Header) -> Selection:
+        match = next(iter(matches(NODE_LAYOUTS, header.names)), None)
+        if self._given:
+            self.columns = {role: header.find(name, "data.node_columns") for role, name in self._given.items()}
+        elif match:
+            self.columns = match.columns
+        else:
+            found = _candidates(header.names)
+            if not found["id"] or any(len(columns) > 1 for columns in found.values()):
+                raise InputError(f"{header.where}: {header.described}, so what each column holds is unclear. {_REMEDY}")
+            self.columns = {role: columns[0] for role, columns in found.items() if columns}
+        self.id_space = id_space(header.name(self.columns["id"]))
+        if len(self.columns) == 1 and not self.id_space:
+            raise InputError(f"{header.where}: {header.described}, and none holds labels or types. {_REMEDY}")
+        self._report.detected["layout"] = match.layout.name if match else PLAIN
+        optional = {role: column for role, column in self.columns.items() if role != "id"}
+        return Selection({"id": self.columns["id"]}, optional, is_given=bool(self._given))
+
+    def texts(self, piece: Piece) -> dict[str, pa.LargeStringArray]:
+        texts = {role: piece.text(column) for role, column in self.columns.items() if role != "type"}
+        if "type" in self.columns:
+            texts["type"] = self._first_types(piece, self.columns["type"])
+        return texts
+
+    def _first_types(self, piece: Piece, column: int) -> pa.LargeStringArray:
+        values = piece.columns[column]
+        if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+            piece = piece._replace(columns={column: pc.list_slice(values, 0, 1, return_fixed_size_list=True).values})
+        types = piece.text(column).dictionary_encode()
+        names = pc.replace_substring_regex(types.dictionary, r'^\[(?:"([^"]*)".*)?\]$', r"\1")  # a list in JSON
+        if separator := _TYPE_SEPARATORS.get(self._report.detected["layout"]):
+            names = pc.list_element(pc.split_pattern(names, separator, max_splits=1), 0)
+        return names.take(types.indices)

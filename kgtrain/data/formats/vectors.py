@@ -1,0 +1,151 @@
+"""Reading a file of named vectors: word2vec or GloVe text, TSV, CSV, Parquet, or a folder of kgtrain's npy export."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv
+
+from kgtrain.data.formats.fields import PADDING, split_rows
+from kgtrain.data.formats.text import MAX_LINE_BYTES, PARQUET_MAGIC, TextBlock, TextFile, opened
+from kgtrain.errors import InputError
+from kgtrain.kg.graph import names_array
+
+# Of kgtrain's own export.
+_TEXT_COLUMNS = ("name", "type", "label")
+
+
+class NamedVectors(NamedTuple):
+    names: pa.LargeStringArray
+    values: np.ndarray  # (names, width) float32
+    are_words: bool = False  # The format cannot hold white space.
+
+    def names_for(self, wanted: pa.LargeStringArray) -> pa.LargeStringArray:
+        """The names as written, or with `as_word` undone if they are kgtrain's export and more of them then match."""
+        if not (self.are_words and pc.any(pc.match_substring(self.names, "%")).as_py()):
+            return self.names
+        words = self.names.to_pylist()
+        if list(map(as_word, decoded := list(map(unquote, words)))) != words:
+            return self.names
+        return max(self.names, names_array(decoded), key=lambda names: pc.sum(pc.is_in(wanted, names)).as_py())
+
+
+def as_word(name: str) -> str:
+    return re.sub(r"[\s%\0]", lambda match: quote(match[0]), name)
+
+
+def read_vectors(path: Path) -> NamedVectors:
+    try:
+        vectors = _read_export(path) if path.is_dir() else _read_file(path)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, EOFError, pa.ArrowException) as error:
+        raise InputError(f"cannot read vectors from {path}: {error}. Each row is a name and its numbers.") from None
+    names, values, _ = vectors
+    if values.ndim != 2 or not values.size or len(names) != len(values):
+        raise InputError(f"{path} does not hold one vector for each name. Each row is a name and its numbers.")
+    if not (is_finite := np.isfinite(values).all(1)).all():
+        raise InputError(f"{path}: the vector of {names[int(is_finite.argmin())].as_py()!r} is not finite.")
+    if len(counts := pc.value_counts(names)) < len(names):
+        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
+        raise InputError(f"{path}: {repeated!r} has more than one vector. Keep one.")
+    return vectors
+
+
+def _read_file(path: Path) -> NamedVectors:
+    with opened(path) as stream:
+        if stream.peek(5)[:5] == PARQUET_MAGIC + b"\x15":
+            return _from_columns(pq.ParquetFile(stream).read())
+        blocks = TextFile(path, stream, None).blocks()
+        first = next(blocks, TextBlock(b"", 1))
+        if re.match(rb"name\t(type\t)?v0[\t\r\n]", first.data):
+            table = _read_exported_tsv(b"".join(block.data for block in chain([first], blocks)))
+            numbers = [table[name].to_numpy() for name in table.column_names if name not in _TEXT_COLUMNS]
+            return NamedVectors(table["name"].combine_chunks(), np.stack(numbers, axis=1))
+        return _read_text(path, chain([first], blocks))
+
+
+def _read_exported_tsv(text: bytes) -> pa.Table:
+    header = text[: text.find(b"\n")].decode().split()
+    types = {name: pa.large_string() if name in _TEXT_COLUMNS else pa.float32() for name in header}
+    parsing = csv.ParseOptions(delimiter="\t", newlines_in_values=True)
+    reading = csv.ReadOptions(block_size=16 * MAX_LINE_BYTES)
+    return csv.read_csv(pa.BufferReader(text), reading, parsing, csv.ConvertOptions(column_types=types))
+
+
+def _read_export(folder: Path) -> NamedVectors:
+    names = _read_exported_tsv((folder / "entities.tsv").read_bytes())["name"].combine_chunks()
+    return NamedVectors(names, np.load(folder / "entities.npy").astype(np.float32, copy=False))
+
+
+def _from_columns(table: pa.Table) -> NamedVectors:
+    """A vector is a column of lists, or else all the columns of floats. Its name is text, or else a whole number."""
+    # pandas writes its index last, and that holds the names unless it only numbers the rows.
+    index = [name for name in (table.schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)]
+    texts = [field.name for field in table.schema if re.match(r"(large_)?(string|binary)|dictionary", str(field.type))]
+    integers = [field.name for field in table.schema if pa.types.is_integer(field.type)]
+    first_integer = table.column_names[:1] if table.column_names[0] in integers else []
+    if not (choices := [*(name for name in index if name in texts), *first_integer, *texts, *integers]):
+        raise ValueError("no column holds names")
+    names = table[choices[0]].combine_chunks()
+    columns = [column.combine_chunks() for column in table.drop_columns(list({choices[0], *index})).columns]
+    if lists := [column for column in columns if "list" in str(column.type)]:
+        if len(pc.unique(pc.list_value_length(lists[0]))) != 1:
+            raise ValueError("its vectors differ in length")
+        values = lists[0].flatten().to_numpy(zero_copy_only=False).reshape(len(names), -1)
+    else:
+        values = np.stack([c.to_numpy(zero_copy_only=False) for c in columns if pa.types.is_floating(c.type)], axis=1)
+    return NamedVectors(names.cast(pa.large_string()), values.astype(np.float32))
+
+
+def _are_numbers(fields: list[str]) -> bool:
+    return all(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|-?inf", f, re.IGNORECASE) for f in fields)
+
+
+def _rows(blocks: Iterable[TextBlock]) -> Iterator[tuple[int, list[str], str]]:
+    """Each row's line, its fields and their delimiter."""
+    delimiter = None
+    for number, raw in (pair for block in blocks for pair in enumerate(block.data.splitlines(), block.line)):
+        if not (line := raw.decode().strip(PADDING)):
+            continue
+        if delimiter is None and re.fullmatch(r"\d+ \d+", line):
+            delimiter = " "  # word2vec's count and width
+            continue
+        delimiter = delimiter or ("\t" if "\t" in line else max(",; ", key=line.count))
+        if delimiter == " ":  # Any other white space can be a word.
+            yield number, [field for field in raw.decode().rstrip(PADDING).split(" ") if field], delimiter
+        elif re.match(rf'"([^"]|"")*"{delimiter}', line):
+            yield number, next(split_rows(line, delimiter, True)).fields, delimiter
+        else:
+            yield number, [field.strip(PADDING) for field in line.rstrip(delimiter).split(delimiter)], delimiter
+
+
+def _read_text(path: Path, blocks: Iterable[TextBlock]) -> NamedVectors:
+    rows, names, values = _rows(blocks), [], bytearray()
+    number, first, delimiter = next(rows, (1, [], ""))
+    if len(first) > 1 and first == list(map(str, range(len(first)))):
+        first = ["", *first]  # The header of a pandas index, whose empty first field was taken for padding.
+    lead = 2 if first[1:2] == ["type"] else 1
+    width = len(first) - lead
+    # pandas calls the columns of an array 0, 1, 2 and so on.
+    is_header = not _are_numbers(first[-1:]) or (width > 1 and first[1:] == list(map(str, range(width))))
+    for number, fields, _ in rows if is_header else chain([(number, first, delimiter)], rows):  # noqa: B020
+        if len(fields) != lead + width or width < 1:
+            raise InputError(
+                f"{path}, line {number}: expected a name and {max(1, width)} numbers, and found {len(fields)} fields. "
+                "Separate them by tabs where names hold spaces."
+            )
+        try:
+            values += np.array(fields[lead:], np.float32).tobytes()
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}. A row is a name and its numbers.") from None
+        names.append(fields[0])
+    vectors = np.frombuffer(values, np.float32).reshape(len(names), width)
+    return NamedVectors(names_array(names), vectors, are_words=delimiter == " ")

@@ -1,0 +1,186 @@
+"""Holding out validation and test triples, so that each of their entities and relations stays in training.
+Only a split by whole entities makes no such promise.
+
+The unit that moves is a triple, or all the triples between two entities. A *cover* is a set of units that stays in
+training and touches every entity and relation.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from kgtrain.config.schema import DataConfig
+from kgtrain.console import counted, log
+from kgtrain.errors import InputError, suggestion
+from kgtrain.kg.duplicates import first_equal
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph, find_ids, names_array
+
+_TRAIN, _VALID, _TEST = range(3)
+_DEALING_ROUNDS = 20
+
+
+def split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
+    triples, is_target, generator = graph.train, _targets(graph, config), np.random.default_rng(seed)
+    # Each triple's unit is named by its first triple.
+    units = first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1) if config.split_pairs else triples)
+    targets = int(is_target.sum())
+    wanted_valid, wanted_test = round(config.valid_share * targets), round(config.test_share * targets)
+    if config.split_type:
+        places = _places_by_entity(graph, config, units, is_target, generator)
+    elif config.folds:
+        is_test = _folds(graph, units, is_target, config.folds, generator) == config.fold - 1
+        places, rest = np.full(len(triples), _TEST, np.int8), replace(graph, train=triples[~is_test])
+        units_of_rest = (np.cumsum(~is_test) - 1)[units[~is_test]]
+        places[~is_test] = _places(rest, units_of_rest, is_target[~is_test], wanted_valid, 0, generator)
+    else:
+        places = _places(graph, units, is_target, wanted_valid, wanted_test, generator)
+    train, valid, test = (triples.compress(places == place, axis=0) for place in (_TRAIN, _VALID, _TEST))
+    if not len(train):
+        raise InputError("the split leaves no triple to train on. Lower its shares.")
+    weights = None if graph.weights is None else graph.weights[places == _TRAIN]
+    return replace(graph, train=train, valid=valid, test=test, weights=weights)
+
+
+def _places(
+    graph: KnowledgeGraph,
+    units: np.ndarray,
+    is_target: np.ndarray,
+    wanted_valid: int,
+    wanted_test: int,
+    generator: Generator,
+) -> np.ndarray:
+    """(n,) each triple's split, with about so many target triples held out."""
+    sizes = np.zeros(len(units), np.int32)  # of each unit, in target triples
+    np.add.at(sizes, units[is_target], np.int32(1))
+    targets, wanted = int(is_target.sum()), wanted_valid + wanted_test
+    order = np.arange(len(units), dtype=units.dtype)
+    generator.shuffle(order)
+    is_free = _outside_cover(graph, units, sizes > 0, order)
+    if sizes[is_free].sum() < wanted:
+        is_free = _outside_least_cover(graph, units, sizes, order)
+    # The cover favours the end of the order, so its start is a fair sample.
+    chosen = order[is_free[order]][:wanted]
+    totals = sizes[chosen].cumsum() - sizes[chosen]
+    chosen, totals = chosen[totals < wanted], totals[totals < wanted]
+    held_out = int(sizes[chosen].sum())
+    if held_out < wanted:
+        log.warning(
+            "%s of %s triples (%.1f%%) are held out, not the %s asked for: that is the largest share found possible "
+            "with every entity and relation still in training.",
+            *(f"{held_out:,}", f"{targets:,}", 100 * held_out / max(1, targets), f"{wanted:,}"),
+        )
+    places = np.full(len(units), _TRAIN, np.int8)
+    places[chosen] = np.where(totals < round(held_out * wanted_valid / max(1, wanted)), _VALID, _TEST)
+    return places[units]
+
+
+def _places_by_entity(
+    graph: KnowledgeGraph, config: DataConfig, units: np.ndarray, is_target: np.ndarray, generator: Generator
+) -> np.ndarray:
+    """(n,) each triple's split. All target triples of an entity go where it goes, and to test before valid."""
+    assert config.split_type is not None
+    ends = graph.train[is_target][:, [HEAD, TAIL]]
+    entities = generator.permutation(np.intersect1d(graph.entities_of_type(config.split_type), ends))
+    if len(entities) < (config.folds or 2):
+        raise InputError(
+            f"only {counted(len(entities), 'entity', 'entities')} of the type {config.split_type!r} can be held out. "
+            "Check data.split_type, data.split_relations and data.folds."
+        )
+    valid, test = (max(share > 0, round(share * len(entities))) for share in (config.valid_share, config.test_share))
+    if config.folds:
+        folds = np.array_split(entities, config.folds)
+        entities, test = (
+            np.concatenate(folds[config.fold - 1 :] + folds[: config.fold - 1]),
+            len(folds[config.fold - 1]),
+        )
+    of_entity, places = np.full(len(graph.entities), _TRAIN, np.int8), np.full(len(units), _TRAIN, np.int8)
+    of_entity[entities[:test]], of_entity[entities[test : test + valid]] = _TEST, _VALID
+    np.maximum.at(places, units[is_target], of_entity[ends].max(1))
+    return places[units]
+
+
+def _folds(
+    graph: KnowledgeGraph, units: np.ndarray, is_target: np.ndarray, count: int, generator: Generator
+) -> np.ndarray:
+    """(n,) each triple's fold, or -1 if it is in none. No entity or relation has all its triples in one fold."""
+    is_movable = np.zeros(len(units), bool)
+    is_movable[units[is_target]] = True
+    is_movable[units[_lone_triples(graph, np.where(is_movable[units], units, -1))]] = False
+    folds = np.full(len(units), -1, np.int8)
+    folds[is_movable] = generator.permutation(int(is_movable.sum())) % count
+    for _ in range(_DEALING_ROUNDS):
+        if not len(stuck := np.unique(units[_lone_triples(graph, folds[units], generator)])):
+            break
+        folds[stuck] = (folds[stuck] + generator.integers(1, count, len(stuck))) % count
+    folds[units[_lone_triples(graph, folds[units])]] = -1
+    if never := int((is_target & (folds[units] < 0)).sum()):
+        log.info("%s in no test fold, so that every entity and relation stays in training.", counted(never, "triple"))
+    return folds[units]
+
+
+def _lone_triples(graph: KnowledgeGraph, groups: np.ndarray, generator: Generator | None = None) -> np.ndarray:
+    """One triple of each entity and relation whose triples are all in one of the (n,) groups, other than -1."""
+    order = generator.permutation(len(groups)) if generator else np.arange(len(groups))
+    found = []
+    for representatives, columns in zip(_representatives(graph, order), ((HEAD, TAIL), (RELATION,)), strict=True):
+        first = groups[representatives]
+        is_lone = (representatives >= 0) & (first >= 0)
+        for ids in (graph.train[:, column] for column in columns):
+            is_lone[ids[groups != first[ids]]] = False
+        found.append(representatives[is_lone])
+    return np.concatenate(found)
+
+
+def _targets(graph: KnowledgeGraph, config: DataConfig) -> np.ndarray:
+    """(n,) whether each triple is of a relation to hold out."""
+    ids = find_ids(names_array(config.split_relations), graph.relations)
+    if (ids < 0).any():
+        name = config.split_relations[int(np.argmin(ids))]
+        raise InputError(f"there is no relation {name!r} to hold out.{suggestion(name, graph.relations.to_pylist())}")
+    return np.isin(graph.train[:, RELATION], ids) if len(ids) else np.ones(len(graph.train), bool)
+
+
+def _representatives(graph: KnowledgeGraph, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each entity and for each relation, a triple of its own from late in `positions`, or -1."""
+    of_entity, of_relation = np.full(len(graph.entities), -1), np.full(len(graph.relations), -1)
+    for start in range(0, len(positions), TRIPLES_PER_PIECE):
+        piece = positions[start : start + TRIPLES_PER_PIECE]
+        triples = graph.train.take(piece, axis=0)
+        of_entity[triples[:, [HEAD, TAIL]].ravel()] = piece.repeat(2)
+        of_relation[triples[:, RELATION]] = piece
+    return of_entity, of_relation
+
+
+def _outside_cover(graph: KnowledgeGraph, units: np.ndarray, is_movable: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """(n,) the movable units that a random cover leaves free. Triples that stay anyway cover first."""
+    stay = np.flatnonzero(~is_movable[units])
+    kept = np.concatenate(_representatives(graph, np.concatenate([order, stay]) if len(stay) else order))
+    is_free = is_movable.copy()
+    is_free[units[kept[kept >= 0]]] = False
+    return is_free
+
+
+def _outside_least_cover(graph: KnowledgeGraph, units: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Like `_outside_cover`, with the fewest units that touch every entity, and one more for each relation left out."""
+    from kgtrain.kg.matching import maximum_matching
+
+    triples, is_free = graph.train, sizes > 0
+    order = order[np.argsort(-sizes[units[order]], kind="stable")]  # The smallest units cover first.
+    # A relation's only triple must stay, and so covers its entities for nothing.
+    is_free[units[graph.relation_counts[triples[:, RELATION]] == 1]] = False
+
+    def uncovered() -> tuple[np.ndarray, np.ndarray]:
+        entities, relations = _representatives(graph, np.flatnonzero(~is_free[units]))
+        return entities < 0, relations < 0
+
+    heads, tails, is_bare = triples[order, HEAD], triples[order, TAIL], uncovered()[0]
+    between = np.flatnonzero(is_bare[heads] & is_bare[tails] & (heads != tails))
+    mates = maximum_matching(np.stack([heads[between], tails[between]], axis=1), len(graph.entities))
+    matched = between[mates[heads[between]] == tails[between]]
+    of_pair = np.full(len(graph.entities), -1)
+    of_pair[np.minimum(heads[matched], tails[matched])] = order[matched]
+    is_free[units[of_pair[of_pair >= 0]]] = False
+    for kind, representatives in enumerate(_representatives(graph, order)):
+        is_free[units[representatives[uncovered()[kind] & (representatives >= 0)]]] = False
+    return is_free

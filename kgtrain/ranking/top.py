@@ -1,0 +1,259 @@
+"""The exact best few of anchors x relations x candidates, in memory that does not grow with that product."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kgtrain.console import progress
+from kgtrain.devices.processor import threads
+from kgtrain.kg.known import KnownAnswers, Queries, positions_in
+from kgtrain.ranking.reranking import Reranking, Shortlists, in_last_tier
+from kgtrain.ranking.scorer import NonFiniteScoreError, ScoreBlock, Scorer
+
+ANCHOR, RELATION, CANDIDATE = "anchor", "relation", "candidate"
+_MOST_QUERIES = 2**15
+_MOST_PENDING = 2**21
+_STRETCH = 256
+# Up to here, waking torch's threads costs more than they save, above all while those of NumPy's product still spin.
+_MOST_SCORES_FOR_ONE_THREAD = 2**22
+# Their queries' numbers, their columns and their scores.
+Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Hits(NamedTuple):
+    """n scored cells. The best comes first in its group; ties go by the order of the queries, then by entity id."""
+
+    groups: np.ndarray
+    queries: np.ndarray  # numbers in a `Search`
+    candidates: np.ndarray  # entity ids
+    scores: np.ndarray
+
+    @classmethod
+    def none(cls) -> "Hits":
+        return cls(*(np.empty(0, kind) for kind in (np.int64, np.int64, np.int64, np.float32)))
+
+    def take(self, which: np.ndarray) -> "Hits":
+        return Hits(*(part[which] for part in self))
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return 1 + np.arange(len(self.groups)) - np.searchsorted(self.groups, self.groups)
+
+    @classmethod
+    def best(cls, parts: list["Hits"], top: int) -> "Hits":
+        hits = cls(*map(np.concatenate, zip(*parts, strict=True)))
+        hits = hits.take(np.lexsort((hits.candidates, hits.queries, -hits.scores, hits.groups)))
+        return hits.take(hits.ranks <= top)
+
+
+def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of (n, m) scores. Maxima are many times faster, so a long row is first narrowed to its best stretches."""
+    if scores.shape[1] < 8 * count * _STRETCH:
+        return scores.topk(min(count, scores.shape[1]))
+    numbers = partial(torch.arange, device=scores.device)
+    stretches = scores.unfold(1, _STRETCH, _STRETCH).amax(2)
+    columns = (_STRETCH * stretches.topk(count).indices[:, :, None] + numbers(_STRETCH)).flatten(1)
+    left_over = numbers(_STRETCH * stretches.shape[1], scores.shape[1]).expand(len(scores), -1)
+    columns = torch.cat([columns, left_over], dim=1)
+    best, places = scores.gather(1, columns).topk(count)
+    return best, columns.gather(1, places)
+
+
+def _contenders(scores: Tensor, top: int, margins: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """The (k, 2) cells that could be among the best `top` of their rows, if it were not for rounding.
+
+    `margins` says how far below each row's last hit another may lie, given its (n,) scores and columns.
+    """
+    best, columns = _top(scores, top + 1)
+    rows = torch.arange(len(scores), device=scores.device)
+    is_kept, close = best[:, :top] > -torch.inf, rows.new_empty(0, 2)
+    if best.shape[1] > top:
+        floors = (best[:, top - 1] - margins(best[:, top - 1], columns[:, top - 1])).float()
+        is_close = (best[:, top] >= floors) & (best[:, top] > -torch.inf)
+        is_kept, crowded = is_kept & ~is_close[:, None], is_close.nonzero()[:, 0]
+        close = (scores[crowded] >= floors[crowded, None]).nonzero()
+        close[:, 0] = crowded[close[:, 0]]
+    return torch.cat([torch.stack([rows[:, None].expand_as(is_kept), columns[:, :top]], dim=2)[is_kept], close])
+
+
+class TypeFilter(NamedTuple):
+    """The types that each relation may have in a search."""
+
+    of_entity: np.ndarray  # (entities,) type ids
+    anchors: np.ndarray | None  # (relations, types) bool; None for any
+    candidates: np.ndarray  # (relations, types) bool
+
+    def admits(self, queries: Queries) -> np.ndarray:
+        """(n,) whether each query's anchor fits its relation."""
+        if self.anchors is None:
+            return np.ones(len(queries.anchors), bool)
+        return self.anchors[queries.relations, self.of_entity[queries.anchors]]
+
+    def misfits(self, relations: np.ndarray, candidates: np.ndarray | slice) -> np.ndarray:
+        """(n, m) whether each of m candidates has a type that the relation of each of n queries does not."""
+        return (~self.candidates[relations]).take(self.of_entity[candidates], axis=1)
+
+
+@dataclass
+class Search:
+    """Each anchor with each relation is a query. Every combination of the slots in `per` has its own `top` hits."""
+
+    anchors: np.ndarray
+    relations: np.ndarray
+    candidates: np.ndarray | None  # distinct; None for all entities
+    head_side: bool
+    per: Collection[str]
+    top: int
+    excluded: Callable[[Queries], KnownAnswers] | None = None
+    types: TypeFilter | None = None
+    reranking: Reranking | None = None  # If answers are excluded too, they must include those in training.
+    most_queries: int | None = None  # in one of the parts that it yields
+
+    def queries(self, numbers: np.ndarray) -> Queries:
+        """They are numbered so that those of one group are consecutive."""
+        if RELATION in self.per and ANCHOR not in self.per:
+            relations, anchors = np.divmod(numbers, len(self.anchors))
+        else:
+            anchors, relations = np.divmod(numbers, len(self.relations))
+        return Queries(self.anchors[anchors], self.relations[relations], np.full(len(numbers), self.head_side))
+
+    def run(self, scorer: Scorer) -> Iterator[Hits]:
+        """Whole groups, in the order of the lists."""
+        total, (run, width) = len(self.anchors) * len(self.relations), self._grouping(scorer)
+        hits_of_group = min(self.top, run * self._count(scorer) // width)
+        size, pending = (
+            min(self.most_queries or _MOST_QUERIES, run * max(1, _MOST_PENDING // max(1, width * hits_of_group))),
+            [Hits.none()],
+        )
+        with progress("scoring", total, " queries", delay=1) as bar:
+            for start in range(0, total, size):
+                asked = np.arange(start, stop := min(total, start + size))
+                asked = asked[self.types.admits(self.queries(asked))] if self.types else asked
+                limit, held = _MOST_PENDING, 0
+                for numbers, columns, scores in self._contenders_of(scorer, asked, bar.update) if len(asked) else ():
+                    groups = numbers // run * width + (width > 1) * self._places(columns)
+                    pending.append(Hits(groups, numbers, self._entities(columns), scores))
+                    if (held := held + len(scores)) > limit:
+                        pending, held = [Hits.best(pending, self.top)], 0
+                        limit = max(limit, len(pending[0].groups))
+                bar.update(stop - bar.n)
+                hits = Hits.best(pending, self.top)
+                is_whole = hits.groups < stop // run * width
+                pending = [hits.take(~is_whole)]
+                yield hits.take(is_whole)._replace(scores=hits.scores[is_whole].astype(self._score_type))
+
+    @property
+    def _score_type(self) -> type:
+        return np.float64 if self.reranking else np.float32
+
+    def _count(self, scorer: Scorer) -> int:
+        return len(scorer.tables["entity"] if self.candidates is None else self.candidates)
+
+    def _grouping(self, scorer: Scorer) -> tuple[int, int]:
+        """The queries in a group, and the groups that the same queries fill."""
+        run = (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
+        return run, max(1, self._count(scorer)) if CANDIDATE in self.per else 1
+
+    # Candidates are scored in the order of their ids. A *column* is a position in that order.
+
+    @cached_property
+    def _order(self) -> np.ndarray | None:
+        return None if self.candidates is None else np.argsort(self.candidates)
+
+    @cached_property
+    def _ascending(self) -> np.ndarray | None:
+        return None if self.candidates is None else self.candidates[self._order]
+
+    def _places(self, columns: np.ndarray) -> np.ndarray:
+        """In the user's list."""
+        return columns if self._order is None else self._order[columns]
+
+    def _entities(self, columns: np.ndarray) -> np.ndarray:
+        return columns if self._ascending is None else self._ascending[columns]
+
+    def _contenders_of(self, scorer: Scorer, asked: np.ndarray, advance: Callable[[float], object]) -> Iterator[Cells]:
+        """The cells of these queries that could be hits."""
+        queries, run = self.queries(asked), self._grouping(scorer)[0]
+        excluded = self.excluded(queries) if self.excluded else None
+        if self.reranking:
+            lists = self.reranking.upper_tiers(scorer, queries, None, with_trained=excluded is None)
+            yield (upper := self._admitted(lists, asked, queries, excluded))
+            # A group that the upper tiers fill has no room for the last one.
+            filled = np.bincount(upper[0] // run - asked[0] // run, minlength=1 + (asked[-1] // run - asked[0] // run))
+            short = np.flatnonzero((filled[asked // run - asked[0] // run] < self.top) | (CANDIDATE in self.per))
+            excluded = (excluded or KnownAnswers.none(len(asked))).with_cells(short, lists.cells_of(short))
+            asked, queries = asked[short], queries.take(short)
+        if excluded and self._ascending is not None:
+            excluded = excluded.among(self._ascending)
+        for block in scorer.blocks(queries, self._ascending):
+            with threads(1) if block.scores.numel() <= _MOST_SCORES_FOR_ONE_THREAD else nullcontext():
+                self._rule_out(scorer, block, queries, excluded)
+                numbers, columns, scores = self._best_cells(scorer, block, asked[block.batch.queries], run)
+            yield numbers, columns, in_last_tier(scores) if self.reranking else scores
+            advance(block.scores.numel() / self._count(scorer))
+
+    def _admitted(self, lists: Shortlists, asked: np.ndarray, queries: Queries, excluded: KnownAnswers | None) -> Cells:
+        """Those of the listed cells that this search allows."""
+        which, entities = lists.queries, lists.entities
+        columns = entities if self._ascending is None else positions_in(self._ascending, entities)
+        is_kept = columns >= 0
+        if excluded:
+            is_kept &= ~excluded.contains(which, entities)
+        if self.types:
+            is_kept &= self.types.candidates[queries.relations[which], self.types.of_entity[entities]]
+        return asked[which[is_kept]], columns[is_kept], lists.scores[is_kept]
+
+    def _rule_out(self, scorer: Scorer, block: ScoreBlock, queries: Queries, excluded: KnownAnswers | None) -> None:
+        """Give known triples, and candidates of the wrong type, a score that is never a hit."""
+        batch, piece, _, scores = block
+        if not (scores.sum().isfinite() or scores.isfinite().all()):
+            raise NonFiniteScoreError
+        if bound := scorer.model.config.score_clamp:
+            scores.clamp_(-bound - scorer.model.offset, bound - scorer.model.offset)
+        if excluded:
+            which, columns = excluded.pairs(batch.queries, piece.start, piece.stop)
+            scores.view(-1).index_fill_(0, scorer.tensor(which * scores.shape[1] + columns), -torch.inf)
+        if self.types:
+            entities = piece if self._ascending is None else self._ascending[piece]
+            if (misfits := self.types.misfits(queries.relations[batch.queries], entities)).any():
+                scores.masked_fill_(torch.from_numpy(misfits).to(scores.device), -torch.inf)
+
+    def _best_cells(self, scorer: Scorer, block: ScoreBlock, numbers: np.ndarray, run: int) -> Cells:
+        """The cells of a block that could be hits."""
+        batch, piece, rows, scores = block
+
+        def margins(outputs: Tensor, which: Tensor | slice, columns: Tensor | slice) -> Tensor:
+            fixed, slopes = scorer.rounding(batch.of_queries(which), outputs.double())
+            return 4 * (fixed + slopes * rows[columns].norm(dim=1))
+
+        def of_each_candidate(start: int, stop: int) -> Tensor:
+            found = _contenders(scores[start:stop].T, self.top, lambda last, at: margins(last, start + at, slice(None)))
+            return torch.stack([start + found[:, 1], found[:, 0]], dim=1)
+
+        if CANDIDATE in self.per:
+            edges = [0, *(np.flatnonzero(np.diff(numbers // run)) + 1).tolist(), len(numbers)]
+            cells = torch.cat([of_each_candidate(*group) for group in pairwise(edges)])
+        else:
+            cells = _contenders(scores, self.top, lambda last, at: margins(last, slice(None), at))
+        exact = scorer.finished(scorer.exact(batch, cells[:, 0], rows, cells[:, 1]))
+        which, columns = cells.cpu().numpy().T
+        return numbers[which], piece.start + columns, exact
+
+
+def best_of_each(
+    scorer: Scorer, queries: Queries, top: int, excluded: Callable[[Queries], KnownAnswers], types: TypeFilter
+) -> Iterator[Hits]:
+    """For any list of queries, in place of a product of anchors and relations."""
+
+    class Listed(Search):
+        def queries(self, numbers: np.ndarray) -> Queries:
+            return queries.take(numbers)
+
+    return Listed(queries.anchors, np.zeros(1, int), None, False, {ANCHOR}, top, excluded, types).run(scorer)

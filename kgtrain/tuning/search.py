@@ -1,0 +1,154 @@
+"""`kgtrain tune`: from settings and a budget to the best run that a search finds."""
+
+import math
+import shlex
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from kgtrain.api.evaluating import with_final_ranking
+from kgtrain.api.model_parts import first_device
+from kgtrain.api.planning import Data, Request, new_graph
+from kgtrain.api.training import check_machine, train_alone
+from kgtrain.config.files import config_text
+from kgtrain.config.ranges import Range, Ranges, parse_ranges
+from kgtrain.config.schema import Config
+from kgtrain.config.values import duration
+from kgtrain.console import counted, log
+from kgtrain.devices.choosing import accelerator
+from kgtrain.errors import InputError, RunError, RunInterrupted
+from kgtrain.files import PathLike, write_text
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.machine import launch
+from kgtrain.models import model_class
+from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.group import Group, GroupClaim
+from kgtrain.training.compatibility import is_importable
+from kgtrain.training.placement import gpus_of
+from kgtrain.training.plan import make_plan, note_ignored_settings
+from kgtrain.training.stopping import StopRequest
+from kgtrain.tuning.space import Size, Space
+from kgtrain.tuning.strategy import Budget
+from kgtrain.tuning.study import COMPLETE, Study, importances
+from kgtrain.tuning.trainers import Trainers, places_for
+from kgtrain.tuning.trials import TrialRunner
+
+_BEST_CONFIG, _USUAL_BUDGET = "best.yaml", "10m"
+
+
+def tune(
+    config: Config | None,
+    out: PathLike,
+    *,
+    data: Data | None = None,
+    ranges: Mapping[str, Any] | None = None,
+    budget: str | float | None = None,
+    trials: int | None = None,
+    resume: bool = False,
+    started: float | None = None,
+) -> dict[str, Any]:
+    """Search for good settings in the folder `out`, and give what `kgtrain tune --json` prints.
+
+    `ranges` has a (low, high) tuple or a list of choices for some keys. `budget` is in seconds, or such as "10m". It
+    counts from `started`, a `time.monotonic()`, or else from now.
+    """
+    seconds = math.inf if budget is None and trials else duration(_USUAL_BUDGET if budget is None else budget)
+    allowance = Budget(started or time.monotonic(), seconds, math.inf if trials is None else trials)
+    request, searched = Request.of(config or Config(), data), parse_ranges(ranges or {})
+    with GroupClaim(out, "tune", may_exist=resume, remedy="Add --resume to continue it") as claim:
+        given, searched = _continued(request.config.updated(dict.fromkeys(searched)), searched, claim.previous)
+        _check(given, searched, allowance)
+        graph = new_graph(request._replace(config=given))[1]
+        if claim.previous and claim.previous["digests"] != graph.digests:
+            raise InputError(f"cannot resume {out}: the data has changed. Restore it, or choose another --out.")
+        settings = given.updated({} if graph.split_seed is None else {"data.seed": graph.split_seed})
+        gpus = gpus_of(settings)
+        space = Space(settings, searched, graph, accelerator().card(gpus[0]) if gpus else None)
+        places = places_for(defaults := space.config(space.centre, Size()), graph, trials or 2**15)
+        _check_defaults(given, defaults.updated(places[0].settings), graph)
+        group = claim.take(given=given.flat(given_only=True), ranges=_as_json(searched), digests=graph.digests)
+        log.info("Searching in %s, with %s at a time.", group.path, counted(len(places), "trial"))
+        study = Study(group.path, space.distributions, settings.train.seed)
+        runner = TrialRunner(group, space, study, allowance)
+        if not space.varied(defaults):
+            log.warning("all settings that a search varies are given, so there is only one trial. Leave some open.")
+        if (leader := study.leader) and not RunFolder(runner.folder_of(leader)).is_run():
+            log.warning("the run of the best trial is gone, so it is trained again.")
+            again = space.config(leader.point, Size(*leader.size)).updated(places[0].settings)
+            train_alone(Request(again, None, False, graph), runner.folder_of(leader), resume=False, overwrite=False)
+        with StopRequest() as stop:
+            runner.run(Trainers(defaults, graph, places), stop)
+        if stop.signal:
+            remedy = f"Every finished trial is kept: continue with --resume --out {shlex.quote(str(out))}"
+            raise RunInterrupted(f"stopped by {stop.cause}. {remedy}", stop.exit_status, {})
+        result = _concluded(group, study, space, first_device(given))
+    if allowance.spent > 1.1 * allowance.seconds:
+        log.warning("the budget was too short for a single trial, so the search took %.0f s.", allowance.spent)
+    return result | {"seconds": allowance.spent, "busy": runner.busy_seconds / (len(places) * allowance.spent)}
+
+
+def _as_json(ranges: Ranges) -> dict[str, Any]:
+    return {key: f"{own.low}..{own.high}" if isinstance(own, Range) else own for key, own in ranges.items()}
+
+
+def _continued(config: Config, ranges: Ranges, previous: Mapping[str, Any] | None) -> tuple[Config, Ranges]:
+    """A resumed search has its earlier settings. The machine's may change, and the data is judged by its content."""
+    if not previous:
+        return config, ranges
+    now, before = config.flat(given_only=True), previous["given"] | previous["ranges"]
+    for key, value in (now | _as_json(ranges)).items():
+        if value != before.get(key) and not key.startswith(("data.", "parallel.")):
+            raise InputError(
+                f"cannot resume the search: {key} was {before.get(key, 'open')} and is now {value}. "
+                "Restore it, or start a new search with another --out."
+            )
+    return Config().updated(previous["given"]).updated(now), parse_ranges(previous["ranges"])
+
+
+def _check(config: Config, ranges: Ranges, budget: Budget) -> None:
+    check_machine(config)
+    names = ranges.get("model.name", [config.model.name])
+    problems = {
+        "--trials should be 1 or more.": budget.trials < 1,
+        "a search runs on one machine, so it cannot go with torchrun.": launch().ranks > 1,
+        "a search starts every trial afresh. Unset init.run and init.vectors.": config.init.run or config.init.vectors,
+        "--budget limits the time of a search. Unset train.time_limit_seconds.": config.train.time_limit_seconds,
+        "trials run in other processes, which cannot import this model. Define it at the top of a module.": not all(
+            is_importable(model_class(str(name))(config.model)) for name in names
+        ),
+    }
+    if problem := next((message for message, applies in problems.items() if applies), None):
+        raise InputError(problem)
+
+
+def _check_defaults(given: Config, defaults: Config, graph: KnowledgeGraph) -> None:
+    if not (plan := make_plan(defaults, graph)).steps_per_validation:
+        raise InputError(
+            "a search compares its trials on validation triples. Hold some out, and leave eval.every open."
+        )
+    note_ignored_settings(given, plan)
+
+
+def _concluded(group: Group, study: Study, space: Space, device: str | int) -> dict[str, Any]:
+    if (winner := study.leader) is None:
+        problem = next((trial.problem for trial in study.trials if trial.problem), "none had time to finish.")
+        raise RunError(f"no trial has worked: {problem}")
+    defaults = (own for own in study.trials if (own.point, own.size) == (space.centre, [1, 1]))
+    if (baseline := next((own for own in defaults if own.state == COMPLETE), None)) is None:
+        log.warning("the trial with the defaults failed or did not fit the budget, so there is no baseline.")
+    folder = RunFolder.open(group.path)
+    results = folder.results() | {"run": str(folder.path)}
+    results = results if results["valid"] else with_final_ranking(results, device)
+    write_text(group.path / _BEST_CONFIG, config_text(config := folder.config()))
+    group.record(importances=importances(study.trials))
+    return {
+        "run": results["run"],
+        "config": str(group.path / _BEST_CONFIG),
+        "winner": winner.number,
+        "trials": group.fields["trials"],
+        "importances": group.fields["importances"],
+        # Where the trials ranked a sample, the winner's result on that is the one to set beside the baseline's.
+        "valid": winner.valid if config.eval.sample else results["valid"] or winner.valid,
+        "test": results["test"],
+        "baseline": {"valid": baseline and baseline.valid, "trial": baseline and baseline.number},
+    }

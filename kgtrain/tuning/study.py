@@ -1,0 +1,142 @@
+"""The trials of a search, kept in Optuna's journal. Optuna also suggests points, and says which trials are weak."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.trial import TrialState
+
+from kgtrain.runs.integrity import reading
+from kgtrain.tuning.space import Point
+
+JOURNAL = "journal.log"
+RUNNING, COMPLETE, PRUNED, FAILED, STOPPED = "running", "complete", "pruned", "failed", "stopped"
+# A trial reports at tenths of its length. A good one with a high rate or penalty often lags in the first few.
+_STAGES, _FIRST_JUDGED_STAGE, _FIRST_JUDGED_TRIAL = 10, 4, 4
+
+
+@dataclass
+class Trial:
+    number: int
+    settings: dict[str, Any]  # the values of those that vary
+    point: Point
+    size: list[float]
+    work: float  # in nominal seconds
+    started: float  # seconds into the search, over all its attempts
+    probe: list[Any] | None = None  # the key and the value that it tries on the best point so far
+    state: str = RUNNING
+    seconds: float = 0.0
+    valid: dict[str, Any] | None = None  # at its best
+    problem: str | None = None
+    handle: optuna.Trial | None = field(default=None, repr=False)
+
+    @property
+    def mrr(self) -> float:
+        return self.valid["mrr"] if self.valid else -math.inf
+
+    def as_json(self) -> dict[str, Any]:
+        mrr = self.valid and self.valid["mrr"]
+        names = "number", "state", "started", "seconds", "settings", "problem"
+        return {name: getattr(self, name) for name in names} | {"mrr": mrr}
+
+
+class _HeldAlready(JournalFileOpenLock):
+    """The folder's own lock keeps others out, and a kill does not leave that behind."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None: ...
+
+
+class Study:
+    def __init__(self, folder: Path, distributions: Mapping[str, BaseDistribution], seed: int) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._distributions, path = dict(distributions), folder / JOURNAL
+        with reading(path):
+            content = path.read_bytes() if path.exists() else b""
+            if content:
+                os.truncate(path, content.rfind(b"\n") + 1)  # A kill may have cut the last line short.
+            self._study = optuna.create_study(
+                storage=JournalStorage(JournalFileBackend(str(path), _HeldAlready(str(path)))),
+                # A resumed search must not draw the same numbers again.
+                sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=(seed + len(content)) % 2**32),
+                pruner=optuna.pruners.MedianPruner(_FIRST_JUDGED_TRIAL, _FIRST_JUDGED_STAGE),
+                study_name="kgtrain",
+                direction="maximize",
+                load_if_exists=True,
+            )
+            self.trials: list[Trial] = []
+            for stored in self._study.get_trials(deepcopy=False):
+                if "trial" in stored.user_attrs:
+                    self.trials.append(trial := Trial(**stored.user_attrs["trial"]))
+                    trial.state = trial.state if stored.state.is_finished() and trial.state != RUNNING else STOPPED
+                if stored.state == TrialState.RUNNING:
+                    self._study.tell(stored.number, state=TrialState.FAIL)
+
+    @property
+    def leader(self) -> Trial | None:
+        """Of equal ones, the first."""
+        return max((trial for trial in self.trials if trial.state == COMPLETE), key=lambda own: own.mrr, default=None)
+
+    def ask(self, point: Point | None) -> optuna.Trial:
+        """For this point, or else for one of the sampler's."""
+        if point is not None:
+            self._study.enqueue_trial(point)
+        return self._study.ask(self._distributions)
+
+    def drop(self, handle: optuna.Trial) -> None:
+        self._study.tell(handle, state=TrialState.FAIL)
+
+    def begin(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self._store(trial)
+
+    def is_weak(self, trial: Trial, mrr: float, share_done: float) -> bool:
+        """Whether it lags behind half of the finished trials, as they were at this share of their length."""
+        assert trial.handle is not None
+        stage = round(_STAGES * share_done)
+        if stage not in self._study.get_trials(deepcopy=False)[trial.handle.number].intermediate_values:
+            trial.handle.report(mrr, stage)
+        return stage < _STAGES and trial.handle.should_prune()
+
+    def end(self, trial: Trial, state: str) -> None:
+        assert trial.handle is not None
+        trial.state = state
+        self._store(trial)
+        if state == COMPLETE:
+            self._study.tell(trial.handle, trial.mrr)
+        else:  # The sampler learns to avoid what is pruned, and would never hear of a failure.
+            self._study.tell(trial.handle, state=TrialState.FAIL if state == STOPPED else TrialState.PRUNED)
+
+    def _store(self, trial: Trial) -> None:
+        assert trial.handle is not None
+        trial.handle.set_user_attr("trial", {name: value for name, value in vars(trial).items() if name != "handle"})
+
+
+def importances(trials: list[Trial]) -> dict[str, float]:
+    """By setting, how far its values in the best quarter of the trials differ from those in all. They add up to 1."""
+    trials = [trial for trial in trials if trial.valid and trial.state in (COMPLETE, PRUNED)]
+    columns = {key: [trial.settings[key] for trial in trials] for key in (trials[0].settings if trials else ())}
+    distributions = {key: _covering(values) for key, values in columns.items() if len(set(values)) > 1}
+    mrrs = sorted(trial.mrr for trial in trials)
+    if len(trials) < 5 or not distributions or mrrs[0] == mrrs[-max(2, math.ceil(len(trials) / 4))]:
+        return {}
+    study = optuna.create_study(direction="maximize")
+    for trial in trials:
+        params = {key: trial.settings[key] for key in distributions}
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=trial.mrr))
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.25, 2 / len(trials)))
+    return optuna.importance.get_param_importances(study, evaluator=evaluator)
+
+
+def _covering(values: list[Any]) -> BaseDistribution:
+    if all(type(value) in (int, float) for value in values):
+        return FloatDistribution(min(values), max(values), log=min(values) > 0)
+    return CategoricalDistribution(list(dict.fromkeys(values)))
