@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from kgtrain.config.schema import Config
 from kgtrain.kernels import Kernels
+from kgtrain.kernels.chunks import ChunkKernels
 from kgtrain.kernels.hashing import dropout_scales
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.matrices import MatrixKernels
-from kgtrain.kernels.types import Loss, MatrixForm, Queries, QueryForm, RowRules, Uses, ValueAndGrad
+from kgtrain.kernels.types import Loss, MatrixForm, Queries, QueryForm, QueryRule, RowRules, Uses, ValueAndGrad
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.tables.store import RowStore
@@ -32,6 +34,13 @@ def _fused_form(model: Model, layout: Layout, kernels: Kernels) -> QueryForm | M
     # These kernels neither predict a matrix, nor project one list of candidates for several chunks.
     is_covered = not layout.relation_candidates and not (layout.is_dense and model.projection_width)
     return model.fused_matrices if is_covered and isinstance(kernels, MatrixKernels) else None
+
+
+def _fuses_chunks(model: Model, layout: Layout, kernels: Kernels) -> bool:
+    """Whether one kernel stands in for all the stages. Its chunks can share no candidates."""
+    is_covered = model.fused_query is not None and not layout.is_dense and not layout.relation_candidates
+    shape = layout.chunk, layout.candidates, model.dim
+    return is_covered and isinstance(kernels, ChunkKernels) and kernels.fuses_chunks(model.comparator, *shape)
 
 
 class Step:
@@ -58,6 +67,7 @@ class Step:
         # The backward pass of what all pieces share must wait for the last of them, so it has a tape of its own.
         self.shared, self.stages = Stages(model, kernels), Stages(model, kernels)
         self.form = _fused_form(model, layout, kernels)
+        self.fuses_chunks = _fuses_chunks(model, layout, kernels)
         self.pieces = layout.pieces(layout.piece_size(model, piece_floats(config)))
 
     def _traced(self, name: str, store: RowStore, frozen: Tensor | None) -> TracedTable:
@@ -70,12 +80,22 @@ class Step:
         """Train on one batch, and tally its loss with the penalty. `stored` is `inputs.uses` on the tables' side."""
         lookups = {name: table.lookup(inputs.uses[name], stored[name]) for name, table in self.tables.items()}
         scored = lookups | self._encoded(inputs, lookups, around) if around else lookups
-        shared = self._take_shared(scored)
-        for piece in self.pieces:
-            self._differentiate(inputs, scored, piece, shared)
+        if self.fuses_chunks:
+            self._differentiate_chunks(inputs, scored)
+        else:
+            shared = self._take_shared(scored)
+            for piece in self.pieces:
+                self._differentiate(inputs, scored, piece, shared)
         self.shared.backward()
         for name, table in self.tables.items():
             table.update(lookups[name], stored[name])
+
+    def _differentiate_chunks(self, inputs: Inputs, lookups: Lookups) -> None:
+        model, kernels, penalised = self.model, cast(ChunkKernels, self.kernels), self.config.penalty.negatives
+        assert model.fused_query is not None
+        rule = QueryRule(model.fused_query, model.comparator, model.config.reciprocal, model.config.phase_scale)
+        tables = lookups[ENTITY], lookups[self._relations]
+        kernels.differentiate_chunks(rule, self.loss, *tables, inputs.head_side, inputs.entities, penalised)
 
     def _take_shared(self, lookups: Lookups) -> dict[str, ValueAndGrad]:
         """The rows that every piece uses, by table: candidates of the whole batch, and the model's shared tables."""

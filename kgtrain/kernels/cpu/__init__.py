@@ -31,7 +31,7 @@ def _padded(rows: Tensor, parts: int) -> Tensor:
 
 
 class CpuKernels(Kernels):
-    """numba checks no bounds, so callers validate ids. The reference class documents each operation."""
+    """numba checks no bounds, so callers validate ids. The reference and `ChunkKernels` document each operation."""
 
     name = "numba"
     lookup = NumbaLookup
@@ -84,7 +84,6 @@ class CpuKernels(Kernels):
         return queries.Rule.of(rule), *traces, head_side.numpy(), scratch, examples.start, *outputs
 
     def fuses_chunks(self, comparator: Comparator, size: int, count: int, width: int) -> bool:
-        """Whether `differentiate_chunks` is the fastest way for chunks of this many examples and candidates."""
         has_product = targets("avx2") and targets("fma") and not self.bf16 and torch.get_num_threads() == 1
         is_small = (size + count) * width + size * count <= _MOST_CHUNK_FLOATS
         return has_product and is_small and comparator in (Comparator.DOT, Comparator.L2)
@@ -99,10 +98,6 @@ class CpuKernels(Kernels):
         contrast: Contrast,
         penalises_candidates: bool,
     ) -> None:
-        """Tally the loss of a batch whose chunks have candidates of their own, and give every use its gradient.
-
-        The uses are those of `queries`. After them, the entities have those of each chunk's candidates in turn.
-        """
         assert isinstance(entities, NumbaLookup)
         assert isinstance(relations, NumbaLookup)
         sides, parts = head_side.numpy(), tuple(arrays(*contrast))
