@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from kgtrain.api.calibrating import classified, false_triples
-from kgtrain.api.ensembling import check_warm_starts, shared_settings
+from kgtrain.api.ensembling import check_warm_starts
 from kgtrain.api.evaluating import Request, ranked
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.config.schema import KEYS, Config
+from kgtrain.config.tags import Tag
 from kgtrain.console import counted, log
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup
@@ -147,7 +148,10 @@ def _choices(evaluation: Evaluation) -> dict[str, Any]:
 
 def _differing_settings(models: list[ModelParts]) -> dict[str, list[Any]]:
     """By key, the value in each run. An ensemble has None for those of training."""
-    flats = [shared_settings(parts.config) if parts.ensemble else parts.config.flat() for parts in models]
+    flats = [
+        parts.config.settings_tagged(Tag.KEPT_BY_ENSEMBLE) if parts.ensemble else parts.config.flat()
+        for parts in models
+    ]
     for parts, flat in zip(models, flats, strict=True):
         flat |= {"model.name": parts.config.model.name, "model.dim": parts.model.dim}
     values = {key: [flat[key] for flat in flats if key in flat] for key in KEYS}

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kgtrain.config.files import config_text
-from kgtrain.config.schema import KEYS, SECTIONS, Config
+from kgtrain.config.schema import KEYS, SECTIONS, Config, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.console import byte_size, counted, printable, table
 from kgtrain.ranking.baselines import BASELINE_TITLES
 from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
@@ -33,7 +34,7 @@ def describe_plan(plan: Plan) -> str:
             for key, value in given.items()
             if key.startswith(f"{section}.")
             and value not in ((), [])
-            and (value != KEYS[key].default or key.endswith(".name") or (value and KEYS[key].json_schema_extra))
+            and (value != KEYS[key].default or key.endswith(".name") or (value and key in tagged(Tag.AUTOMATIC)))
         ]
         if words:
             lines.append("  " + " ".join(words))

@@ -10,6 +10,7 @@ import numpy as np
 from kgtrain.api.evaluating import with_final_ranking
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import Config
+from kgtrain.config.tags import Tag
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
@@ -47,7 +48,7 @@ def ensemble(
         ]
         first, folder = members[0], claim.take()
         model = {"model.name": ENSEMBLE, "model.dim": sum(own.model.dim for own in members)}
-        config = Config().updated(shared_settings(first.config) | model)
+        config = Config().updated(first.config.settings_tagged(Tag.KEPT_BY_ENSEMBLE) | model)
         fields = {"members": described, "leaked": first.leaked}
         start_run(folder, config, first.graph, command=sys.argv, given={}, total_steps=0, **fields)
         best_models(folder).save(lambda target: _write_tables(members, target), {"step": 0})
@@ -94,11 +95,6 @@ def check_warm_starts(models: Sequence[ModelParts], splits: Sequence[str]) -> No
             log.warning(
                 "all runs started from one that knew %s, which flatters them.", counted(most, f"{split} triple")
             )
-
-
-def shared_settings(config: Config) -> dict[str, Any]:
-    """Those that an ensemble takes from its first member."""
-    return {key: value for key, value in config.flat().items() if key.startswith(("data.", "eval.", "rerank."))}
 
 
 def _weights(members: list[ModelParts]) -> list[float]:

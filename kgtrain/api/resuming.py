@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kgtrain.config.schema import KEYS, Config
+from kgtrain.config.schema import Config, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.console import log
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import holds_all, read_additions
@@ -15,15 +16,6 @@ from kgtrain.runs.recovery import Remains, find_remains
 from kgtrain.training.loop import Progress
 from kgtrain.training.plan import Plan
 
-_LENGTH = ("train.epochs", "train.steps")
-# These say where and for how long at a time a run goes on, and not what it learns.
-_MAY_CHANGE = (
-    *(key for key in KEYS if key.startswith(("parallel.", "rerank."))),
-    "train.checkpoint_seconds",
-    "train.time_limit_seconds",
-)
-# The rest of what was set by hand stays in force.
-_FOR_ONE_COMMAND = ("train.time_limit_seconds", "parallel.ranks")
 _REMEDY = "Restore it, or start a new run with another --out."
 
 
@@ -38,15 +30,15 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
         for key, value in now.items()
         if value != saved[key]
         and value != run.manifest["given"].get(key, saved[key])
-        and key not in (*_LENGTH, *_MAY_CHANGE)
+        and key not in (*tagged(Tag.LENGTH), *tagged(Tag.FREE_ON_RESUME))
         and not key.startswith("data.")  # Judged by the triples that they give, so that files may move.
     ]
     if changed:
         raise InputError(f"cannot resume {run.path}: {'; '.join(changed)}. {_REMEDY}")
-    kept = {key: value for key, value in saved.items() if key not in _MAY_CHANGE}
-    earlier = {key: value for key, value in run.manifest["given"].items() if key not in _FOR_ONE_COMMAND}
-    free = {key: value for key, value in (earlier | now).items() if key in _MAY_CHANGE}
-    now_allowed = {key: value for key, value in now.items() if key in _LENGTH or key.startswith("data.")}
+    kept = {key: value for key, value in saved.items() if key not in tagged(Tag.FREE_ON_RESUME)}
+    earlier = {key: value for key, value in run.manifest["given"].items() if key not in tagged(Tag.ONE_COMMAND)}
+    free = {key: value for key, value in (earlier | now).items() if key in tagged(Tag.FREE_ON_RESUME)}
+    now_allowed = {key: value for key, value in now.items() if key in tagged(Tag.LENGTH) or key.startswith("data.")}
     return Config().updated(kept | free).updated(now_allowed)
 
 

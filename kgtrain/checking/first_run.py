@@ -13,6 +13,8 @@ from typing import NamedTuple
 from kgtrain.checking.isolation import Outcome, judged, outcomes, versions
 from kgtrain.checking.scratch import RECIPE
 from kgtrain.checking.trial import Trial
+from kgtrain.config.schema import tagged
+from kgtrain.config.tags import Tag
 from kgtrain.console import log, quietly
 from kgtrain.data.downloads import cache_folder
 from kgtrain.devices.choosing import accelerator, missing_build_tools
@@ -24,19 +26,6 @@ from kgtrain.parallel.cluster.ranks import CHECK, Order, Ranks
 from kgtrain.training.compatibility import is_built_in
 from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import Plan
-
-# The settings that decide which kernels are built. Rates and weights do not, so changing one needs no new check.
-_SHAPING = (
-    *("model.dim", "model.relation_dim", "model.reciprocal", "loss.name", "loss.pairwise"),
-    *("penalty.name", "penalty.p", "penalty.distinct", "penalty.negatives"),
-    *("negatives.count", "negatives.chunk", "negatives.in_batch", "negatives.anchors", "negatives.by_relation"),
-    *("train.batch_size", "train.optimizer", "train.repeats", "train.kernels"),
-    *("parallel.pin_table", "parallel.cuda_graph"),
-)
-_OF_THE_QUEUE = (
-    *("train.optimizer", "train.repeats", "train.kernels", "parallel.table", "parallel.workers"),
-    *("parallel.queue_depth", "parallel.pin_table", "parallel.cuda_graph", "parallel.peer_access"),
-)
 
 
 class _Fallback(NamedTuple):
@@ -127,7 +116,7 @@ def _step_trial(plan: Plan) -> Trial | None:
     if config.train.kernels == "reference" and not (parallel.cuda_graph or parallel.pin_table):
         return None
     may_round = model.comparator is Comparator.DOT and all(accelerator().card(n).has_bf16 for n in gpus_of(config))
-    chosen = {key: settings[key] for key in (*_SHAPING, "parallel.devices")} | {
+    chosen = {key: settings[key] for key in (*tagged(Tag.KERNEL), "parallel.devices")} | {
         "model.name": name,
         "model.dim": model.dim + (MODELS[name].has_halves and model.dim % 2),
         "model.dropout": 0.1 if config.model.dropout else 0,
@@ -151,7 +140,7 @@ def _queue_trial(plan: Plan) -> Trial | None:
     has_shards_on_cards = parallel.is_sharded and parallel.table != "host"
     if not (has_shards_on_cards or (parallel.pin_table and parallel.updaters)):
         return None
-    chosen = RECIPE | {key: settings[key] for key in (*_OF_THE_QUEUE, "parallel.devices")}
+    chosen = RECIPE | {key: settings[key] for key in (*tagged(Tag.QUEUE), "parallel.devices")}
     chosen |= {"parallel.table": "sharded"} if has_shards_on_cards else {"parallel.updaters": min(2, parallel.updaters)}
     return Trial("queue", chosen)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kgtrain.checking.isolation import outcomes
 from kgtrain.checking.trial import Trial
+from kgtrain.config.tags import Tag
 from kgtrain.console import log
 from kgtrain.training import scaling
 from kgtrain.training.compatibility import is_built_in
@@ -14,7 +15,6 @@ _TIMED_SECONDS = 2.0
 # For both modes: a process, its workers, a scratch graph, and rounds of steps that double up to that time.
 _COST_SECONDS = 2 * (scaling.START_SECONDS + 10 + 2 * _TIMED_SECONDS)
 _MOST_SHARE = 0.1
-_TIMED_SECTIONS = ("model.", "loss.", "penalty.", "negatives.", "train.", "parallel.")
 
 
 def timed(plan: Plan) -> Plan:
@@ -36,7 +36,7 @@ def timed(plan: Plan) -> Plan:
 
 def _trial(plan: Plan, mode: Mode) -> Trial:
     """On a scratch graph with tables of the real size. Its few triples must not narrow the negatives."""
-    settings = {key: value for key, value in mode.config.flat().items() if key.startswith(_TIMED_SECTIONS)}
+    settings = mode.config.settings_tagged(Tag.TIMED)
     settings |= {
         "negatives.typed": False,
         "negatives.unseen": True,

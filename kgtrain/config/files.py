@@ -12,18 +12,15 @@ from typing import Any
 import yaml
 
 from kgtrain.config.ranges import Ranges, is_searched, parse_ranges
-from kgtrain.config.schema import DATA_SET_NAMES, KEYS, SAMPLE, SECTIONS, Config, unknown_key
+from kgtrain.config.schema import DATA_SET_NAMES, KEYS, SAMPLE, SECTIONS, Config, tagged, unknown_key
+from kgtrain.config.tags import Tag
 from kgtrain.console import log
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
-_FILE_LISTS = ("data.train", "data.valid", "data.test")
-_LISTS = (*_FILE_LISTS, "data.split_relations", "eval.relations")
 _NAMES = {"data.path": DATA_SET_NAMES, "data.nodes": (SAMPLE,)}
-_SIDE_FILES = ("data.entities", "data.relations", "data.types", "data.nodes")
-PATH_KEYS = ("data.path", *_FILE_LISTS, *_SIDE_FILES, "init.run", "init.vectors", "eval.among")
 
 
 def load_config(
@@ -48,9 +45,10 @@ def _load(file: PathLike | None, overrides: Sequence[str], data: PathLike | None
         config = _layered(config, _anchored(values, Path(file).absolute().parent), origins, ranges)
     values = _parse_overrides(overrides)
     if data is not None:
-        for key in (key for key in ("data.path", *_FILE_LISTS) if values.get(key)):
+        for key in (key for key in tagged(Tag.INPUT) if values.get(key)):
             log.warning("%s is ignored, because --data replaces every input. Use data.train instead of --data.", key)
-        values = {key: value for key, value in values.items() if key not in _FILE_LISTS} | {"data.path": str(data)}
+        values = {key: value for key, value in values.items() if key not in tagged(Tag.INPUT)}
+        values["data.path"] = str(data)
     return _layered(config, _anchored(values, Path.cwd()), dict.fromkeys(values, "command line"), ranges)
 
 
@@ -82,7 +80,7 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             )
         if key in values:
             raise InputError(f"command line: {key} is given twice. Keep one.")
-        if key in _LISTS and text.startswith("[") and text.endswith("]"):
+        if key in tagged(Tag.LIST) and text.startswith("[") and text.endswith("]"):
             values[key] = [item.strip() for item in text[1:-1].split(",") if item.strip()]
         else:
             values[key] = None if text in ("", "null") else text
@@ -101,7 +99,7 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         return str((Path(glob.escape(str(base))) if is_pattern else base) / path)
 
     anchored = dict(values)
-    for key in PATH_KEYS:
+    for key in tagged(Tag.PATH):
         if value := values.get(key):
             anchored[key] = [anchor(key, item) for item in value] if isinstance(value, list) else anchor(key, value)
     return anchored

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kgtrain.config.schema import KEYS, Config
+from kgtrain.config.schema import KEYS, Config, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.errors import InputError
 
-# The other sections say what is measured, and where. All trials share those.
-SEARCHED_SECTIONS = ("model", "encoder", "loss", "penalty", "negatives", "train")
 MOST_CHOICES = 100
 
 
@@ -31,7 +30,7 @@ def is_searched(key: str, value: object) -> bool:
     """Whether a value is written as `low..high`, or as a list of choices."""
     is_listed = isinstance(value, list) or (isinstance(value, str) and value.startswith("[") and value.endswith("]"))
     is_range = isinstance(value, str) and ".." in value
-    return key in KEYS and key.partition(".")[0] in SEARCHED_SECTIONS and (is_listed or is_range)
+    return key in tagged(Tag.SEARCHABLE) and (is_listed or is_range)
 
 
 def parse_ranges(written: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Ranges:
@@ -42,7 +41,7 @@ def parse_ranges(written: Mapping[str, Any], origins: Mapping[str, str] | None =
         if isinstance(value, str) and is_searched(key, value):
             is_listed = value.startswith("[")
             value = value[1:-1].split(",") if is_listed else tuple(value.split(".."))
-        if key in KEYS and (key.partition(".")[0] not in SEARCHED_SECTIONS or key.endswith("_seconds")):
+        if key in KEYS and (key not in tagged(Tag.SEARCHABLE) or key.endswith("_seconds")):
             raise InputError(f"{where}: {key} cannot be searched, because all trials share it.")
         if not isinstance(value, list | tuple) or not 1 <= len(value) <= MOST_CHOICES:
             raise InputError(f"{where}: {key} needs a range such as 0.01..1, or a list of 1 to {MOST_CHOICES} choices.")

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic.fields import FieldInfo
 
-from kgtrain.config.schema import SECTIONS
+from kgtrain.config.schema import SECTIONS, tagged
+from kgtrain.config.tags import Tag
 
 
 def _keywords(annotation: Any) -> Iterator[str]:
@@ -19,7 +20,7 @@ def _row(key: str, field: FieldInfo) -> str:
     description, keywords = field.description or "", [f"`{word}`" for word in _keywords(field.annotation)]
     if not all(word in description for word in keywords):
         description += f" One of {', '.join(keywords)}."
-    return f"| `{key}` | {'chosen' if field.json_schema_extra else default} | {description} |"
+    return f"| `{key}` | {'chosen' if key in tagged(Tag.AUTOMATIC) else default} | {description} |"
 
 
 def settings_reference() -> str:

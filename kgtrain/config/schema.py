@@ -1,10 +1,12 @@
 """The one schema of a run's settings. Validation, overrides, help and the saved config all come from it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from kgtrain.config.tags import Tag
 from kgtrain.config.values import (
     Count,
     Delimiter,
@@ -30,32 +32,39 @@ SAMPLE = "geo"
 DATA_SET_NAMES = (SAMPLE, "fb15k-237", "wn18rr", "codex-s", "codex-m", "umls", "kinship")
 
 
-def setting(default: Any, description: str) -> Any:
-    return Field(default, description=description)
+def setting(default: Any, description: str, *tags: Tag) -> Any:
+    return Field(default, description=description, json_schema_extra={"tags": list(tags)})
 
 
-def automatic(placeholder: Any, description: str) -> Any:
+def automatic(placeholder: Any, description: str, *tags: Tag) -> Any:
     """A setting that, unless it is given, is chosen from the graph or the machine when a run starts."""
-    return Field(placeholder, description=description, json_schema_extra={"automatic": True})
+    return setting(placeholder, description, Tag.AUTOMATIC, *tags)
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    tags: ClassVar[tuple[Tag, ...]] = ()  # They apply to every setting of the section.
 
 
 class DataConfig(Section):
     """Where the triples are and how to read them."""
 
-    path: Text | None = setting(None, "A folder, one file, or a data set's name.")
-    train: Texts = setting((), "Training files or globs, instead of `data.path`.")
-    valid: Texts = setting((), "Validation files or globs.")
-    test: Texts = setting((), "Test files or globs.")
+    tags = (Tag.KEPT_BY_ENSEMBLE, Tag.ENVIRONMENT)
+
+    path: Text | None = setting(None, "A folder, one file, or a data set's name.", Tag.PATH, Tag.INPUT)
+    train: Texts = setting((), "Training files or globs, instead of `data.path`.", Tag.PATH, Tag.LIST, Tag.INPUT)
+    valid: Texts = setting((), "Validation files or globs.", Tag.PATH, Tag.LIST, Tag.INPUT)
+    test: Texts = setting((), "Test files or globs.", Tag.PATH, Tag.LIST, Tag.INPUT)
     delimiter: Delimiter | None = automatic(None, "One character, or `tab`, `comma`, `semicolon`, `pipe` or `space`.")
     columns: Words = automatic(
-        (), "The head, relation and tail columns, by header name or by position from 1. Or an order such as `htr`."
+        (),
+        "The head, relation and tail columns, by header name or by position from 1. Or an order such as `htr`.",
+        Tag.COLUMNS,
     )
-    layout: Annotated[Text, Keyword] | None = automatic(None, "One of the [known layouts](data.md#known-layouts).")
-    relation: Text | None = setting(None, "The relation of every row, for a list of pairs.")
+    layout: Annotated[Text, Keyword] | None = automatic(
+        None, "One of the [known layouts](data.md#known-layouts).", Tag.COLUMNS
+    )
+    relation: Text | None = setting(None, "The relation of every row, for a list of pairs.", Tag.COLUMNS)
     truth: Text | None = automatic(None, "The column that marks a row true or false; `none` if all are true.")
     header: bool | None = automatic(None, "Whether the first row names the columns.")
     skip: Natural = setting(0, "Lines to skip at the top of each file.")
@@ -65,28 +74,41 @@ class DataConfig(Section):
     duplicates: Annotated[Literal["merge", "keep"], Keyword] = setting(
         "merge", "What to do with a triple that a split repeats. Merging adds up its weights."
     )
-    entities: Text | None = automatic(None, "A file that maps ids to entity names, for triples that hold ids.")
-    relations: Text | None = automatic(None, "The same for relations.")
-    ids: bool | None = automatic(None, "Whether the triples hold the maps' ids, or their names.")
-    type_separator: Text | None = setting(None, "An entity's type is the part of its name before this, such as `::`.")
-    types: Text | None = setting(None, "A file with an entity and its type on each line.")
-    nodes: Text | None = setting(
-        None, "A table of entities: an id, and any of a label and a type. The sample's is `geo`."
+    entities: Text | None = automatic(
+        None, "A file that maps ids to entity names, for triples that hold ids.", Tag.PATH
     )
-    node_columns: Words = automatic((), "Its id, label and type columns, by header name or by position; `_` for none.")
+    relations: Text | None = automatic(None, "The same for relations.", Tag.PATH)
+    ids: bool | None = automatic(None, "Whether the triples hold the maps' ids, or their names.")
+    type_separator: Text | None = setting(
+        None, "An entity's type is the part of its name before this, such as `::`.", Tag.ENTITY_DETAILS
+    )
+    types: Text | None = setting(None, "A file with an entity and its type on each line.", Tag.PATH, Tag.ENTITY_DETAILS)
+    nodes: Text | None = setting(
+        None,
+        "A table of entities: an id, and any of a label and a type. The sample's is `geo`.",
+        Tag.PATH,
+        Tag.ENTITY_DETAILS,
+    )
+    node_columns: Words = automatic(
+        (), "Its id, label and type columns, by header name or by position; `_` for none.", Tag.ENTITY_DETAILS
+    )
     split: bool | None = automatic(
         None, "Hold out valid and test triples. On for a single file; off trains on all of `data.path`."
     )
-    valid_share: Share = setting(0.05, "Share of the triples held out for validation.")
-    test_share: Share = setting(0.05, "Share held out for testing.")
-    split_relations: Texts = setting((), "Hold out triples of these relations only. The shares are then of those.")
-    split_pairs: bool = setting(False, "Keep all triples between two entities in one split.")
-    split_type: Text | None = setting(None, "Hold out whole entities of this type. The shares are then of those.")
-    folds: Annotated[Count, Field(ge=2, le=100)] | None = setting(
-        None, "Deal the triples into this many folds, one of which is the test split."
+    valid_share: Share = setting(0.05, "Share of the triples held out for validation.", Tag.SPLIT)
+    test_share: Share = setting(0.05, "Share held out for testing.", Tag.SPLIT)
+    split_relations: Texts = setting(
+        (), "Hold out triples of these relations only. The shares are then of those.", Tag.LIST, Tag.SPLIT
     )
-    fold: Count = setting(1, "That fold's number, from 1.")
-    seed: Natural | None = setting(None, "Decides the split. It follows `train.seed` unless set.")
+    split_pairs: bool = setting(False, "Keep all triples between two entities in one split.", Tag.SPLIT)
+    split_type: Text | None = setting(
+        None, "Hold out whole entities of this type. The shares are then of those.", Tag.SPLIT
+    )
+    folds: Annotated[Count, Field(ge=2, le=100)] | None = setting(
+        None, "Deal the triples into this many folds, one of which is the test split.", Tag.SPLIT
+    )
+    fold: Count = setting(1, "That fold's number, from 1.", Tag.SPLIT)
+    seed: Natural | None = setting(None, "Decides the split. It follows `train.seed` unless set.", Tag.SPLIT)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -110,21 +132,26 @@ class DataConfig(Section):
 class ModelConfig(Section):
     """The score function."""
 
+    tags = (Tag.RECIPE, Tag.SEARCHABLE, Tag.TIMED)
+
     name: Annotated[str, Keyword] = setting(
-        "complex", "One of the [models](models.md), such as `rotate` or `transe_l2`."
+        "complex", "One of the [models](models.md), such as `rotate` or `transe_l2`.", Tag.ROW_MEANING
     )
-    dim: Size = automatic(200, "Floats in an entity row, for every model.")
+    dim: Size = automatic(200, "Floats in an entity row, for every model.", Tag.ROW_MEANING, Tag.KERNEL)
     relation_dim: Size | None = setting(
-        None, "Floats in a relation row, for a model that leaves it open; `model.dim` unless set."
+        None,
+        "Floats in a relation row, for a model that leaves it open; `model.dim` unless set.",
+        Tag.ROW_MEANING,
+        Tag.KERNEL,
     )
     gamma: Offset = automatic(0.0, "Added to the score of a distance model. The others ignore it.")
-    reciprocal: bool = setting(True, "Give each relation a second row, for head queries.")
+    reciprocal: bool = setting(True, "Give each relation a second row, for head queries.", Tag.ROW_MEANING, Tag.KERNEL)
     init: Factor = automatic(1e-3, "Scale of the initial values.")
     init_distribution: Annotated[Literal["normal", "uniform"], Keyword] = setting(
         "normal", "`model.init` is the deviation of a normal distribution, or the bound of a uniform one."
     )
     phase_scale: Annotated[Factor, Field(ge=1e-30)] = automatic(
-        1.0, "RotatE: radians per unit of a relation row. Larger turns faster."
+        1.0, "RotatE: radians per unit of a relation row. Larger turns faster.", Tag.ROW_MEANING
     )
     dropout: Annotated[float, Field(ge=0, lt=1)] = setting(0.0, "Share of looked-up values zeroed in training.")
     score_clamp: PositiveFactor | None = setting(None, "Bound on the size of a score. DGL-KE's SimplE has 20.")
@@ -133,24 +160,30 @@ class ModelConfig(Section):
 class EncoderConfig(Section):
     """A graph network between the entity table and the score function."""
 
-    name: Annotated[Literal["none", "rgcn", "compgcn", "gat"], Keyword] = setting("none", "The encoder.")
-    layers: Annotated[Count, Field(le=4)] = setting(1, "Rounds of message passing.")
+    tags = (Tag.RECIPE, Tag.SEARCHABLE)
+
+    name: Annotated[Literal["none", "rgcn", "compgcn", "gat"], Keyword] = setting(
+        "none", "The encoder.", Tag.ROW_MEANING
+    )
+    layers: Annotated[Count, Field(le=4)] = setting(1, "Rounds of message passing.", Tag.ROW_MEANING)
     neighbours: Size = setting(8, "Edges sampled into each entity, in each layer of a step.")
     lr: PositiveFactor = setting(0.005, "Adagrad's rate for the encoder's own weights.")
     own_dropout: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.0, "Share of a step's entities that go without their own row, and so rely on their neighbours."
     )
-    bases: Size = setting(2, "R-GCN: the matrices that each edge type mixes.")
-    composition: Annotated[Literal["mul", "sub"], Keyword] = setting("mul", "CompGCN: a neighbour and an edge type.")
-    heads: Size = setting(4, "GAT: attention heads, which divide `model.dim`.")
+    bases: Size = setting(2, "R-GCN: the matrices that each edge type mixes.", Tag.ROW_MEANING)
+    composition: Annotated[Literal["mul", "sub"], Keyword] = setting(
+        "mul", "CompGCN: a neighbour and an edge type.", Tag.ROW_MEANING
+    )
+    heads: Size = setting(4, "GAT: attention heads, which divide `model.dim`.", Tag.ROW_MEANING)
 
 
 class InitConfig(Section):
     """Starting from rows that are trained already."""
 
-    run: Text | None = setting(None, "A run whose rows are taken over by name. `--init-from` sets it.")
+    run: Text | None = setting(None, "A run whose rows are taken over by name. `--init-from` sets it.", Tag.PATH)
     graph: bool = setting(False, "Keep that run's graph too, and add the input to it. `kgtrain update` sets it.")
-    vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.")
+    vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.", Tag.PATH)
     freeze: Annotated[Literal["none", "entities", "all"], Keyword] = setting(
         "none", "Which of the rows that were taken over never change. `--freeze` sets it."
     )
@@ -159,8 +192,10 @@ class InitConfig(Section):
 class LossConfig(Section):
     """How an answer's score is set against those of its negatives."""
 
-    name: Annotated[Literal["softmax", "logsigmoid", "hinge"], Keyword] = automatic("softmax", "The loss.")
-    pairwise: bool = setting(False, "Take the loss of each difference between the answer and one negative.")
+    tags = (Tag.RECIPE, Tag.SEARCHABLE, Tag.TIMED)
+
+    name: Annotated[Literal["softmax", "logsigmoid", "hinge"], Keyword] = automatic("softmax", "The loss.", Tag.KERNEL)
+    pairwise: bool = setting(False, "Take the loss of each difference between the answer and one negative.", Tag.KERNEL)
     margin: Offset = setting(1.0, "The hinge's margin.")
     adversarial_temperature: Factor = automatic(
         0.0, "Weight negatives by the softmax of their scores times this. 0 is off."
@@ -171,29 +206,41 @@ class LossConfig(Section):
 class PenaltyConfig(Section):
     """A penalty on the rows of each example, as a mean over the batch."""
 
+    tags = (Tag.RECIPE, Tag.SEARCHABLE, Tag.TIMED)
+
     name: Annotated[Literal["n3", "lp", "none"], Keyword] = setting(
-        "n3", "`n3` cubes moduli, which are complex where the model's numbers are; `lp` is the sum of `abs(x)^p`."
+        "n3",
+        "`n3` cubes moduli, which are complex where the model's numbers are; `lp` is the sum of `abs(x)^p`.",
+        Tag.KERNEL,
     )
     weight: Factor = automatic(0.0, "The penalty's weight.")
-    p: Annotated[float, Field(ge=1, le=1e30)] = setting(3.0, "The power of `lp`.")
+    p: Annotated[float, Field(ge=1, le=1e30)] = setting(3.0, "The power of `lp`.", Tag.KERNEL)
     distinct: bool = setting(
-        False, "Penalise an entity once in a batch, however many examples have it, as DGL-KE does."
+        False, "Penalise an entity once in a batch, however many examples have it, as DGL-KE does.", Tag.KERNEL
     )
-    negatives: bool = setting(False, "Penalise the rows of the negatives too, as DGL-KE does.")
+    negatives: bool = setting(False, "Penalise the rows of the negatives too, as DGL-KE does.", Tag.KERNEL)
 
 
 class NegativesConfig(Section):
     """The candidates that an answer is compared with."""
 
-    count: Size | Annotated[Literal["all"], Keyword] = automatic(256, "Negatives drawn per positive, or `all`.")
-    chunk: Count = automatic(256, "Positives that share one draw of negatives.")
+    tags = (Tag.RECIPE, Tag.SEARCHABLE, Tag.TIMED)
+
+    count: Size | Annotated[Literal["all"], Keyword] = automatic(
+        256, "Negatives drawn per positive, or `all`.", Tag.KERNEL
+    )
+    chunk: Count = automatic(256, "Positives that share one draw of negatives.", Tag.KERNEL)
     degree_fraction: Share = automatic(0.0, "Share of the negatives drawn by degree. The rest are uniform.")
-    in_batch: bool = automatic(False, "Also use the chunk's own answers as negatives.")
+    in_batch: bool = automatic(False, "Also use the chunk's own answers as negatives.", Tag.KERNEL)
     anchors: bool = automatic(
-        False, "Also use the entities that the chunk's queries start from, so that none is taken for its own answer."
+        False,
+        "Also use the entities that the chunk's queries start from, so that none is taken for its own answer.",
+        Tag.KERNEL,
     )
     by_relation: bool = automatic(
-        False, "Give each chunk one relation, so that its own answers are hard negatives. On for a model with matrices."
+        False,
+        "Give each chunk one relation, so that its own answers are hard negatives. On for a model with matrices.",
+        Tag.KERNEL,
     )
     unseen: bool = setting(
         False,
@@ -202,7 +249,9 @@ class NegativesConfig(Section):
     local_fraction: Annotated[float, Field(ge=0, lt=1)] = setting(
         0.75, "Under torchrun: share of the uniform negatives that a rank draws from its own rows."
     )
-    typed: bool = automatic(False, "Draw negatives from the answer's type. On where entities have types.")
+    typed: bool = automatic(
+        False, "Draw negatives from the answer's type. On where entities have types.", Tag.KEPT_BY_UPDATE
+    )
 
     @property
     def from_chunk(self) -> int:
@@ -213,28 +262,48 @@ class NegativesConfig(Section):
 class TrainConfig(Section):
     """The length of a run and its optimiser."""
 
-    epochs: Positive | None = automatic(None, "An epoch is each triple once on each side, over all workers.")
-    steps: Count | None = setting(None, "Batches over all workers, instead of `train.epochs`.")
-    batch_size: Size = automatic(256, "Examples in a step. Rounded up to whole chunks.")
-    lr: PositiveFactor = automatic(0.1, "Adagrad's rate.")
-    matrix_lr_share: PositiveFactor = automatic(1.0, "The share of that rate at which a model's matrices learn.")
-    schedule: Annotated[Literal["constant", "linear", "arch"], Keyword] = automatic(
-        "linear", "`linear` falls to 0 at the end. `arch` first rises, to make up for Adagrad's own decay."
+    tags = (Tag.SEARCHABLE, Tag.TIMED)
+
+    epochs: Positive | None = automatic(
+        None, "An epoch is each triple once on each side, over all workers.", Tag.LENGTH
     )
-    seed: Natural = setting(0, "Decides the initial values, the batches, and a split without `data.seed`.")
+    steps: Count | None = setting(None, "Batches over all workers, instead of `train.epochs`.", Tag.LENGTH)
+    batch_size: Size = automatic(256, "Examples in a step. Rounded up to whole chunks.", Tag.RECIPE, Tag.KERNEL)
+    lr: PositiveFactor = automatic(0.1, "Adagrad's rate.", Tag.RECIPE)
+    matrix_lr_share: PositiveFactor = automatic(
+        1.0, "The share of that rate at which a model's matrices learn.", Tag.RECIPE
+    )
+    schedule: Annotated[Literal["constant", "linear", "arch"], Keyword] = automatic(
+        "linear", "`linear` falls to 0 at the end. `arch` first rises, to make up for Adagrad's own decay.", Tag.RECIPE
+    )
+    seed: Natural = setting(
+        0, "Decides the initial values, the batches, and a split without `data.seed`.", Tag.KEPT_BY_UPDATE
+    )
     patience: Count | None = setting(None, "Stop after this many validations without a better MRR.")
     optimizer: Annotated[Literal["row_adagrad", "adagrad"], Keyword] = automatic(
-        "row_adagrad", "One accumulator a row, or one a coordinate, which doubles the tables' memory."
+        "row_adagrad",
+        "One accumulator a row, or one a coordinate, which doubles the tables' memory.",
+        Tag.RECIPE,
+        Tag.KERNEL,
+        Tag.QUEUE,
     )
     repeats: Annotated[Literal["sum", "separate"], Keyword] = setting(
-        "sum", "For a row used several times in a step: square the summed gradient, or add each square."
+        "sum",
+        "For a row used several times in a step: square the summed gradient, or add each square.",
+        Tag.RECIPE,
+        Tag.KERNEL,
+        Tag.QUEUE,
     )
     precision: Annotated[Literal["auto", "fp32", "bf16"], Keyword] = setting(
-        "auto", "Of the matrix products in training. Tables and ranking stay fp32."
+        "auto", "Of the matrix products in training. Tables and ranking stay fp32.", Tag.KEPT_BY_UPDATE
     )
-    kernels: Annotated[Literal["auto", "reference"], Keyword] = setting("auto", "`reference` is plain torch.")
-    checkpoint_seconds: Positive = setting(600.0, "Time between checkpoints.")
-    time_limit_seconds: Positive | None = setting(None, "Save a checkpoint and stop after this long.")
+    kernels: Annotated[Literal["auto", "reference"], Keyword] = setting(
+        "auto", "`reference` is plain torch.", Tag.KERNEL, Tag.QUEUE
+    )
+    checkpoint_seconds: Positive = setting(600.0, "Time between checkpoints.", Tag.FREE_ON_RESUME)
+    time_limit_seconds: Positive | None = setting(
+        None, "Save a checkpoint and stop after this long.", Tag.FREE_ON_RESUME, Tag.ONE_COMMAND
+    )
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -246,23 +315,31 @@ class TrainConfig(Section):
 class ParallelConfig(Section):
     """Processes and devices."""
 
+    tags = (Tag.FREE_ON_RESUME, Tag.ENVIRONMENT, Tag.TIMED)
+
     devices: Devices = setting("auto", "`auto`, `cpu`, or a list of GPU numbers such as `[0,1]`.")
-    workers: Processes = automatic(1, "Worker processes.")
-    ranks: Processes = automatic(1, "Processes that torchrun started. Set it only to size a cluster with `--dry-run`.")
+    workers: Processes = automatic(1, "Worker processes.", Tag.QUEUE)
+    ranks: Processes = automatic(
+        1, "Processes that torchrun started. Set it only to size a cluster with `--dry-run`.", Tag.ONE_COMMAND
+    )
     threads: Count = setting(1, "Threads for each worker's matrix products. More workers use cores better.")
     updaters: Annotated[Natural, Field(lt=2**15)] = automatic(0, "Updater processes; 0 for updates in place.")
     queue_depth: Annotated[Natural, Field(le=256)] = automatic(
-        1, "Steps whose gradients may wait in a worker's queue. With 0 it waits for each update."
+        1, "Steps whose gradients may wait in a worker's queue. With 0 it waits for each update.", Tag.QUEUE
     )
     sync_interval: Natural = setting(0, "Steps of each worker between extra barriers; 0 for none.")
     partition_relations: bool = setting(False, "Deal triples to workers by relation, and keep relations on them.")
     table: Annotated[Literal["auto", "device", "sharded", "host", "disk"], Keyword] = setting(
-        "auto", "Where the rows live: on one GPU, divided among the GPUs, in host memory or in files."
+        "auto", "Where the rows live: on one GPU, divided among the GPUs, in host memory or in files.", Tag.QUEUE
     )
     stall_seconds: Positive = setting(300.0, "End the run when a process makes no progress for this long.")
-    pin_table: bool = automatic(False, "Pin a host table, so that GPUs read and write its rows by themselves.")
-    cuda_graph: bool = automatic(False, "Record steps as CUDA graphs, and replay those.")
-    peer_access: bool = automatic(False, "Let GPUs read each other's shards. Without it they exchange rows by NCCL.")
+    pin_table: bool = automatic(
+        False, "Pin a host table, so that GPUs read and write its rows by themselves.", Tag.KERNEL, Tag.QUEUE
+    )
+    cuda_graph: bool = automatic(False, "Record steps as CUDA graphs, and replay those.", Tag.KERNEL, Tag.QUEUE)
+    peer_access: bool = automatic(
+        False, "Let GPUs read each other's shards. Without it they exchange rows by NCCL.", Tag.QUEUE
+    )
 
     @property
     def is_sharded(self) -> bool:
@@ -277,21 +354,31 @@ class ParallelConfig(Section):
 class EvalConfig(Section):
     """Ranking during and after training."""
 
+    tags = (Tag.KEPT_BY_ENSEMBLE,)
+
     every: NonNegative = automatic(0.0, "Epochs between validations; 0 for none.")
     every_steps: Count | None = setting(None, "Steps between validations, instead of `eval.every`.")
-    final: bool = setting(True, "Rank the valid and test triples at the end.")
+    final: bool = setting(True, "Rank the valid and test triples at the end.", Tag.KEPT_BY_UPDATE)
     sample: Natural = automatic(
         0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all."
     )
-    typed: bool = automatic(False, "Rank against the answer's type alone. On where `negatives.typed` is.")
-    relations: Texts = setting((), "Rank the triples of these relations only, in validation and at the end.")
-    side: Annotated[Literal["both", "tail", "head"], Keyword] = setting("both", "Ask for tails or for heads only.")
-    among: Text | None = setting(None, "A file of the only candidates, with one entity on each line.")
+    typed: bool = automatic(
+        False, "Rank against the answer's type alone. On where `negatives.typed` is.", Tag.KEPT_BY_UPDATE
+    )
+    relations: Texts = setting(
+        (), "Rank the triples of these relations only, in validation and at the end.", Tag.LIST, Tag.KEPT_BY_UPDATE
+    )
+    side: Annotated[Literal["both", "tail", "head"], Keyword] = setting(
+        "both", "Ask for tails or for heads only.", Tag.KEPT_BY_UPDATE
+    )
+    among: Text | None = setting(None, "A file of the only candidates, with one entity on each line.", Tag.PATH)
     final_sample: Natural = automatic(0, "Like `eval.sample`, for the ranking at the end.")
 
 
 class RerankConfig(Section):
     """Mining rules and fitting the [re-ranker](evidence.md), in `kgtrain rerank` or `train --rerank`."""
+
+    tags = (Tag.FREE_ON_RESUME, Tag.RECIPE, Tag.KEPT_BY_ENSEMBLE)
 
     effort: Annotated[float, Field(ge=0.001, le=100)] | None = automatic(
         None, "1 takes up to about three minutes on two cores, and 6 up to twenty. It follows a time limit, or is 1."
@@ -341,6 +428,11 @@ class Config(Section):
         sections = self.model_dump(mode="json", exclude_unset=given_only)
         return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
 
+    def settings_tagged(self, tag: Tag) -> dict[str, Any]:
+        """The settings that have this tag, by dotted key."""
+        values = self.flat()
+        return {key: values[key] for key in tagged(tag)}
+
     def updated(self, changes: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> "Config":
         """A validated copy with settings changed by dotted key. `None` unsets one.
 
@@ -366,6 +458,17 @@ class Config(Section):
 
 SECTIONS: dict[str, type[Section]] = {name: type(field.default) for name, field in Config.model_fields.items()}
 KEYS = {f"{section}.{name}": field for section, kind in SECTIONS.items() for name, field in kind.model_fields.items()}
+
+
+@cache
+def tagged(tag: Tag) -> tuple[str, ...]:
+    """The dotted keys of the settings that have this tag, in the schema's order."""
+    return tuple(key for key in KEYS if tag in _tags_of(key))
+
+
+def _tags_of(key: str) -> tuple[Tag, ...]:
+    extra = cast("dict[str, list[Tag]]", KEYS[key].json_schema_extra)
+    return (*SECTIONS[key.partition(".")[0]].tags, *extra["tags"])
 
 
 def unknown_key(key: str) -> str:

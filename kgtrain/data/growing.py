@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from kgtrain.config.schema import DataConfig
+from kgtrain.config.schema import KEYS, DataConfig, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.console import counted, log
 from kgtrain.data.entity_details import NoRowError, are_node_ids, describe_entities, types_in_names
 from kgtrain.data.formats.triples import Triples
@@ -18,9 +19,6 @@ from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.leaks import count_leaks
 
-# The settings that say what the entities are. A growing graph needs them only for its new entities.
-DESCRIBING_SETTINGS = ("nodes", "node_columns", "types", "type_separator")
-
 
 class Growth(NamedTuple):
     graph: KnowledgeGraph
@@ -29,7 +27,7 @@ class Growth(NamedTuple):
 
 def read_additions(old: KnowledgeGraph, config: DataConfig, given: Mapping[str, Triples] | None) -> KnowledgeGraph:
     """The input as it is, since a table of nodes need not list the old entities again."""
-    defaults = {name: DataConfig.model_fields[name].default for name in DESCRIBING_SETTINGS}
+    defaults = {key.removeprefix("data."): KEYS[key].default for key in tagged(Tag.ENTITY_DETAILS)}
     return read_graph(
         config.model_copy(update=defaults | {"split": None}), given, keeps_types=has_typed_names(old)
     ).graph

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kgtrain.config.schema import DataConfig
+from kgtrain.config.schema import DataConfig, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.console import counted, log
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.reading import read_graph
@@ -15,8 +16,6 @@ from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, no_triples
 from kgtrain.kg.leaks import held_out_leaks, leak_warnings
 from kgtrain.kg.splitting import split_graph
 
-SPLIT_SETTINGS = ("valid_share", "test_share", "split_relations", "split_pairs", "split_type", "folds", "fold", "seed")
-
 
 def load_graph(config: DataConfig, seed: int, given: Mapping[str, Triples] | None = None) -> KnowledgeGraph:
     """`seed` is for a split without `data.seed`. `given` has triples by split, in place of the files."""
@@ -24,7 +23,8 @@ def load_graph(config: DataConfig, seed: int, given: Mapping[str, Triples] | Non
     graph = reading.graph
     if config.split or (config.split is None and (reading.is_unsplit or config.folds or config.split_type)):
         return hold_out(pooled(graph, config), config, seed)[0]
-    if changed := [key for key in SPLIT_SETTINGS if getattr(config, key) != DataConfig.model_fields[key].default]:
+    split_settings = (key.removeprefix("data.") for key in tagged(Tag.SPLIT))
+    if changed := [key for key in split_settings if getattr(config, key) != DataConfig.model_fields[key].default]:
         log.warning("data.%s has no effect, because kgtrain does not split this input.", changed[0])
     held_out = np.concatenate([graph.valid, graph.test])
     if len(held_out) and (copies := int(occur_in(held_out, graph.train).sum())):

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.config.files import PATH_KEYS
-from kgtrain.config.schema import KEYS, Config
+from kgtrain.config.schema import KEYS, Config, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.errors import InputError
 from kgtrain.version import __version__
 
@@ -101,7 +101,7 @@ def changed_setting(config: Config, manifest: Mapping[str, Any]) -> str | None:
     versions = [manifest[key] for key in ("settings", "earlier_settings") if manifest.get(key)]
     for saved in reversed(versions or [_implied(manifest)]):
         # Paths are left out, because they are read relative to the folder.
-        if not (changed := [key for key in saved if key not in PATH_KEYS and now.get(key) != saved[key]]):
+        if not (changed := [key for key in saved if key not in tagged(Tag.PATH) and now.get(key) != saved[key]]):
             return None
     return f"{changed[0]} was {saved[changed[0]]} and is now {now.get(changed[0])}"
 

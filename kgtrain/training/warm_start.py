@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import Config, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.console import counted, log
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
-from kgtrain.data.growing import DESCRIBING_SETTINGS, grow, read_additions
-from kgtrain.data.loading import SPLIT_SETTINGS
+from kgtrain.data.growing import grow, read_additions
 from kgtrain.errors import InputError
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids
@@ -29,22 +29,9 @@ from kgtrain.training.inheritance import Inheritance, Source
 from kgtrain.training.plan import Plan
 from kgtrain.training.recipe import build_model
 
-# What an old row means depends on these.
-_LAYOUT = (
-    *(f"model.{key}" for key in ("name", "dim", "relation_dim", "reciprocal", "phase_scale")),
-    *(f"encoder.{key}" for key in ("name", "layers", "bases", "composition", "heads")),
-)
-_RECIPE = ("model.", "encoder.", "loss.", "penalty.", "negatives.", "rerank.")
-_OPTIMISER = tuple(
-    f"train.{key}" for key in ("batch_size", "lr", "matrix_lr_share", "optimizer", "repeats", "schedule")
-)
 _SHARE_OF_EPOCHS = 0.25
 # An update trains for this many times its share of new triples, of a fresh run's epochs.
 _EPOCHS_PER_NEW_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.125
-# What an update does not take over. The rest of `data` says how the run's files are read, and how they were split.
-_INPUTS = ("data.path", "data.train", "data.valid", "data.test", "data.split")
-_LAYOUT_SETTINGS = ("layout", "columns", "relation")
-_QUESTION = ("eval.typed", "eval.relations", "eval.side", "eval.final")
 
 
 class OldRun(NamedTuple):
@@ -111,13 +98,14 @@ class WarmStart:
         if self._run:
             old, is_imported = self._run.config.flat(), self._run.is_imported
             # An imported model says what its rows mean, but nothing of how to train them here.
-            keys = ("model.", "encoder.name") if is_imported else (*_RECIPE, *_OPTIMISER)
+            keys = ("model.", "encoder.name") if is_imported else tagged(Tag.RECIPE)
             recipe = {key: value for key, value in old.items() if key.startswith(keys) and key != "negatives.typed"}
             if given.init.graph:
                 recipe |= self._kept_by_an_update(now)
-            for key in (f"data.{name}" for name in SPLIT_SETTINGS if not given.init.graph):
-                if key not in now and old[key] != Config().flat()[key]:
-                    log.warning("the old run had %s=%s. To split in the same way, give it again.", key, old[key])
+            else:
+                for key, default in Config().settings_tagged(Tag.SPLIT).items():
+                    if key not in now and old[key] != default:
+                        log.warning("the old run had %s=%s. To split in the same way, give it again.", key, old[key])
             # All entities may not suit another graph, or the new machine.
             if old["negatives.count"] == "all" and not given.init.graph:
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
@@ -126,7 +114,7 @@ class WarmStart:
                 recipe.pop("negatives.anchors", None)
             if old["train.epochs"] and self._run.fresh_epochs and not given.init.graph:
                 recipe["train.epochs"] = self._run.fresh_epochs * _SHARE_OF_EPOCHS
-        for key in _LAYOUT:
+        for key in tagged(Tag.ROW_MEANING):
             if key in now and key in recipe and now[key] != recipe[key]:
                 raise InputError(
                     f"{key} is {now[key]}, but the rows of {given.init.run or given.init.vectors} have {recipe[key]}. "
@@ -137,22 +125,22 @@ class WarmStart:
     def _kept_by_an_update(self, now: Mapping[str, Any]) -> dict[str, Any]:
         assert self._run is not None
         old, usual = self._run.config.flat(), Config().flat()
-        if changed := [
-            key for key in (f"data.{name}" for name in SPLIT_SETTINGS) if now.get(key, old[key]) != old[key]
-        ]:
+        if changed := [key for key in tagged(Tag.SPLIT) if now.get(key, old[key]) != old[key]]:
             raise InputError(f"an update keeps the run's held-out triples, so {changed[0]} cannot be set.")
+        # The rest of `data` says how the run's files are read, and how they were split.
+        inputs = (*tagged(Tag.INPUT), "data.split")
         kept = {
-            key: old[key] for key in old if key.startswith("data.") and key not in _INPUTS and old[key] != usual[key]
+            key: old[key] for key in old if key.startswith("data.") and key not in inputs and old[key] != usual[key]
         }
-        for group in (DESCRIBING_SETTINGS, _LAYOUT_SETTINGS):  # One that is given replaces the others of its group.
-            if any(now.get(f"data.{name}") for name in group):
-                kept = {key: value for key, value in kept.items() if key.removeprefix("data.") not in group}
-        silent = {*SPLIT_SETTINGS, *now}
-        if said := [f"{key}={value}" for key, value in kept.items() if not {key, key.removeprefix("data.")} & silent]:
+        for group in (tagged(Tag.ENTITY_DETAILS), tagged(Tag.COLUMNS)):
+            if any(map(now.get, group)):  # One that is given replaces the others of its group.
+                kept = {key: value for key, value in kept.items() if key not in group}
+        silent = {*tagged(Tag.SPLIT), *now}
+        if said := [f"{key}={value}" for key, value in kept.items() if key not in silent]:
             log.info("The new triples are read as the run's were, with %s.", " and ".join(said))
         if self._run.is_imported:
             return kept
-        return kept | {key: old[key] for key in (*_QUESTION, "negatives.typed", "train.seed", "train.precision")}
+        return kept | self._run.config.settings_tagged(Tag.KEPT_BY_UPDATE)
 
     def grown_graph(self, settings: Config, given: Mapping[str, Triples] | None) -> tuple[Config, KnowledgeGraph]:
         """For an update: the old run's graph with the input added, and as many epochs as that needs."""
@@ -185,7 +173,7 @@ class WarmStart:
         if (rows >= 0).all() and not old.data.type_separator:
             graph = replace(graph, types=EntityTypes.of(old_graph.types.of_each.take(rows)))
         else:
-            kept = {f"data.{name}": getattr(old.data, name) for name in DESCRIBING_SETTINGS}
+            kept = old.settings_tagged(Tag.ENTITY_DETAILS)
             try:
                 types, labels = describe_entities(graph.entities, settings.updated(kept).data)
                 if types is None:

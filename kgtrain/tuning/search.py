@@ -12,7 +12,8 @@ from kgtrain.api.planning import Data, Request, new_graph
 from kgtrain.api.training import check_machine, train_alone
 from kgtrain.config.files import config_text
 from kgtrain.config.ranges import Range, Ranges, parse_ranges
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import Config, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.config.values import duration
 from kgtrain.console import counted, log
 from kgtrain.devices.choosing import accelerator
@@ -97,7 +98,7 @@ def _continued(config: Config, ranges: Ranges, previous: Mapping[str, Any] | Non
         return config, ranges
     now, before = config.flat(given_only=True), previous["given"] | previous["ranges"]
     for key, value in (now | _as_json(ranges)).items():
-        if value != before.get(key) and not key.startswith(("data.", "parallel.")):
+        if value != before.get(key) and key not in tagged(Tag.ENVIRONMENT):
             raise InputError(
                 f"cannot resume the search: {key} was {before.get(key, 'open')} and is now {value}. "
                 "Restore it, or start a new search with another --out."

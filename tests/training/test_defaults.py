@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kgtrain.config.schema import KEYS, Config, RerankConfig
+from kgtrain.config.schema import Config, RerankConfig, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.devices.cards import Card
 from kgtrain.evidence.fitting import _capacities
 from kgtrain.evidence.scope import Scope
@@ -94,5 +95,5 @@ def test_every_setting_that_is_listed_as_chosen_has_a_rule():
     scope = Scope.of(RerankConfig(), graph)
     ruled |= {f"rerank.{name}" for name, value in scope._asdict().items() if value is not None}
     ruled |= {"rerank.hidden"} if _capacities(100, None, scope) else set()
-    listed = {key for key in KEYS if KEYS[key].json_schema_extra and not key.startswith(("data.", "parallel."))}
+    listed = {key for key in tagged(Tag.AUTOMATIC) if not key.startswith(("data.", "parallel."))}
     assert listed <= ruled

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgtrain.config.schema import DATA_SET_NAMES, Config
+from kgtrain.config.schema import DATA_SET_NAMES, Config, tagged
+from kgtrain.config.tags import Tag
 from kgtrain.console import quietly
 from kgtrain.data.sources import find_sources
 from kgtrain.errors import InputError
@@ -16,7 +17,6 @@ from kgtrain.files import PARTIAL_SUFFIX
 from kgtrain.parallel.cluster.ranks import SEE, Order, Ranks
 from kgtrain.version import __version__
 
-_INPUTS = ("data.path", "data.train", "data.valid", "data.test")
 _SAMPLE_BYTES = 2**20
 
 
@@ -59,7 +59,7 @@ def _launch_name() -> str | None:
 def agree(ranks: Ranks, config: Config, options: dict[str, Any], problem: str | None) -> tuple[list[str], str | None]:
     """The names of the torchrun agents, and the first reason, if any, why these ranks cannot run together."""
     settings = config.flat() | options | {"the version of kgtrain": __version__}
-    inputs = {key: settings.pop(key) for key in _INPUTS}
+    inputs = {key: settings.pop(key) for key in tagged(Tag.INPUT)}
     everyone = ranks.gather(Introduction(settings, inputs, _input_files(config), _launch_name(), problem))
     return sorted({own.launch for own in everyone if own.launch}), next(_objections(everyone), None)
 
