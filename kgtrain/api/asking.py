@@ -9,14 +9,13 @@ import pyarrow as pa
 from kgtrain.api.explaining import with_evidence
 from kgtrain.api.model_parts import ModelParts
 from kgtrain.console import log
-from kgtrain.data.formats.columns import ROLES
-from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup, warn_of_odd_types, warn_of_untrained
 from kgtrain.errors import InputError, check_choice, check_top
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.graph import ROLES, KnowledgeGraph
 from kgtrain.kg.index import GraphScan
 from kgtrain.kg.known import KnownAnswers, Queries
+from kgtrain.kg.labels import Labels
 from kgtrain.ranking.ensemble import EnsembleScorer
 from kgtrain.ranking.reranking import QUERIES_AT_ONCE, Reranking
 from kgtrain.ranking.scorer import Scorer

@@ -14,14 +14,14 @@ from kgtrain.api.evidence import warn_of_fitted_triples
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import log
-from kgtrain.data.formats.columns import ROLES
 from kgtrain.data.formats.triples import Triples
-from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup
 from kgtrain.data.writing import write_tables
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import PathLike, new_output
 from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import ROLES
+from kgtrain.kg.labels import Labels
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
 from kgtrain.ranking.given import GivenCandidates
 from kgtrain.ranking.reranking import Reranking

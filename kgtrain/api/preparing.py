@@ -7,11 +7,11 @@ from typing import Any
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable, table
 from kgtrain.data.inspection import inspect_graph
-from kgtrain.data.loading import hold_out, pooled
 from kgtrain.data.reading import read_graph
 from kgtrain.data.writing import write_nodes, write_splits
 from kgtrain.files import new_folder
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.splitting import hold_out, pooled
 
 NODES = "nodes.parquet"
 
@@ -33,10 +33,9 @@ def split(config: DataConfig, out: Path) -> dict[str, Any]:
             return {"out": str(out), **_write_split(whole, config, folder)}
         folds = []
         for fold in range(1, config.folds + 1):
-            (own := folder / f"fold-{fold}").mkdir()
-            folds.append(
-                {"out": str(out / own.name), **_write_split(whole, config.model_copy(update={"fold": fold}), own)}
-            )
+            name, fold_config = f"fold-{fold}", config.model_copy(update={"fold": fold})
+            (folder / name).mkdir()
+            folds.append({"out": str(out / name), **_write_split(whole, fold_config, folder / name)})
         return {"out": str(out), "folds": folds}
 
 

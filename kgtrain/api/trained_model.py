@@ -16,15 +16,14 @@ from kgtrain.api.explaining import explanation
 from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.config.schema import Config, DataConfig
 from kgtrain.console import log
-from kgtrain.data.formats.columns import ROLES
 from kgtrain.data.formats.triples import Triples
-from kgtrain.data.labels import Labels
 from kgtrain.data.lookup import NameLookup, warn_of_untrained
 from kgtrain.errors import InputError, check_choice
 from kgtrain.files import PathLike
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import KINDS
+from kgtrain.kg.graph import KINDS, ROLES
 from kgtrain.kg.known import Queries
+from kgtrain.kg.labels import Labels
 from kgtrain.ranking.similarity import SimilarityScorer
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.export import export, vector_sets

@@ -6,10 +6,11 @@ import pyarrow.compute as pc
 
 from kgtrain.console import log
 from kgtrain.data.entity_details import EntityDetails
-from kgtrain.data.formats.rows import Details, FileReport
-from kgtrain.data.name_table import NameTable
+from kgtrain.data.formats.edges import EndDetails
+from kgtrain.data.formats.report import FileReport
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import EntityTypes, names_array
+from kgtrain.kg.name_table import NameTable
 
 
 class _FirstTexts:
@@ -47,7 +48,7 @@ class EdgeDetails:
         self._types, self._labels = _FirstTexts(), _FirstTexts()
         self._are_types_kept = True
 
-    def add(self, entities: np.ndarray, names: pa.LargeStringArray, details: Details, report: FileReport) -> None:
+    def add(self, entities: np.ndarray, names: pa.LargeStringArray, details: EndDetails, report: FileReport) -> None:
         """The ids, the names and the details of one end of some edges."""
         if details.labels is not None:
             report.count("labels that differ from an earlier one", len(self._labels.add(entities, details.labels)))

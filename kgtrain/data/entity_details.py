@@ -14,8 +14,8 @@ from kgtrain.data.downloads import data_set_folder
 from kgtrain.data.formats.layouts import TYPE_MARK, typed_names
 from kgtrain.data.formats.lists import read_pairs
 from kgtrain.data.formats.nodes import NodeTable, read_nodes
-from kgtrain.data.formats.notes import note_reading
-from kgtrain.data.formats.rows import repeated
+from kgtrain.data.formats.report import note_reading
+from kgtrain.data.formats.table import repeated
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import EntityTypes, find_ids, names_array
 
@@ -43,7 +43,7 @@ def are_node_ids(names: pa.LargeStringArray, config: DataConfig) -> np.ndarray:
 
 
 def types_in_names(entities: pa.LargeStringArray) -> pa.LargeStringArray | None:
-    """None unless all are named `type::id`."""
+    """The type in each name, or None unless all are named `type::id`."""
     prefixes, has_none = _prefixes(entities, TYPE_MARK)
     return None if has_none.true_count else prefixes
 
@@ -56,20 +56,20 @@ def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> Enti
             raise InputError("data.node_columns describes a node table, and there is none. Set data.nodes.")
         return EntityDetails(types)
     table = _node_table(config)
-    owners = _entity_of_each_row(table, entities)
-    table.report.count("rows ignored, as no triple has their id", int((owners < 0).sum()))
-    if not (owners >= 0).any():
+    entity_of_row = _entity_of_each_row(table, entities)
+    table.report.count("rows ignored, as no triple has their id", int((entity_of_row < 0).sum()))
+    if not (entity_of_row >= 0).any():
         raise NoRowError(
             f"no id in {config.nodes} is that of an entity: it has {table.ids[0].as_py()!r:.60}, and the triples have "
             f"{entities[0].as_py()!r:.60}. Set data.node_columns to its id, label and type columns."
         )
     rows = np.full(len(entities), -1)
-    rows[owners[owners >= 0]] = np.flatnonzero(owners >= 0)
+    rows[entity_of_row[entity_of_row >= 0]] = np.flatnonzero(entity_of_row >= 0)
     table.report.count("entities without a row", int((rows < 0).sum()))
     note_reading([table.report])
 
     def column(values: pa.LargeStringArray, what: str) -> pa.LargeStringArray:
-        _check_agreement(table, values, what, owners, rows)
+        _check_agreement(table, values, what, entity_of_row, rows)
         return values.take(pa.array(rows, mask=rows < 0)).fill_null("")
 
     if types is None and table.types is not None:
@@ -82,11 +82,11 @@ def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> Enti
 
 def _entity_of_each_row(table: NodeTable, entities: pa.LargeStringArray) -> np.ndarray:
     """(rows,) with -1 for none. Where ids count in each type, an entity is named `type::id`."""
-    owners = find_ids(table.ids, entities)
-    types = repeated(table.id_space, len(owners)) if table.id_space else table.types
-    if types is not None and len(unknown := np.flatnonzero(owners < 0)):
-        owners[unknown] = find_ids(typed_names(types.take(unknown), table.ids.take(unknown)), entities)
-    return owners
+    entity_of_row = find_ids(table.ids, entities)
+    types = repeated(table.id_space, len(entity_of_row)) if table.id_space else table.types
+    if types is not None and len(unknown := np.flatnonzero(entity_of_row < 0)):
+        entity_of_row[unknown] = find_ids(typed_names(types.take(unknown), table.ids.take(unknown)), entities)
+    return entity_of_row
 
 
 def _completed_from_names(types: pa.LargeStringArray, entities: pa.LargeStringArray) -> pa.LargeStringArray:
@@ -111,15 +111,15 @@ def _prefixes(entities: pa.LargeStringArray, separator: str) -> tuple[pa.LargeSt
 
 
 def _check_agreement(
-    table: NodeTable, values: pa.LargeStringArray, what: str, owners: np.ndarray, rows: np.ndarray
+    table: NodeTable, values: pa.LargeStringArray, what: str, entity_of_row: np.ndarray, rows: np.ndarray
 ) -> None:
     """`rows` has the row that counts for each entity. Its other rows must say the same."""
-    others = np.flatnonzero((owners >= 0) & (rows[owners] != np.arange(len(owners))))
-    own, chosen = values.take(others), values.take(rows[owners[others]])
-    if (first := pc.index(pc.not_equal(own, chosen), True).as_py()) >= 0:
+    others = np.flatnonzero((entity_of_row >= 0) & (rows[entity_of_row] != np.arange(len(entity_of_row))))
+    repeats, chosen = values.take(others), values.take(rows[entity_of_row[others]])
+    if (first := pc.index(pc.not_equal(repeats, chosen), True).as_py()) >= 0:
         raise InputError(
             f"{table.report.path}: {table.ids[others[first]].as_py()!r:.60} has rows with the {what}s "
-            f"{own[first].as_py()!r:.60} and {chosen[first].as_py()!r:.60}. Keep one, or check data.node_columns."
+            f"{repeats[first].as_py()!r:.60} and {chosen[first].as_py()!r:.60}. Keep one, or check data.node_columns."
         )
 
 

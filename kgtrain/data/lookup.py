@@ -15,10 +15,9 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable
 from kgtrain.data.formats.fields import PADDING
-from kgtrain.data.formats.id_maps import are_all_ids
 from kgtrain.data.formats.layouts import TYPE_MARK, has_optional_types, without_types
-from kgtrain.data.formats.lists import read_lines, read_names
-from kgtrain.data.formats.notes import note_reading
+from kgtrain.data.formats.lists import are_all_ids, read_lines, read_names
+from kgtrain.data.formats.report import note_reading
 from kgtrain.data.formats.triples import Triples, read_triples
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike

@@ -6,9 +6,8 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import log
-from kgtrain.data.formats.column_names import are_numbered, best_matches, plain
-from kgtrain.data.formats.layouts import DIRECTIONS, PLAIN
-from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.layouts import DIRECTIONS, PLAIN, are_numbered, best_matches, normalized
+from kgtrain.data.formats.report import FileReport
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import RELATION, KnowledgeGraph
 
@@ -35,9 +34,9 @@ def check_relations(graph: KnowledgeGraph, report: FileReport, config: DataConfi
         name = ["", *header][name] if name <= len(header) else ""
     if not best_matches(header, "relation") and not are_numbered(header) and are_scores(graph.relations):
         found, remedy = "decimal numbers", f"and data.weight={name} if these are weights"
-    elif plain(name) == "type" and _all_match(graph.relations, f"^({'|'.join(DIRECTIONS)})$"):
+    elif normalized(name) == "type" and _all_match(graph.relations, f"^({'|'.join(DIRECTIONS)})$"):
         found, remedy = "directions", "or data.layout=gephi if a column named label holds the relation"
-    elif plain(name) == "label" and len(graph.relations) == 2 and _all_match(graph.relations, _MARK):
+    elif normalized(name) == "label" and len(graph.relations) == 2 and _all_match(graph.relations, _MARK):
         found, remedy = "marks of true and false", f"or data.truth={name} if another column holds the relation"
     else:
         return

@@ -9,12 +9,12 @@ import pyarrow as pa
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.edge_details import EdgeDetails
 from kgtrain.data.entity_details import EntityDetails
-from kgtrain.data.formats.row_maker import Purpose
-from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.edges import ReadOptions
+from kgtrain.data.formats.report import FileReport
 from kgtrain.data.formats.triples import Triples, read_source, report_for
-from kgtrain.data.name_table import NameTable
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, no_triples
+from kgtrain.kg.name_table import NameTable
 
 # Ids are 32-bit. A relation may have two rows.
 MAX_ENTITIES = 2_000_000_000
@@ -32,7 +32,7 @@ class Numbered(NamedTuple):
 
 
 def read_numbered(inputs: Inputs, config: DataConfig) -> Numbered:
-    """The hash tables are freed on return."""
+    """Only the names outlive this call, and not the hash tables that numbered them."""
     numbering = _Numbering()
     reports = {split: [report_for(source, split) for source in sources] for split, sources in inputs.items()}
     splits, weights = {}, {}
@@ -54,7 +54,7 @@ class _Numbering:
         # A bytearray grows in place, where joining a list of batches would need the memory twice.
         triples, weights, weighted = bytearray(), bytearray(), {}
         for source, report in zip(sources, reports, strict=True):
-            for rows in read_source(source, report, config, Purpose(needs_weight)):
+            for rows in read_source(source, report, config, ReadOptions(needs_weight)):
                 batch = np.empty((len(rows.heads), 3), np.int32)
                 batch[:, HEAD], batch[:, TAIL] = self.entities.add(rows.heads, rows.tails).T
                 batch[:, RELATION] = self.relations.add(rows.relations)[:, 0]

@@ -3,31 +3,24 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.dglke_names import COUNTED_MAPS
 from kgtrain.data.entity_details import EntityDetails, describe_entities
-from kgtrain.data.formats import id_maps
 from kgtrain.data.formats.layouts import has_optional_types, without_types
-from kgtrain.data.formats.lists import read_lines
-from kgtrain.data.formats.notes import note_reading
-from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.report import FileReport, note_reading
 from kgtrain.data.formats.triples import Triples, check_truth_is_found
+from kgtrain.data.id_maps import apply_maps, read_in_fitting_order
 from kgtrain.data.misreadings import check_relations, warn_of_unknown_header
-from kgtrain.data.numbering import Inputs, Numbered, read_numbered
+from kgtrain.data.numbering import Inputs, Numbered
 from kgtrain.data.sources import expand, find_sources
 from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.duplicates import find_repeats, merge_repeats
 from kgtrain.kg.graph import SPLITS, KnowledgeGraph
-
-_Maps = tuple[Path, Path] | None
 
 
 class Reading(NamedTuple):
@@ -47,7 +40,7 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
         inputs: Inputs = {split: list(paths) for split, paths in files.items()}
     else:
         inputs, is_unsplit, found_maps = _given_inputs(given), set(given) == {"train"}, None
-    numbered = _read_in_fitting_order(inputs, config, found_maps)
+    numbered = read_in_fitting_order(inputs, config, found_maps)
     splits, weights, found_names, details, reports = numbered if keeps_types else _with_plain_names(numbered, config)
     every_report = [report for files in reports.values() for report in files]
     note_reading(every_report)
@@ -59,7 +52,7 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
         log.warning("%s holds no triples.", report.path)
     if given and any(pc.index(names, "").as_py() >= 0 for names in found_names):
         raise InputError("a triple has an empty name. Mend or remove it.")
-    if mapped := _mapped_names(splits, found_names, found_maps, config):
+    if mapped := apply_maps(splits, found_names, found_maps, config):
         found_names, details = mapped, EntityDetails()
     graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights)
     check_relations(graph, every_report[0], config)
@@ -77,29 +70,10 @@ def _given_inputs(given: Mapping[str, Triples]) -> Inputs:
     return inputs
 
 
-def _read_in_fitting_order(inputs: Inputs, config: DataConfig, maps: _Maps) -> Numbered:
-    """Beside DGL-KE's counted maps, ids are head, tail, relation, unless only head, relation, tail fits the maps."""
-    if not maps or maps[0].name != COUNTED_MAPS[0] or config.columns or not _starts_with_ids(inputs, config):
-        return read_numbered(inputs, config)
-    numbered = read_numbered(inputs, config.model_copy(update={"columns": ("htr",)}))
-    if config.ids is False or not all(map(id_maps.are_all_ids, numbered.names)):
-        return numbered
-    relations = id_maps.read_id_map(Path(config.relations or maps[1]), config.encoding)
-    if (relations.positions(numbered.names[1]) >= 0).all():
-        return numbered
-    other = read_numbered(inputs, config.model_copy(update={"columns": ("hrt",)}))
-    return other if (relations.positions(other.names[1]) >= 0).all() else numbered
-
-
-def _starts_with_ids(inputs: Inputs, config: DataConfig) -> bool:
-    first_line = next(read_lines(Path(str(inputs["train"][0])), config.encoding), (0, "?"))[1]
-    return all(field.isdecimal() for field in first_line.split())
-
-
 def _merge_duplicates(
     splits: dict[str, np.ndarray], weights: np.ndarray | None, config: DataConfig
 ) -> tuple[dict[str, int], np.ndarray | None]:
-    """In place. Gives how many each split had, and the weights that train is left with."""
+    """Merge in place. Gives how many duplicates each split had, and the weights that train is left with."""
     counts, by_split = {}, {"train": weights}
     for split, triples in splits.items():
         repeats = find_repeats(triples)
@@ -112,28 +86,8 @@ def _merge_duplicates(
     return counts, by_split["train"]
 
 
-def _mapped_names(
-    splits: dict[str, np.ndarray], found: tuple[pa.Array, pa.Array], found_maps: _Maps, config: DataConfig
-) -> tuple[pa.Array, pa.Array] | None:
-    """The names of the maps, if any are used. Those that merely lie beside the triples are only used for ids."""
-    if config.entities and config.relations:
-        paths = Path(config.entities), Path(config.relations)
-    elif found_maps and config.ids is not False and all(map(id_maps.are_all_ids, found[::-1])):
-        paths = found_maps
-    elif config.ids:
-        raise InputError("data.ids needs triples of whole numbers, and the maps data.entities and data.relations.")
-    else:
-        if found_maps:
-            log.info("Ignored %s and %s, since the triples hold names.", *(path.name for path in found_maps))
-        return None
-    maps = id_maps.read_id_map(paths[0], config.encoding), id_maps.read_id_map(paths[1], config.encoding)
-    id_maps.translate(splits, found, paths, maps, config.ids)
-    log.info("Names and ids are those of %s and %s.", *(path.name for path in paths))
-    return maps[0].names, maps[1].names
-
-
 def _described(graph: KnowledgeGraph, from_edges: EntityDetails, config: DataConfig) -> KnowledgeGraph:
-    """What the settings give wins over what the edges say."""
+    """The graph with its types and labels. Those that the settings give win over those in the table of edges."""
     types, labels = describe_entities(graph.entities, config)
     if labels is None:
         labels = from_edges.labels

@@ -11,12 +11,10 @@ import pyarrow.parquet as pq
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.formats.columns import ROLES
 from kgtrain.data.formats.fields import NEEDS_QUOTES
-from kgtrain.data.formats.rows import FileReport
-from kgtrain.data.formats.triples import read_rows
+from kgtrain.data.formats.triples import read_triples
 from kgtrain.errors import InputError
-from kgtrain.kg.graph import SPLITS, KnowledgeGraph, names_array, offsets_and_text
+from kgtrain.kg.graph import ROLES, SPLITS, KnowledgeGraph, names_array, offsets_and_text
 
 _LINES = 2**18
 _FORMULA, _NUMBER = r"^\s*[=+@-].", r"^\s*[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
@@ -147,7 +145,7 @@ def _reads_back(path: Path, graph: KnowledgeGraph, split: str) -> bool:
     """A name can look like a header or like another format, and only the reader knows all the ways."""
     triples, start = graph.splits[split], 0
     try:
-        for rows in read_rows(FileReport(path), DataConfig()):
+        for rows in read_triples(path, DataConfig())[0]:
             expected = graph.names_of(triples[start : (start := start + len(rows.heads))])
             if not all(map(pa.Array.equals, rows[:3], expected)):
                 return False

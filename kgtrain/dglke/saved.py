@@ -14,7 +14,7 @@ from torch import Tensor
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
-from kgtrain.data.formats.id_maps import are_all_ids, read_map
+from kgtrain.data.formats.lists import are_all_ids, read_map
 from kgtrain.data.lookup import NameLookup
 from kgtrain.data.reading import read_graph
 from kgtrain.errors import DivergedError, InputError

@@ -28,18 +28,18 @@ def _hashes(triples: np.ndarray) -> np.ndarray:
 def _with_hash_in(triples: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     """The positions of the triples whose hash is among the ascending `hashes`."""
     bits = min(28, len(hashes).bit_length() + 5)
-    sieve = np.zeros(2**bits, bool)  # Most triples are ruled out by one look here, which a binary search cannot match.
+    sieve = np.zeros(2**bits, bool)  # One look here rules most triples out, faster than a binary search.
     sieve[hashes >> (32 - bits)] = True
     found, start = [np.empty(0, np.int64)], 0
-    for own in map(_hashes, pieces(triples)):
-        near = np.flatnonzero(sieve[own >> (32 - bits)])
-        found.append(start + near[positions_in(hashes, own[near]) >= 0])
-        start += len(own)
+    for of_piece in map(_hashes, pieces(triples)):
+        near = np.flatnonzero(sieve[of_piece >> (32 - bits)])
+        found.append(start + near[positions_in(hashes, of_piece[near]) >= 0])
+        start += len(of_piece)
     return np.concatenate(found)
 
 
 def find_repeats(rows: np.ndarray) -> Repeats:
-    """Among (n, 2) or (n, 3) integers."""
+    """The repeated rows among (n, 2) or (n, 3) integers."""
     hashes = _hashes(rows)
     hashes.sort()
     repeated = sorted_distinct(hashes[1:][hashes[1:] == hashes[:-1]])
@@ -62,7 +62,7 @@ def first_equal(rows: np.ndarray) -> np.ndarray:
 def merge_repeats(
     triples: np.ndarray, weights: np.ndarray | None, repeats: Repeats
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Each triple at its first position, with the sum of its weights. The triples close up in their own memory."""
+    """Each triple at its first position, with the sum of its weights. `triples` is overwritten, to save a copy."""
     if not len(repeats.positions):
         return triples, weights
     is_kept, count = np.ones(len(triples), bool), 0

@@ -15,6 +15,7 @@ from kgtrain.errors import InputError, suggestion
 
 SPLITS = ("train", "valid", "test")
 HEAD, RELATION, TAIL = range(3)
+ROLES = ("head", "relation", "tail")
 KINDS = ("entity", "relation", "entity")  # of the names in those columns
 # Work over all triples goes in pieces of this many, so that its temporaries stay small.
 TRIPLES_PER_PIECE = 2**18

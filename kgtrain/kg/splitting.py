@@ -13,14 +13,56 @@ from numpy.random import Generator
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError, suggestion
-from kgtrain.kg.duplicates import first_equal
-from kgtrain.kg.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph, find_ids, names_array
+from kgtrain.kg.duplicates import find_repeats, first_equal, merge_repeats
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph, find_ids, names_array, no_triples
+from kgtrain.kg.leaks import held_out_leaks, leak_warnings
 
 _TRAIN, _VALID, _TEST = range(3)
 _DEALING_ROUNDS = 20
 
 
-def split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
+def pooled(graph: KnowledgeGraph, config: DataConfig) -> KnowledgeGraph:
+    """The graph with all triples in training. Given splits are pooled only for folds, or to split by entity."""
+    if not (len(graph.valid) or len(graph.test)):
+        return graph
+    if not (config.folds or config.split_type):
+        raise InputError("data.split is on, but the input has valid or test triples of its own. Unset data.split.")
+    if graph.weights is not None:
+        raise InputError(
+            "the input's valid and test triples have no weights, so it cannot be split anew. Pass one file."
+        )
+    log.info("The input's own train, valid and test triples are put together, and split anew.")
+    triples = np.concatenate(list(graph.splits.values()))
+    if config.duplicates == "merge":
+        triples = merge_repeats(triples, None, find_repeats(triples))[0]
+    return replace(graph, train=triples, valid=no_triples(), test=no_triples())
+
+
+def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[KnowledgeGraph, dict[str, dict[str, int]]]:
+    """The split graph, and the leaks of each held-out split."""
+    seed = seed if config.seed is None else config.seed
+    graph = replace(_split_graph(whole, config, seed), split_seed=seed)
+    log.info(
+        "Held out %s valid and %s test triples. data.split=false trains on all.",
+        f"{len(graph.valid):,}",
+        f"{len(graph.test):,}",
+    )
+    leaks = held_out_leaks(graph)
+    for split, counts in leaks.items():
+        for warning in leak_warnings(split, len(graph.splits[split]), counts):
+            log.warning("%s", warning)
+    if config.split_type:
+        ends = np.unique(np.concatenate([graph.valid, graph.test])[:, [HEAD, TAIL]])
+        if unseen := int((graph.degrees[ends] == 0).sum()):
+            remedy = "" if config.split_relations else " If you name a relation to hold out, their other triples stay."
+            log.warning(
+                "%s in the held-out triples will have no training triple, and can only be ranked by chance.%s",
+                *(counted(unseen, "entity", "entities"), remedy),
+            )
+    return graph, leaks
+
+
+def _split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
     triples, is_target, generator = graph.train, _targets(graph, config), np.random.default_rng(seed)
     # Each triple's unit is named by its first triple.
     units = first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1) if config.split_pairs else triples)

@@ -12,11 +12,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from reading_support import read
 from support import write_tsv
 
-from kgtrain import InputError, load_config
+from kgtrain import InputError
 from kgtrain.data.formats import fields
-from kgtrain.data.reading import read_graph
+from kgtrain.data.formats.lists import read_id_map, read_pairs
+from kgtrain.data.formats.vectors import read_vectors
 
 NAMES = [
     "nan",
@@ -36,11 +38,6 @@ NAMES = [
     "it's",
 ]
 CLEAN = [("a", "likes", "b"), ("b", "likes", "c"), ("c", "hates", "a")]
-
-
-def read(path, *overrides):
-    graph = read_graph(load_config(None, overrides, path).data).graph
-    return list(zip(*(names.to_pylist() for names in graph.names_of(graph.train)), strict=True))
 
 
 def read_bytes(content, *overrides, name="graph.txt"):
@@ -82,8 +79,9 @@ def test_a_graph_reads_back_from_any_dialect(seed):
     assert read_bytes(in_some_dialect(triples, chance)) == triples
 
 
-def test_quoted_line_breaks_survive_in_a_file_of_many_blocks():
-    triples = [(f"line {i}\nnext", "r", f"{'x' * 150}{i}") for i in range(100_000)]
+def test_quoted_line_breaks_survive_in_a_file_of_many_blocks(monkeypatch):
+    monkeypatch.setattr("kgtrain.data.formats.text.BLOCK_BYTES", 2**14)
+    triples = [(f"line {i}\nnext", "r", f"{'x' * 150}{i}") for i in range(2000)]
     with Path("graph.csv").open("w", newline="") as stream:
         csv.writer(stream).writerows(triples)
     assert read("graph.csv") == triples
@@ -193,8 +191,8 @@ def test_the_reference_cases(cli, reference_data):
 @pytest.mark.parametrize(("line", "what"), [("", "blank"), (" \t", "blank"), ("# note", "comment")])
 def test_a_long_run_of_empty_lines_is_taken_as_one(cli, monkeypatch, line, what):
     Path("graph.tsv").write_text(f"{line}\n" * 10**5 + "a\tr\tb\n" + f"{line}\n" * 10**5 + "b\tr\tc\n")
-    made, row = [], fields.Row
-    monkeypatch.setattr(fields, "Row", lambda *values, **more: made.append(1) or row(*values, **more))
+    made, row = [], fields.TextRow
+    monkeypatch.setattr(fields, "TextRow", lambda *values, **more: made.append(1) or row(*values, **more))
     result = cli("inspect", "graph.tsv", "--json").json
     assert (result["triples"], result["files"][0]["counts"]) == (2, {f"{what} lines skipped": 2 * 10**5})
     assert len(made) < 2000  # The delimiter is chosen from samples of 1000 rows.
@@ -213,3 +211,32 @@ def test_an_empty_file_and_an_empty_id_are_named(cli):
 def test_many_relations_among_few_entities_are_no_swap(cli):
     write_tsv("graph.tsv", [(f"e{n % 5}", f"r{n}", f"e{n % 7}") for n in range(40)])
     assert cli("inspect", "graph.tsv", "--json").json["warnings"] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["a", "Zoë"])
+def test_utf_16_without_a_byte_order_mark_needs_the_setting(encoding, name):
+    content = f"{name}\tr\tb\n".encode(encoding)
+    with pytest.raises(InputError, match=r"data\.encoding.*utf-16-le"):
+        read_bytes(content)
+    assert read_bytes(content, f"data.encoding={encoding}") == [(name, "r", "b")]
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";", "|", " "])
+def test_maps_pairs_and_vectors_take_any_delimiter(delimiter):
+    names = ["a", "b,c" if delimiter != "," else "b;c", "1", "d" if delimiter == " " else "New York"]
+
+    def written(rows):
+        Path("file").write_text("".join(delimiter.join(map(str, row)) + "\n" for row in rows))
+        return Path("file")
+
+    assert read_id_map(written((name, n) for n, name in enumerate(names))).names.to_pylist() == names
+    assert read_id_map(written(enumerate(names))).names.to_pylist() == names
+    vectors = read_vectors(written((name, 0.5, n) for n, name in enumerate(names)))
+    assert (vectors.names.to_pylist(), vectors.values.tolist()) == (names, [[0.5, n] for n in range(4)])
+    pairs = written((name, "x") for name in names)
+    if delimiter == " ":
+        with pytest.raises(InputError, match="line 1: expected a name and its type"):
+            read_pairs(pairs, "type")
+    else:
+        assert read_pairs(pairs, "type") == dict.fromkeys(names, "x")

@@ -1,1 +1,1 @@
-"""One module for each format of file, and what they share. `triples` chooses among them."""
+"""Reading files: triples (`triples`), node tables (`nodes`), lists and id maps (`lists`), and `vectors`."""

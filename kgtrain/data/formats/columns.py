@@ -1,30 +1,34 @@
-"""Which columns hold the head, the relation and the tail, and which say more about them."""
+"""Choosing the columns of a table of edges: the head, the relation, the tail, and those that say more about them."""
 
 from typing import NamedTuple
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.data.formats.column_names import (
-    ROLES,
+from kgtrain.data.formats.layouts import (
+    KGTRAIN_OUTPUT,
+    PLAIN,
+    TYPED_ON_REQUEST,
+    LayoutMatch,
     best_matches,
+    find_layout,
     is_index,
     is_measure,
     is_negation,
+    is_output_header,
     is_weight,
-    plain,
+    matches,
+    normalized,
     role_matches,
 )
-from kgtrain.data.formats.layouts import PLAIN, TYPED_ON_REQUEST, Match, find_layout, matches
-from kgtrain.data.formats.own_output import is_own_header
-from kgtrain.data.formats.pieces import Header
+from kgtrain.data.formats.table import TableHeader
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import ROLES
 
-OWN = "kgtrain"
 _PAIRS_REMEDY = (
     "If this is a list of pairs, set data.relation to a name for their relation, and data.weight if they have weights."
 )
 
 
-class Columns(NamedTuple):
+class EdgeColumns(NamedTuple):
     """Positions from 0, by role."""
 
     triple: dict[str, int]  # without the relation, for a list of pairs
@@ -34,14 +38,14 @@ class Columns(NamedTuple):
     ids_are_per_type: bool = False
 
 
-def choose_columns(config: DataConfig, header: Header, truth: int | None, *, needs_weight: bool) -> Columns:
+def choose_columns(config: DataConfig, header: TableHeader, truth: int | None, *, needs_weight: bool) -> EdgeColumns:
     """`truth` is the column that data.truth names. Only training files need the weights that the settings ask for."""
     weight = _weight_column(config, header, needs_weight)
     if config.columns and not config.layout:
         triple = _given_columns(config, header)
-        return Columns(triple, None if weight in triple.values() else weight)
-    if is_own_header(header.names) and not (config.layout or config.relation):
-        return Columns({role: position for position, role in enumerate(ROLES)}, weight, OWN)
+        return EdgeColumns(triple, None if weight in triple.values() else weight)
+    if is_output_header(header.names) and not (config.layout or config.relation):
+        return EdgeColumns({role: position for position, role in enumerate(ROLES)}, weight, KGTRAIN_OUTPUT)
 
     match = find_layout(header, config.layout)
     if config.columns:
@@ -52,16 +56,16 @@ def choose_columns(config: DataConfig, header: Header, truth: int | None, *, nee
         triple = _well_known_columns(config, header, weight, truth)
     weight = None if weight in triple.values() else weight
     if match is None:
-        return Columns(triple, weight)
+        return EdgeColumns(triple, weight)
     details = {role: column for role, column in match.columns.items() if role not in ROLES}
-    # Whoever gives each name a type has said that the names are distinct.
+    # data.types and data.type_separator give each name one type, so the names are distinct already.
     is_per_type = match.layout.ids_are_per_type and not (config.types or config.type_separator)
-    return Columns(triple, weight, match.layout.name, details, is_per_type)
+    return EdgeColumns(triple, weight, match.layout.name, details, is_per_type)
 
 
-def unused_types(config: DataConfig, header: Header, columns: Columns) -> dict[str, int]:
+def unused_types(config: DataConfig, header: TableHeader, columns: EdgeColumns) -> dict[str, int]:
     """The type columns that only data.layout=typed would use. They still show if an id has two types."""
-    if config.layout or config.columns or columns.layout == OWN:
+    if config.layout or config.columns or columns.layout == KGTRAIN_OUTPUT:
         return {}
     for match in matches([TYPED_ON_REQUEST], header.names):
         if all(match.columns[end] == columns.triple[end] for end in ("head", "tail")):
@@ -73,7 +77,7 @@ def _wanted_roles(config: DataConfig) -> tuple[str, ...]:
     return ("head", "tail") if config.relation else ROLES
 
 
-def _weight_column(config: DataConfig, header: Header, is_needed: bool) -> int | None:
+def _weight_column(config: DataConfig, header: TableHeader, is_needed: bool) -> int | None:
     if config.weight is None:
         names = config.columns if len(config.columns) > 3 else header.names
         return next((column for column, name in enumerate(names[: header.width]) if is_weight(name)), None)
@@ -82,7 +86,7 @@ def _weight_column(config: DataConfig, header: Header, is_needed: bool) -> int |
     return header.find(config.weight, "data.weight") if is_needed else header.position(config.weight)
 
 
-def _given_order(config: DataConfig, header: Header) -> list[int] | None:
+def _given_order(config: DataConfig, header: TableHeader) -> list[int] | None:
     """Where `data.columns` lists the roles in the file's order: `htr`, or `_,head,relation,tail` without a header."""
     words, roles = [word.lower() for word in config.columns], _wanted_roles(config)
     if len(words) == 1 and sorted(words[0]) == sorted(role[0] for role in roles):
@@ -92,9 +96,9 @@ def _given_order(config: DataConfig, header: Header) -> list[int] | None:
     return None
 
 
-def _given_columns(config: DataConfig, header: Header) -> dict[str, int]:
+def _given_columns(config: DataConfig, header: TableHeader) -> dict[str, int]:
     if all(map(str.isdecimal, config.columns)) and not set(config.columns) <= set(header.names):
-        header = Header((), range(header.width), header.where)  # They are positions, though pandas has such names.
+        header = TableHeader((), range(header.width), header.where)  # They are positions, though pandas has such names.
     roles = _wanted_roles(config)
     chosen = _given_order(config, header) or [header.find(name, "data.columns") for name in config.columns]
     if len(set(chosen)) == len(chosen) == len(roles) and max(chosen) < header.width:
@@ -106,7 +110,7 @@ def _given_columns(config: DataConfig, header: Header) -> dict[str, int]:
     )
 
 
-def _layout_columns(config: DataConfig, header: Header, match: Match) -> dict[str, int]:
+def _layout_columns(config: DataConfig, header: TableHeader, match: LayoutMatch) -> dict[str, int]:
     relations = [match.columns["relation"]] if "relation" in match.columns else best_matches(header.names, "relation")
     if config.relation:
         _check_is_pairs(header, relations)
@@ -118,7 +122,9 @@ def _layout_columns(config: DataConfig, header: Header, match: Match) -> dict[st
     return {"head": match.columns["head"], "relation": relations[0], "tail": match.columns["tail"]}
 
 
-def _well_known_columns(config: DataConfig, header: Header, weight: int | None, truth: int | None) -> dict[str, int]:
+def _well_known_columns(
+    config: DataConfig, header: TableHeader, weight: int | None, truth: int | None
+) -> dict[str, int]:
     """A role that no name gives goes to the next free column, if just enough are free."""
     roles = _wanted_roles(config)
     named = role_matches(["" if column == truth else name for column, name in enumerate(header.names)])
@@ -145,32 +151,34 @@ def _well_known_columns(config: DataConfig, header: Header, weight: int | None, 
     return {role: named[role][0] if named[role] else free.pop(0) for role in roles}
 
 
-def _may_be_provenance(header: Header, named: dict[str, list[int]], free: list[int]) -> bool:
+def _may_be_provenance(header: TableHeader, named: dict[str, list[int]], free: list[int]) -> bool:
     """In `drug, relation, target, source` the head is more likely the first column than the last."""
-    if not all(named.values()) or plain(header.names[named["head"][0]]) != "source":
+    if not all(named.values()) or normalized(header.names[named["head"][0]]) != "source":
         return False
     others = [columns[0] for role, columns in named.items() if role != "head"]
-    leading = [column for column in free if column < min(others) and plain(header.name(column)) != "id"]
+    leading = [column for column in free if column < min(others) and normalized(header.name(column)) != "id"]
     return bool(leading) and named["head"][0] > max(others)
 
 
-def _check_is_pairs(header: Header, relations: list[int]) -> None:
+def _check_is_pairs(header: TableHeader, relations: list[int]) -> None:
     """A `type` or a `label` can be many things. Any other such name is surely the relation's."""
-    if names := [header.names[column] for column in relations if plain(header.names[column]) not in ("type", "label")]:
+    if names := [
+        header.names[column] for column in relations if normalized(header.names[column]) not in ("type", "label")
+    ]:
         raise InputError(
             f"{header.where}: data.relation is for a list of pairs, and this has the column {names[0]!r}. "
             "Unset it, or set data.columns to the head and the tail alone."
         )
 
 
-def _no_relation(header: Header) -> InputError:
+def _no_relation(header: TableHeader) -> InputError:
     return InputError(
         f"{header.where}: {header.described}, and no column holds a relation. {_PAIRS_REMEDY} "
         "Otherwise set data.columns."
     )
 
 
-def _ambiguous(config: DataConfig, header: Header) -> InputError:
+def _ambiguous(config: DataConfig, header: TableHeader) -> InputError:
     roles, example = ("head and the tail", "1,2") if config.relation else ("head, the relation and the tail", "1,2,3")
     return InputError(
         f"{header.where}: {header.described}, so which are the {roles} is ambiguous. Set data.columns, such as "

@@ -1,30 +1,61 @@
-"""Reading TSV, CSV and their kin. pyarrow parses each regular block; any other is mended or refused row by row."""
+"""Reading TSV, CSV and their kin. The start of a file gives its dialect and its header.
 
+pyarrow then parses each regular block. Any other block is mended or refused row by row.
+"""
+
+import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.data.formats.dialect import Dialect, delimiter_name, detect_dialect, is_comment, preamble_lines
-from kgtrain.data.formats.fields import PADDING, Row, split_rows
-from kgtrain.data.formats.pieces import Chooser, Piece, Pieces, Selection
-from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.fields import (
+    PADDING,
+    TITLE_ROWS,
+    Quoting,
+    TextRow,
+    delimiter_name,
+    is_comment,
+    likeliest_delimiters,
+    sample_rows,
+    split_rows,
+)
+from kgtrain.data.formats.layouts import OUTPUT_TRIPLES, are_numbered
+from kgtrain.data.formats.report import FileReport
+from kgtrain.data.formats.table import ColumnBatch, ColumnBatches, ColumnChooser, ColumnSelection, TableHeader
 from kgtrain.data.formats.text import FIRST_LINE, MAX_LINE_BYTES, TextBlock, count_lines, from_line
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import names_array
 
+_EXCEL_HINT = re.compile(r'"?sep=([^\r\n])"?(?=[\r\n])')
+_PREAMBLE = re.compile(r'(?:"?#[^\r\n]*+[\r\n]++)++([^\r\n]*)')
+
 _FURTHER_FIELDS = "rows whose further fields are ignored"
 
 
-def delimited_pieces(blocks: Iterator[TextBlock], config: DataConfig, report: FileReport, chooser: Chooser) -> Pieces:
+class Dialect(NamedTuple):
+    delimiter: str
+    quoting: Quoting
+    header: TextRow | None
+    first_line: int  # the first line of data
+    width: int  # fields in a row, without those that are always empty at its end
+    columns: TableHeader
+
+
+def read_delimited(
+    blocks: Iterator[TextBlock], config: DataConfig, report: FileReport, chooser: ColumnChooser
+) -> ColumnBatches:
     for first in blocks:
-        skipped = 0 if config.header is False else preamble_lines(first.data.decode(), chooser)
+        skipped = 0 if config.header is False else _preamble_lines(first.data.decode(), chooser)
         top = from_line(first, first.line + skipped)
-        if dialect := detect_dialect(report.path, top.data.decode(), top.line, config, chooser):
+        if dialect := _detect_dialect(report.path, top.data.decode(), top.line, config, chooser):
             break
     else:
         return
@@ -41,25 +72,133 @@ def delimited_pieces(blocks: Iterator[TextBlock], config: DataConfig, report: Fi
     parser, unfinished = _Parser(dialect, selection, config, report), TextBlock(b"", 0)
     for block in chain([from_line(first, dialect.first_line)], blocks):
         block = TextBlock(unfinished.data + block.data, unfinished.line) if unfinished.data else block
-        fast = parser.at_once(block)
-        piece, unfinished = (fast, TextBlock(b"", 0)) if fast else parser.row_by_row(block, is_last=False)
-        yield piece
-    yield parser.row_by_row(unfinished, is_last=True)[0]
+        fast = parser.read_with_arrow(block)
+        batch, unfinished = (fast, TextBlock(b"", 0)) if fast else parser.read_row_by_row(block, is_last=False)
+        yield batch
+    yield parser.read_row_by_row(unfinished, is_last=True)[0]
+
+
+def _preamble_lines(text: str, chooser: ColumnChooser) -> int:
+    """How many lines of comments stand above a header, as SSSOM's metadata does. They may hold any delimiter."""
+    if not (match := _PREAMBLE.match(text)):
+        return 0
+    delimiter = likeliest_delimiters(match[1], 2, is_header=lambda fields: chooser.known_roles(fields) == 3)[0]
+    if delimiter != " " and any(chooser.known_roles(row.fields) == 3 for row in split_rows(match[1], delimiter, True)):
+        return len(text[: match.start(1)].encode().splitlines())
+    return 0
+
+
+def _detect_delimiter(path: Path, text: str, line: int, config: DataConfig, chooser: ColumnChooser) -> str:
+    best, *tied = likeliest_delimiters(
+        text,
+        chooser.least_fields,
+        is_header=lambda fields: chooser.known_roles(fields) >= 2,
+        quoting=config.quoting is not False,
+    )
+    if tied:
+        raise InputError(
+            f"{path}, line {sample_rows(text, best, False, line)[0].line}: both {delimiter_name(best)} and "
+            f"{delimiter_name(tied[0])} could separate the fields. Set data.delimiter."
+        )
+    return best
+
+
+def _is_all_quoted(rows: list[TextRow], chooser: ColumnChooser) -> bool:
+    """Whether every field but the numbers is in quotes, as R and some exporters write a TSV."""
+
+    def texts(row: TextRow) -> int:
+        return sum(bool(field) and not re.fullmatch(r"[-+.\deE]+", field) for field in row.fields)
+
+    full = [row for row in rows if len(row.fields) >= chooser.least_fields]
+    if full and chooser.may_have_bare_header and chooser.known_roles(full[0].fields) >= 2:
+        full = full[1:]
+    return bool(full) and all(row.quoted >= max(chooser.least_fields, texts(row)) for row in full)
+
+
+def _is_numbering(rows: list[TextRow]) -> bool:
+    """Whether the first row only numbers the columns. Among other numbers, `0 1 2` is a triple like any other."""
+    first, rest = rows[0].fields, rows[1:]
+    if not (rest and are_numbered(first)):
+        return False
+    has_numbers = any(field.isdecimal() for row in rest for field in row.fields)
+    is_reused = any(field in first for row in rest for field in row.fields)
+    return not first[0] or not (has_numbers if first[0] == "0" else is_reused)
+
+
+def _find_header(path: Path, rows: list[TextRow], config: DataConfig, chooser: ColumnChooser) -> int | None:
+    """The position of the header in `rows`, if there is one. What stands above it is a title."""
+    if config.header is False:
+        return None
+    if _is_numbering(rows):
+        return 0
+    wanted = {name.lower() for name in chooser.named_columns}
+    for position, row in enumerate(rows[:TITLE_ROWS]):
+        is_full = sum(map(bool, row.fields)) >= chooser.least_fields
+        is_named = bool(wanted) and wanted <= {field.lower() for field in row.fields}
+        # In a file of one line, `h r t` is a triple and no header.
+        roles = 0 if len(rows) == 1 and max(map(len, row.fields)) == 1 else chooser.known_roles(row.fields)
+        if not (is_named or roles >= 2 or (config.header and is_full)):
+            continue
+        widths = {len(other.fields) for other in rows[position : position + 2]}
+        above = [other for other in rows[:position] if len(other.fields) in widths and all(other.fields[-3:])]
+        if not above:
+            return position
+        if is_named or roles == 3:
+            raise InputError(
+                f"{path}, line {row.line}: this looks like a header, but line {above[0].line} above it looks like "
+                f"a triple. Set data.skip={row.line - 1} to start at the header, or data.header=false if all is data."
+            )
+    return None
+
+
+def _detect_dialect(path: Path, text: str, line: int, config: DataConfig, chooser: ColumnChooser) -> Dialect | None:
+    """`text` starts at `line`. None if it holds no row."""
+    hint, is_output, least = _EXCEL_HINT.match(text), re.match(OUTPUT_TRIPLES, text), chooser.least_fields
+    stated = hint[1] if hint else "\t" if is_output else None
+    delimiter = config.delimiter or stated or _detect_delimiter(path, text, line, config, chooser)
+    quoting: Quoting | None = config.quoting
+    if quoting is None and is_output:
+        quoting = "needed"
+    elif quoting is None:
+        quoting = delimiter != "\t" or _is_all_quoted(sample_rows(text, delimiter, True, line), chooser)
+    rows = [row for row in sample_rows(text, delimiter, quoting, line) if not (hint and row.line == line)]
+    if not rows:
+        return None
+    position = _find_header(path, rows, config, chooser)
+    header, data = (None, rows) if position is None else (rows[position], rows[position + 1 :])
+    # Among equally common widths, the one nearest a triple's wins. A stray delimiter is then reported at its line.
+    widths = Counter(len(row.fields) for row in data or rows[-1:])
+    width = max(widths, key=lambda size: (size >= least, widths[size], -abs(size - least)))
+    if chooser.keeps_others and config.columns and all(map(str.isdecimal, config.columns)):
+        width = max(widths)  # The rows may be ragged, and their further fields are wanted.
+    names = header.fields if header else []
+    if names and len(widths) == 1 and width == len(names) + 1 and _starts_with_row_numbers(data):
+        names = ["", *names]  # R leaves out the name of its index column.
+    width = len(names) or width
+    used = {column for row in data if len(row.fields) == width for column, field in enumerate(row.fields) if field}
+    used = set(range(width)) if len(used) < least else used | {column for column, name in enumerate(names) if name}
+    columns = TableHeader(names, sorted(used), f"{path}, line {(header or rows[0]).line}")
+    return Dialect(delimiter, quoting, header, header.line + 1 if header else line + bool(hint), width, columns)
+
+
+def _starts_with_row_numbers(data: list[TextRow]) -> bool:
+    firsts = [row.fields[0] for row in data]
+    return all(first.isdecimal() for first in firsts) and len(set(firsts)) == len(firsts)
 
 
 class _Parser:
-    def __init__(self, dialect: Dialect, selection: Selection, config: DataConfig, report: FileReport) -> None:
+    def __init__(self, dialect: Dialect, selection: ColumnSelection, config: DataConfig, report: FileReport) -> None:
         self.dialect, self.selection, self.config, self.report = dialect, selection, config, report
         # Unnamed columns that were empty in the sample, and so must be everywhere.
         self._unused = [] if selection.is_given else sorted({*range(dialect.width)} - {*dialect.columns.used})
         self._may_end_early = selection.is_given or dialect.header is not None
         self._padding = PADDING.replace(dialect.delimiter, "")
-        mark = f"\\x{{{ord(dialect.delimiter):x}}}"
-        field = rf'(?:"(?:[^"\r\n]|"")*"|[^"{mark}\r\n]*)'
-        self._regular_quoting = rf"\A(?:{field}[{mark}\r\n])*{field}\z"
+        delimiter = f"\\x{{{ord(dialect.delimiter):x}}}"
+        field = rf'(?:"(?:[^"\r\n]|"")*"|[^"{delimiter}\r\n]*)'
+        self._regular_quoting = rf"\A(?:{field}[{delimiter}\r\n])*{field}\z"
 
-    def at_once(self, block: TextBlock) -> Piece | None:
-        """None unless the block is so regular that pyarrow is sure to read it as `row_by_row` would."""
+    def read_with_arrow(self, block: TextBlock) -> ColumnBatch | None:
+        """None unless the block is so regular that pyarrow is sure to read it as `read_row_by_row` would."""
         dialect, data = self.dialect, block.data
         has_quotes = dialect.quoting and b'"' in data
         if has_quotes and dialect.quoting == "needed":
@@ -70,7 +209,7 @@ class _Parser:
             return None
         columns = [column.combine_chunks() for column in table.columns]
         padded = 0
-        if not data.isascii() or any(mark.encode() in data for mark in self._padding if mark.isascii()):
+        if not data.isascii() or any(character.encode() in data for character in self._padding if character.isascii()):
             for position, column in enumerate(columns):
                 columns[position] = pc.utf8_trim(column, self._padding)
                 padded += pc.sum(pc.not_equal(column, columns[position])).as_py()
@@ -85,7 +224,7 @@ class _Parser:
             return [number for number, line in enumerate(data.splitlines(), block.line) if line]
 
         wanted = {position: columns[position] for position in self.selection.positions}
-        return Piece(wanted, lambda row: f"{self.report.path}, line {lines()[row]}")
+        return ColumnBatch(wanted, lambda row: f"{self.report.path}, line {lines()[row]}")
 
     def _parse(self, data: bytes) -> pa.Table | None:
         dialect, first = self.dialect, FIRST_LINE.match(data)
@@ -124,7 +263,7 @@ class _Parser:
             return True
         return not pc.any(pc.equal(columns[required[0]], dialect.columns.names[required[0]])).as_py()
 
-    def row_by_row(self, block: TextBlock, *, is_last: bool) -> tuple[Piece, TextBlock]:
+    def read_row_by_row(self, block: TextBlock, *, is_last: bool) -> tuple[ColumnBatch, TextBlock]:
         """The rows, and the rest of the block from a quote that the next block may close."""
         dialect, text = self.dialect, block.data.decode()
         rows, lines, rest = [], [], TextBlock(b"", 0)
@@ -142,9 +281,9 @@ class _Parser:
                 self.report.count("padded fields trimmed", row.padded)
                 self.report.count(_FURTHER_FIELDS, len(row.fields) > dialect.width)
         columns = {column: names_array([fields[column] for fields in rows]) for column in self.selection.positions}
-        return Piece(columns, lambda row: f"{self.report.path}, line {lines[row]}"), rest
+        return ColumnBatch(columns, lambda row: f"{self.report.path}, line {lines[row]}"), rest
 
-    def _checked(self, row: Row) -> list[str]:
+    def _checked(self, row: TextRow) -> list[str]:
         dialect, selection = self.dialect, self.selection
         fields = row.fields + [""] * (dialect.width - len(row.fields))
         is_long = len(fields) > dialect.width and not selection.is_ragged

@@ -1,4 +1,4 @@
-"""The layouts in which graphs are published, each known by a whole set of column names."""
+"""What headers mean: the layouts in which graphs are published, and the well-known names of single columns."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,24 +7,69 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.formats.pieces import Header, joined
-from kgtrain.data.formats.rows import FileReport
+from kgtrain.data.formats.report import FileReport
+from kgtrain.data.formats.table import TableHeader, joined
 from kgtrain.errors import InputError, check_choice
+from kgtrain.kg.graph import ROLES
 
-PLAIN, OPENKE, TYPED = "plain", "openke", "typed"
+PLAIN, OPENKE, TYPED, KGTRAIN_OUTPUT = "plain", "openke", "typed", "kgtrain"
 TYPE_MARK, TYPED_NAMES = "::", "type::id"
 DIRECTIONS = ("directed", "undirected", "mixed", "mutual")
 _ID_SPACE = r"(\(.*\))?(\{.*\})?"
+# How the output of `predict`, `score` and `eval --ranks` starts. Any columns may follow, the user's among them.
+OUTPUT_TRIPLES = r"head\trelation\ttail\t(score|side\trank)(?![^\t\r\n])"
+# How the vectors of `export --format tsv` start.
+OUTPUT_VECTORS = r"name\t(type\t)?v0[\t\r\n]"
+
+# For each role, its well-known column names. An earlier one wins, so `source` beside `head` is just provenance.
+_WELL_KNOWN = {
+    "head": ("head", "subject", "subj", "source", "src", "from", "lhs", "start", "entity1", "node1"),
+    "relation": (
+        "relation",
+        "predicate",
+        "pred",
+        "rel",
+        "relationship",
+        "property",
+        "edge",
+        "metaedge",
+        "type",
+        "label",
+    ),
+    "tail": ("tail", "object", "obj", "target", "dst", "dest", "destination", "to", "rhs", "end", "entity2", "node2"),
+}
+# The name of the head that goes with each name of the tail.
+_OPPOSITES = {
+    "target": "source",
+    "dst": "src",
+    "dest": "src",
+    "to": "from",
+    "rhs": "lhs",
+    "end": "start",
+    "entity2": "entity1",
+    "node2": "node1",
+}
+_SUFFIXES = ("id", "name", "entity", "node", "type", "label", "uri", "nodeid")
+_INITIALS = ("hrt", "spo")
+_WEIGHTS = ("weight", "edgeweight", "importance", "edgeimportance")
+NEGATIONS = ("negated", "negatedboolean", "isnegated", "predicatemodifier")
+_INDEXES = ("", "index", "unnamed0", "indexlevel0")
+_MEASURE = re.compile(
+    ".*(score|weight|confidence|probability|similarity|distance|correlation|pvalue|rating|timestamp|frequency)"
+    "|prob|conf|count|strength|cost|time|date|year"
+)
+# What pandas, R, Polars and Spark call columns that have no names, and the number of the first.
+_NUMBERINGS = (("", 0), ("V", 1), ("X", 1), ("column_", 1), ("column_", 0), ("_c", 0))
 
 
-class Layout(NamedTuple):
-    """A column is given by patterns with spaces between them. The first that fits exactly one name counts."""
+class KnownLayout(NamedTuple):
+    """Each role has patterns for its column's name, separated by spaces. The first that fits just one name counts."""
 
     name: str
-    needs: Mapping[str, str]  # by role. Without a relation, a well-known name gives it.
+    needs: Mapping[str, str]  # by role. If the relation is not among them, it needs a well-known name.
     may_have: Mapping[str, str] = {}
     ids_are_per_type: bool = False  # So an entity's name is `type::id`.
-    is_automatic: bool = True
+    is_automatic: bool = True  # Otherwise only data.layout chooses it.
 
 
 def _triple(head: str, relation: str, tail: str) -> dict[str, str]:
@@ -43,42 +88,44 @@ def _labels(head: str, tail: str) -> dict[str, str]:
     return {"head_label": f"{head}[_;](name|label)", "tail_label": f"{tail}[_;](name|label)"}
 
 
-def _typed(head: str, tail: str, *, is_automatic: bool) -> Layout:
+def _typed(head: str, tail: str, *, is_automatic: bool) -> KnownLayout:
     ids = _ends(f"{head} {head}_?id {head}_?(index|idx)", f"{tail} {tail}_?id {tail}_?(index|idx)")
-    return Layout(TYPED, ids | _types(f"{head}_?type", f"{tail}_?type"), _labels(head, tail), True, is_automatic)
+    return KnownLayout(TYPED, ids | _types(f"{head}_?type", f"{tail}_?type"), _labels(head, tail), True, is_automatic)
 
 
-# Such files mostly have names that are distinct anyway, and those must stay as they are.
+# Files with `source_type` and its like mostly have distinct names anyway, which must not become `type::id`.
 TYPED_ON_REQUEST = _typed("(source|src|subject|from|h)", "(target|dst|object|to|t)", is_automatic=False)
-# Of the rows that agree on the head and the tail, the first is used.
+# Where several layouts fit, and agree on the head and the tail, the first is used.
 EDGE_LAYOUTS = (
     _typed("head", "tail", is_automatic=True),
     TYPED_ON_REQUEST,
-    Layout("kgx", _triple("subject", "predicate edge_label", "object"), _labels("subject", "object")),
-    Layout("kgtk", _triple("node1", "relation predicate relationship label", "node2"), _labels("node1", "node2")),
-    Layout("neo4j", _ends(f".*:start_id{_ID_SPACE}", f".*:end_id{_ID_SPACE}"), {"relation": ".*:type"}, True),
-    Layout("primekg", _triple("x_index", "relation", "y_index"), _types("x_type", "y_type") | _labels("x", "y")),
-    Layout("primekg", _triple("x_id", "relation", "y_id") | _types("x_type", "y_type"), _labels("x", "y"), True),
-    Layout("recbole", _triple("head_id:token", "relation_id:token", "tail_id:token")),
+    KnownLayout("kgx", _triple("subject", "predicate edge_label", "object"), _labels("subject", "object")),
+    KnownLayout("kgtk", _triple("node1", "relation predicate relationship label", "node2"), _labels("node1", "node2")),
+    KnownLayout("neo4j", _ends(f".*:start_id{_ID_SPACE}", f".*:end_id{_ID_SPACE}"), {"relation": ".*:type"}, True),
+    KnownLayout("primekg", _triple("x_index", "relation", "y_index"), _types("x_type", "y_type") | _labels("x", "y")),
+    KnownLayout("primekg", _triple("x_id", "relation", "y_id") | _types("x_type", "y_type"), _labels("x", "y"), True),
+    KnownLayout("recbole", _triple("head_id:token", "relation_id:token", "tail_id:token")),
     # Only in Gephi's capitals, since elsewhere the `type` beside `source` and `target` is the relation.
-    Layout("gephi", _triple("(?-i:Source)", "relation(ship)? predicate label|kind", "target") | {"direction": "type"}),
-    Layout("gephi", _triple("source", "label|kind", "target") | {"direction": "type"}, is_automatic=False),
-    Layout("sssom", _triple("subject_id", "predicate_id", "object_id"), _labels("subject", "object")),
-    Layout(PLAIN, _triple("head", "relation", "tail")),
-    Layout(PLAIN, _triple("h", "r", "t")),
-    Layout(PLAIN, _triple("s", "p", "o")),
+    KnownLayout(
+        "gephi", _triple("(?-i:Source)", "relation(ship)? predicate label|kind", "target") | {"direction": "type"}
+    ),
+    KnownLayout("gephi", _triple("source", "label|kind", "target") | {"direction": "type"}, is_automatic=False),
+    KnownLayout("sssom", _triple("subject_id", "predicate_id", "object_id"), _labels("subject", "object")),
+    KnownLayout(PLAIN, _triple("head", "relation", "tail")),
+    KnownLayout(PLAIN, _triple("h", "r", "t")),
+    KnownLayout(PLAIN, _triple("s", "p", "o")),
 )
 LAYOUT_NAMES = (*dict.fromkeys(layout.name for layout in EDGE_LAYOUTS), OPENKE)
 
 NODE_LAYOUTS = (
-    Layout("neo4j", {"id": f".*:id{_ID_SPACE}"}, {"label": "name(:string)? title(:string)?", "type": ".*:label"}),
-    Layout("primekg", {"id": "node_index"}, {"label": "node_name", "type": "node_type"}),
-    Layout("kgx", {"id": "id", "type": "category", "label": "name"}),
+    KnownLayout("neo4j", {"id": f".*:id{_ID_SPACE}"}, {"label": "name(:string)? title(:string)?", "type": ".*:label"}),
+    KnownLayout("primekg", {"id": "node_index"}, {"label": "node_name", "type": "node_type"}),
+    KnownLayout("kgx", {"id": "id", "type": "category", "label": "name"}),
 )
 
 
-class Match(NamedTuple):
-    layout: Layout
+class LayoutMatch(NamedTuple):
+    layout: KnownLayout
     columns: dict[str, int]  # by role
 
 
@@ -90,18 +137,18 @@ def _column(names: Sequence[str], patterns: str) -> int | None:
     return None
 
 
-def matches(layouts: Sequence[Layout], names: Sequence[str]) -> list[Match]:
+def matches(layouts: Sequence[KnownLayout], names: Sequence[str]) -> list[LayoutMatch]:
     """The layouts that have all their needed columns among these names."""
     names = [re.sub("[ -]", "_", name[:200]) for name in names]
     found = []
     for layout in layouts:
         if all(_column(names, patterns) is not None for patterns in layout.needs.values()):
             columns = {role: _column(names, patterns) for role, patterns in {**layout.needs, **layout.may_have}.items()}
-            found.append(Match(layout, {role: column for role, column in columns.items() if column is not None}))
+            found.append(LayoutMatch(layout, {role: column for role, column in columns.items() if column is not None}))
     return found
 
 
-def find_layout(header: Header, wanted: str | None) -> Match | None:
+def find_layout(header: TableHeader, wanted: str | None) -> LayoutMatch | None:
     """The layout of a table of edges. `wanted` is data.layout."""
     found = matches(EDGE_LAYOUTS, header.names)
     if wanted:
@@ -142,5 +189,65 @@ def without_types(names: pa.LargeStringArray) -> pa.LargeStringArray:
 
 
 def has_optional_types(report: FileReport, wanted: str | None) -> bool:
-    """Whether the names were given their types by a header alone, in a layout whose ids may well be distinct."""
+    """Whether names became `type::id` without being asked for, so that they can be plain ids if none repeats."""
     return not wanted and (report.detected.get("layout"), report.detected.get("names")) == (TYPED, TYPED_NAMES)
+
+
+def is_output_header(names: Sequence[str]) -> bool:
+    return bool(re.match(OUTPUT_TRIPLES, "\t".join(names[:5])))
+
+
+def normalized(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def is_weight(name: str) -> bool:
+    return normalized(name) in _WEIGHTS
+
+
+def is_index(name: str) -> bool:
+    return normalized(name) in _INDEXES
+
+
+def is_negation(name: str) -> bool:
+    return normalized(name) in NEGATIONS
+
+
+def is_measure(name: str) -> bool:
+    return bool(_MEASURE.fullmatch(normalized(name)))
+
+
+def are_numbered(names: Sequence[str]) -> bool:
+    """Whether these are the names of columns that nobody named, perhaps after an index column."""
+    names = names[1:] if names and not names[0] else names
+    numberings = ([f"{stem}{first + n}" for n in range(len(names))] for stem, first in _NUMBERINGS)
+    return len(names) >= 2 and list(names) in numberings
+
+
+def best_matches(names: Sequence[str], role: str) -> list[int]:
+    """The columns that have the best-known name for a role; more than one if they tie."""
+    keys = list(map(normalized, names))
+    initials = [letters[ROLES.index(role)] for letters in _INITIALS if set(letters) <= set(keys)]
+    for word in (*_WELL_KNOWN[role], *initials):
+        # `head_type` describes a head and is not one, while `edge_type` is the relation.
+        suffixed = [word + suffix for suffix in _SUFFIXES if suffix != "type" or role == "relation"]
+        for spellings in ([word], suffixed if len(word) > 1 else []):
+            if found := [column for column, name in enumerate(keys) if name in spellings]:
+                return found
+    return []
+
+
+def role_matches(names: Sequence[str]) -> dict[str, list[int]]:
+    """The best matches of each role. A `source` is provenance where another column mirrors the tail's name."""
+    found = {role: best_matches(names, role) for role in ROLES}
+    keys = list(map(normalized, names))
+    if len(found["tail"]) == 1 and all(keys[column].startswith("source") for column in found["head"]):
+        tail = keys[found["tail"][0]]
+        mirrors = [head + tail.removeprefix(word) for word, head in _OPPOSITES.items() if tail.startswith(word)]
+        found["head"] = [column for column, name in enumerate(keys) if name in mirrors] or found["head"]
+    return found
+
+
+def known_roles(names: Sequence[str]) -> int:
+    """How many of head, relation and tail these name."""
+    return 3 if matches(EDGE_LAYOUTS, names) else sum(bool(best_matches(names, role)) for role in ROLES)

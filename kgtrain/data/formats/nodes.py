@@ -8,13 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.data.formats.column_names import plain
-from kgtrain.data.formats.formats import open_text, text_pieces
-from kgtrain.data.formats.layouts import NODE_LAYOUTS, PLAIN, id_space, matches
-from kgtrain.data.formats.parquet import is_parquet, parquet_pieces
-from kgtrain.data.formats.pieces import Header, Piece, Pieces, Selection
-from kgtrain.data.formats.rows import FileReport
-from kgtrain.data.formats.text import opened
+from kgtrain.data.formats.layouts import NODE_LAYOUTS, PLAIN, id_space, matches, normalized
+from kgtrain.data.formats.report import FileReport
+from kgtrain.data.formats.table import ColumnBatch, ColumnSelection, TableHeader
+from kgtrain.data.formats.table_readers import open_file, read_table_file
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import names_array
 
@@ -41,8 +38,9 @@ class NodeTable(NamedTuple):
 def read_nodes(path: Path, config: DataConfig) -> NodeTable:
     report = FileReport(path)
     chooser = _NodeChooser(config.node_columns, report)
-    # The other settings describe the files of triples.
-    parts = [chooser.texts(piece) for piece in _pieces(report, DataConfig(encoding=config.encoding), chooser)]
+    config = DataConfig(encoding=config.encoding)  # The other settings describe the files of triples.
+    with open_file(report, config) as file:
+        parts = [chooser.texts(batch) for batch in read_table_file(file, config, report, chooser)]
     if not any(len(part["id"]) for part in parts):
         raise InputError(f"{path} has no rows (data.nodes). Each should have an id, and a label or a type.")
 
@@ -56,23 +54,15 @@ def read_nodes(path: Path, config: DataConfig) -> NodeTable:
     return NodeTable(column("id"), column("label"), column("type"), chooser.id_space, report)
 
 
-def _pieces(report: FileReport, config: DataConfig, chooser: "_NodeChooser") -> Pieces:
-    with opened(report.path) as stream:
-        if is_parquet(stream):
-            yield from parquet_pieces(stream, report, chooser)
-        elif text := open_text(stream, config, report):
-            yield from text_pieces(text, config, report, chooser)
-
-
 def _candidates(names: Sequence[str]) -> dict[str, list[int]]:
-    plains = list(map(plain, names))
+    keys = list(map(normalized, names))
     found = {}
     for role, groups in _WELL_KNOWN.items():
-        by_group = ([column for column, name in enumerate(plains) if name in group] for group in groups)
+        by_group = ([column for column, name in enumerate(keys) if name in group] for group in groups)
         found[role] = next(filter(None, by_group), [])
-    if not found["id"] and "name" in plains:  # The names are those of the triples, as in kgtrain's own exports.
-        found["id"] = [plains.index("name")]
-        found["label"].remove(plains.index("name"))
+    if not found["id"] and "name" in keys:  # The names are those of the triples, as in kgtrain's exports.
+        found["id"] = [keys.index("name")]
+        found["label"].remove(keys.index("name"))
     return found
 
 
@@ -95,7 +85,7 @@ class _NodeChooser:
             return 3
         return sum(map(bool, _candidates(fields).values()))
 
-    def choose(self, header: Header) -> Selection:
+    def choose(self, header: TableHeader) -> ColumnSelection:
         match = next(iter(matches(NODE_LAYOUTS, header.names)), None)
         if self._given:
             self.columns = {role: header.find(name, "data.node_columns") for role, name in self._given.items()}
@@ -111,19 +101,19 @@ class _NodeChooser:
             raise InputError(f"{header.where}: {header.described}, and none holds labels or types. {_REMEDY}")
         self._report.detected["layout"] = match.layout.name if match else PLAIN
         optional = {role: column for role, column in self.columns.items() if role != "id"}
-        return Selection({"id": self.columns["id"]}, optional, is_given=bool(self._given))
+        return ColumnSelection({"id": self.columns["id"]}, optional, is_given=bool(self._given))
 
-    def texts(self, piece: Piece) -> dict[str, pa.LargeStringArray]:
-        texts = {role: piece.text(column) for role, column in self.columns.items() if role != "type"}
+    def texts(self, batch: ColumnBatch) -> dict[str, pa.LargeStringArray]:
+        texts = {role: batch.text(column) for role, column in self.columns.items() if role != "type"}
         if "type" in self.columns:
-            texts["type"] = self._first_types(piece, self.columns["type"])
+            texts["type"] = self._first_types(batch, self.columns["type"])
         return texts
 
-    def _first_types(self, piece: Piece, column: int) -> pa.LargeStringArray:
-        values = piece.columns[column]
+    def _first_types(self, batch: ColumnBatch, column: int) -> pa.LargeStringArray:
+        values = batch.columns[column]
         if pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
-            piece = piece._replace(columns={column: pc.list_slice(values, 0, 1, return_fixed_size_list=True).values})
-        types = piece.text(column).dictionary_encode()
+            batch = batch._replace(columns={column: pc.list_slice(values, 0, 1, return_fixed_size_list=True).values})
+        types = batch.text(column).dictionary_encode()
         names = pc.replace_substring_regex(types.dictionary, r'^\[(?:"([^"]*)".*)?\]$', r"\1")  # a list in JSON
         if separator := _TYPE_SEPARATORS.get(self._report.detected["layout"]):
             names = pc.list_element(pc.split_pattern(names, separator, max_splits=1), 0)

@@ -1,24 +1,61 @@
-"""Reading N-Triples, N-Quads and Turtle with pyoxigraph. A name is the whole IRI, and a literal makes no edge."""
+"""Reading N-Triples, N-Quads, Turtle and TriG with pyoxigraph. A name is the whole IRI, and a literal makes no edge."""
 
+import hashlib
+import io
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyoxigraph as rdf
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.data.formats.rdf_terms import NOT_IN_IRI, Statements, check_nesting
-from kgtrain.data.formats.rows import Batches, FileReport
-from kgtrain.data.formats.text import TextBlock, count_lines, from_line
-from kgtrain.data.formats.turtle import read_turtle
+from kgtrain.data.formats.edges import NamedTriples, TripleBatches
+from kgtrain.data.formats.report import FileReport
+from kgtrain.data.formats.text import TextBlock, count_lines, from_line, numbered_lines
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import names_array
 
+MAX_NESTING = 100
+_NOT_IN_IRI = r"[ \t\r\n<]|^$"
 _DIRECTIVE = re.compile(r"(@prefix|(?i:prefix))\s+[^\s:]*:\s*<|(@base|(?i:base))\s*<[^<>\s]*>\s*\.?$|@version\s")
-# Dumps break the standard in their literals, their blank nodes' labels and their backslashes.
+# One term of a line. Public dumps break the standard in their literals, blank nodes' labels and backslashes.
 _TERM = re.compile(r'<<\(|<[^>]*+>?|"(?:[^"\\]|\\.)*+(?:"(?:@[\w-]+)?)?|_:(?:#|\.*+[^\s<>.#])++|\s+')
 _STRAY_BACKSLASH = re.compile(r"\\(?!(?:u|U0000)(?![dD][89a-fA-F])[\da-fA-F]{4}|U00(?:0[1-9a-fA-F]|10)[\da-fA-F]{4})")
+_BATCH_STATEMENTS = 2**14
+# The parser needs a base for relative IRIs. It is taken off again, so that no name depends on where the file lies.
+_BASE = "kgtrain:/"
+# What the parser makes up, at random, for a blank node without a label.
+_MADE_UP = "[0-9a-f]{24,32}"
+
+
+class _Statements:
+    """The edges among some statements, and a count of the rest."""
+
+    def __init__(self, quads: Iterable[rdf.Quad], blank_name: Callable[[str], str] = "_:{}".format) -> None:
+        self.count, self.has_graphs, self.skipped = 0, False, Counter[str]()
+        heads, relations, tails = [], [], []
+        for quad in quads:
+            self.count += 1
+            head, tail = quad.subject, quad.object
+            self.has_graphs = self.has_graphs or not isinstance(quad.graph_name, rdf.DefaultGraph)
+            if isinstance(tail, rdf.Literal):
+                self.skipped["literals skipped"] += 1
+            elif isinstance(head, rdf.Triple) or isinstance(tail, rdf.Triple):
+                self.skipped["statements about triples skipped"] += 1
+            else:
+                heads.append(head.value if isinstance(head, rdf.NamedNode) else blank_name(head.value))
+                relations.append(quad.predicate.value)
+                tails.append(tail.value if isinstance(tail, rdf.NamedNode) else blank_name(tail.value))
+        self.names = [names_array(column) for column in (heads, relations, tails)]
+
+    def rows(self, report: FileReport) -> NamedTriples:
+        for what, count in self.skipped.items():
+            report.count(what, count)
+        return NamedTriples(*self.names)
 
 
 def _has_suffix(path: Path, *suffixes: str) -> bool:
@@ -34,32 +71,49 @@ def is_rdf(line: str, path: Path, config: DataConfig) -> bool:
     return quad is not None or bool(_DIRECTIVE.match(line)) or (is_named and not re.fullmatch(r"(<\S*>\t?){3}", line))
 
 
-def read_rdf(blocks: Iterator[TextBlock], report: FileReport) -> Batches:
+def read_rdf(blocks: Iterator[TextBlock], report: FileReport) -> TripleBatches:
     """Turtle may start as N-Triples does, so it is known by the first line that is no whole statement."""
     report.detected["format"] = "n-triples"
-    blocks = check_nesting(blocks, report)
+    blocks = _check_nesting(blocks, report)
     for block in blocks:
-        regular = _at_once(block)
-        statements, turtle_line = (regular, None) if regular else _line_by_line(block, report)
+        regular = _parse_block(block)
+        statements, turtle_line = (regular, None) if regular else _parse_lines(block, report)
         if statements.has_graphs:
             report.detected["format"] = "n-quads"
         yield statements.rows(report)
         if turtle_line is not None:
-            yield from read_turtle(chain([from_line(block, turtle_line)], blocks), report)
+            yield from _read_turtle(chain([from_line(block, turtle_line)], blocks), report)
+
+
+def _check_nesting(blocks: Iterable[TextBlock], report: FileReport) -> Iterator[TextBlock]:
+    """Refuse deep nesting: the parser recurses into triples within triples, and would overflow its stack."""
+    depth = 0
+    for block in blocks:
+        if not depth and b"<<(" not in block.data:
+            yield block
+            continue
+        for bracket in re.finditer(rb"<<\(|\)>>", block.data):
+            depth = depth + 1 if bracket[0] == b"<<(" else max(0, depth - 1)
+            if depth > MAX_NESTING:
+                raise InputError(
+                    f"{report.path}, line {block.line + count_lines(block.data[: bracket.start()])}: triples are "
+                    f"nested deeper than the limit of {MAX_NESTING}. Remove the statement."
+                )
+        yield block
 
 
 def _parse(text: bytes | str) -> Iterator[rdf.Quad]:
-    """Leniently, since relative and ill-formed IRIs serve as names as well as any."""
+    """The parser is lenient, since relative and ill-formed IRIs serve as names as well as any."""
     return rdf.parse(text, rdf.RdfFormat.N_QUADS, lenient=True)
 
 
-def _at_once(block: TextBlock) -> Statements | None:
-    """None unless all is well. An IRI that lacks its `>` would otherwise swallow the next line."""
+def _parse_block(block: TextBlock) -> _Statements | None:
+    """None unless each line is one statement. An IRI that lacks its `>` would otherwise swallow the next line."""
     try:
-        statements = Statements(_parse(block.data))
+        statements = _Statements(_parse(block.data))
     except SyntaxError:
         return None
-    if any(pc.any(pc.match_substring_regex(names, NOT_IN_IRI)).as_py() for names in statements.names):
+    if any(pc.any(pc.match_substring_regex(names, _NOT_IN_IRI)).as_py() for names in statements.names):
         return None
     lines = count_lines(block.data) + (block.data[-1] not in b"\r\n")
     if statements.count < lines:
@@ -70,11 +124,11 @@ def _at_once(block: TextBlock) -> Statements | None:
     return statements if statements.count == lines else None
 
 
-def _line_by_line(block: TextBlock, report: FileReport) -> tuple[Statements, int | None]:
+def _parse_lines(block: TextBlock, report: FileReport) -> tuple[_Statements, int | None]:
     """The statements, up to the line at which Turtle starts."""
     quads, stop = [], None
-    for number, raw in enumerate(block.data.splitlines(), block.line):
-        if not (line := raw.decode().strip().lstrip("\ufeff")) or line.startswith("#"):
+    for number, padded in numbered_lines([block]):
+        if not (line := padded.strip().lstrip("\ufeff")) or line.startswith("#"):
             report.count("comment lines skipped" if line else "blank lines skipped")
         elif (quad := _statement(line)) is not None:
             quads.append(quad)
@@ -86,25 +140,77 @@ def _line_by_line(block: TextBlock, report: FileReport) -> tuple[Statements, int
                 f"{report.path}, line {number}: this is not an N-Triples statement, `<head> <relation> <tail> .` "
                 "Mend the line, or give the file the extension .ttl if it is Turtle."
             )
-    return Statements(quads), stop
+    return _Statements(quads), stop
 
 
-def _standard(term: re.Match[str]) -> str:
-    """A term as the parser takes it, and with the same name. It takes no question mark."""
+def _conforming(term: re.Match[str]) -> str:
+    """The term in a form that the parser accepts, with the same name. One beyond repair becomes `?`, which fails."""
     text = term[0]
     if text.startswith('"'):
         return '""' if re.fullmatch(r'"(?:[^"\\]|\\.)*+".*', text) else "?"
     if text.isspace():
         return " "
     iri = f"<{text}>" if text.startswith("_:") else text
-    if text != "<<(" and re.search(NOT_IN_IRI, iri[1:-1]):
+    if text != "<<(" and re.search(_NOT_IN_IRI, iri[1:-1]):
         return "?"
     return _STRAY_BACKSLASH.sub(r"\\u005C", iri)
 
 
 def _statement(line: str) -> rdf.Quad | None:
     try:
-        quads = list(_parse(_TERM.sub(_standard, line)))
+        quads = list(_parse(_TERM.sub(_conforming, line)))
     except SyntaxError:
         return None
     return quads[0] if len(quads) == 1 else None
+
+
+class _TurtleStream(io.RawIOBase):
+    """The text as the parser reads it, and the names of its blank nodes."""
+
+    def __init__(self, start: list[TextBlock], blocks: Iterator[TextBlock]) -> None:
+        self._blocks, self._rest = chain(start, blocks), io.BytesIO()
+        self._labels: set[str] = set()  # labels in the file that only look made up by the parser
+        self._numbers: dict[str, int] = {}
+        # The nameless nodes of two files are different nodes.
+        self._stem = hashlib.sha256(b"".join(word for block in start for word in block.data.split())).hexdigest()[:8]
+
+    def read(self, size: int = -1) -> bytes:
+        if data := self._rest.read(size):
+            return data
+        block = next(self._blocks, TextBlock(b"", 0))
+        self._labels.update(map(bytes.decode, re.findall(f"_:({_MADE_UP})".encode(), block.data)))
+        self._rest = io.BytesIO(block.data)
+        return self._rest.read(size)
+
+    def blank_name(self, label: str) -> str:
+        if label in self._labels or not re.fullmatch(_MADE_UP, label):
+            return f"_:{label}"
+        return f"_:{self._stem}-{self._numbers.setdefault(label, len(self._numbers) + 1)}"
+
+
+def _read_turtle(blocks: Iterator[TextBlock], report: FileReport) -> TripleBatches:
+    report.detected["format"] = "turtle"
+    start = list(islice(blocks, 2))  # The first block may be as short as a line.
+    source = _TurtleStream(start, blocks)
+    quads = rdf.parse(source, rdf.RdfFormat.TRIG, base_iri=_BASE, lenient=True)  # type: ignore[arg-type]
+    try:
+        while (statements := _Statements(islice(quads, _BATCH_STATEMENTS), source.blank_name)).count:
+            statements.names = [_without_base(names, report) for names in statements.names]
+            yield statements.rows(report)
+    except SyntaxError as error:
+        line, problem = start[0].line + (error.lineno or 1) - 1, error.msg.partition(": ")[2] or error.msg
+        raise InputError(
+            f"{report.path}, line {line}: this is neither an N-Triples statement nor "
+            f"Turtle ({problem:.200}). Mend the line, or the one before it."
+        ) from None
+    except MemoryError:
+        raise InputError(f"{report.path}: a literal is longer than the limit of 16 MiB, or is never closed.") from None
+
+
+def _without_base(names: pa.LargeStringArray, report: FileReport) -> pa.LargeStringArray:
+    if len(broken := names.filter(pc.match_substring_regex(names, r"[\r\n<]"))):
+        raise InputError(f"{report.path}: the IRI {broken[0].as_py()!r:.80} lacks its closing `>`. Mend it.")
+    if not pc.any(pc.starts_with(names, _BASE)).as_py():
+        return names
+    # `<>` is the document itself.
+    return pc.replace_substring_regex(pc.replace_substring_regex(names, f"^{_BASE}$", "<>"), f"^{_BASE}", "")

@@ -4,23 +4,29 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xopen import xopen
 
 from kgtrain.console import progress
-from kgtrain.data.formats.own_output import is_own_table
+from kgtrain.data.formats.layouts import OUTPUT_TRIPLES, OUTPUT_VECTORS
 from kgtrain.errors import InputError
 
 MAX_LINE_BYTES = 2**20
 BLOCK_BYTES = 2**20
-PARQUET_MAGIC = b"PAR1"
-# For the report, by the class of stream that xopen gives.
-_COMPRESSIONS = {"IGzipFile": "gzip", "GzipFile": "gzip", "BZ2File": "bz2", "LZMAFile": "xz", "ZstdFile": "zstd"}
+# Each compression, by how its files start.
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+}
+_XOPEN_FORMATS: dict[str, Any] = {"gzip": "gz", "bz2": "bz2", "xz": "xz", "zstd": "zst"}
 FIRST_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 
 
@@ -49,15 +55,15 @@ def first_statement(block: TextBlock) -> str:
     return match[1].decode().strip() if match else ""
 
 
+def numbered_lines(blocks: Iterable[TextBlock]) -> Iterator[tuple[int, str]]:
+    for block in blocks:
+        yield from enumerate(map(bytes.decode, block.data.splitlines()), block.line)
+
+
 def _encoding(start: bytes, given: str | None) -> str:
     """A byte order mark is better evidence than a setting that serves several files."""
-    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return marked
-    # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
-    even, odd = start[:4096:2].count(0), start[1:4096:2].count(0)
-    if not given and max(even, odd) > max(4 * min(even, odd), len(start[:4096]) // 16):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return codecs.lookup(given or "utf-8").name
+    marked = json.detect_encoding(start)
+    return marked if marked in ("utf-8-sig", "utf-16", "utf-32") else codecs.lookup(given or "utf-8").name
 
 
 @contextmanager
@@ -68,28 +74,27 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     with stream:
-        stream.raw.name = stream.fileno()  # type: ignore[attr-defined] # xopen would trust a name over the content.
         yield stream
 
 
 class TextFile:
     """Reads once, from start to end, so that a pipe works too."""
 
-    def __init__(self, path: Path, raw: io.BufferedReader, encoding: str | None) -> None:
+    def __init__(self, path: Path, raw: BufferedReader, encoding: str | None) -> None:
         self.path, self._raw = path, raw
-        # xopen takes three letters for bz2, and a name may begin with them.
-        is_name = raw.peek(10).startswith(b"BZh") and raw.peek(10)[4:10] not in (b"1AY&SY", b"\x17rE8P\x90")
-        self._stream = raw if is_name else xopen(raw, "rb", threads=0)
-        self.compression = _COMPRESSIONS.get(type(getattr(self._stream, "raw", self._stream)).__name__)
+        self.compression = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, raw.peek(10))), None)
+        self._stream = xopen(raw, "rb", threads=0, format=_XOPEN_FORMATS[self.compression]) if self.compression else raw
         self._start = start = self._read()
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or start[257:263] in (b"ustar\0", b"ustar "):
             raise InputError(f"{path} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
         self.encoding = _encoding(start, encoding)
+        # A name from Parquet can hold a zero byte, and so can the tables that kgtrain writes.
+        self._may_hold_zeros = bool(re.match(f"{OUTPUT_TRIPLES}|{OUTPUT_VECTORS}".encode(), start))
 
     def _read(self) -> bytes:
         try:
             return self._stream.read(BLOCK_BYTES)
-        except Exception as error:  # Each decompressor has a class of its own.
+        except Exception as error:  # Each decompressor raises another class.
             raise InputError(f"cannot read {self.path}: it is damaged or cut short ({error}). Copy it again.") from None
 
     def blocks(self) -> Iterator[TextBlock]:
@@ -119,15 +124,14 @@ class TextFile:
             line += count_lines(before + error.object[: error.start].decode(error.encoding, "ignore").encode())
         return InputError(
             f"{self.path}, line {line}: this is not {self.encoding.removesuffix('-sig').upper()} text. "
-            "Set data.encoding, for example to cp1252 or latin-1, or save the file as UTF-8."
+            "Set data.encoding, for example to cp1252, latin-1 or utf-16-le, or save the file as UTF-8."
         )
 
     def _check(self, data: bytes, line: int) -> None:
-        # A name from Parquet can hold a zero byte, and so can the tables that kgtrain writes.
-        if (position := data.find(b"\0")) >= 0 and not is_own_table(self._start):
+        if (position := data.find(b"\0")) >= 0 and not self._may_hold_zeros:
             raise InputError(
                 f"{self.path}, line {line + count_lines(data[:position])}: a zero byte, so this is not "
-                f"{self.encoding.upper()} text. If it is text in another encoding, set data.encoding."
+                f"{self.encoding.upper()} text. If it is UTF-16, set data.encoding=utf-16-le or utf-16-be."
             )
         start = 0
         while len(data) - start > MAX_LINE_BYTES:

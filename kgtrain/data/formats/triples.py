@@ -3,27 +3,30 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from io import BufferedReader
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.formats import openke
-from kgtrain.data.formats.formats import open_text, text_pieces
+from kgtrain.data.formats.edges import EdgeReader, NamedTriples, ReadOptions, TripleBatches, names_truth
 from kgtrain.data.formats.layouts import OPENKE
-from kgtrain.data.formats.notes import note_reading as note_reading
-from kgtrain.data.formats.parquet import is_parquet, parquet_pieces
-from kgtrain.data.formats.row_maker import Purpose, RowMaker
-from kgtrain.data.formats.rows import Batches, FileReport, NamedRows
-from kgtrain.data.formats.tables import BATCH_ROWS, is_table, memory_pieces
-from kgtrain.data.formats.text import first_statement, from_line, opened
-from kgtrain.data.formats.truth import names_truth
+from kgtrain.data.formats.report import FileReport
+from kgtrain.data.formats.table_readers import (
+    BATCH_ROWS,
+    TextStart,
+    is_table,
+    open_file,
+    read_table_file,
+    read_table_in_memory,
+)
+from kgtrain.data.formats.text import TextBlock, first_statement, from_line
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 
 _MAY_BE_RDF = re.compile(r"[<\[(@]|_:|prefix\s|base\s*<", re.IGNORECASE)
+# OpenKE's files have no header: a line with the count, and then ids in the order head, tail, relation.
+_OPENKE_COUNT = re.compile(rb"[ \t]*(\d{1,18})[ \t]*(?:[\r\n]+(?:[ \t]*\d+[ \t]+\d+[ \t]+\d+\s|\Z)|\Z)")
 
 
 class Table(Protocol):
@@ -37,7 +40,7 @@ Triples: TypeAlias = PathLike | Table | Iterable[Sequence[str]]
 
 def read_triples(
     source: Triples, config: DataConfig, *, keep_others: bool = False, wants_false: bool = False
-) -> tuple[Batches, FileReport]:
+) -> tuple[TripleBatches, FileReport]:
     """The triples in their order, a batch at a time, and a report that is filled in on the way.
 
     With `keep_others`, each batch has the input's other columns, and rows that are marked false are kept.
@@ -45,16 +48,11 @@ def read_triples(
     """
     report = report_for(source)
 
-    def batches() -> Batches:
-        yield from read_source(source, report, config, Purpose(keeps_others=keep_others, wants_false=wants_false))
+    def batches() -> TripleBatches:
+        yield from read_source(source, report, config, ReadOptions(keeps_others=keep_others, wants_false=wants_false))
         check_truth_is_found([report], config)
 
     return batches(), report
-
-
-def read_rows(report: FileReport, config: DataConfig) -> Batches:
-    """The triples of the file `report.path`."""
-    return read_source(report.path, report, config, Purpose())
 
 
 def report_for(source: Triples, split: str = "") -> FileReport:
@@ -64,18 +62,18 @@ def report_for(source: Triples, split: str = "") -> FileReport:
     return FileReport(Path(f"<{split} {kind}>" if split else f"<{kind}>"))
 
 
-def read_source(source: Triples, report: FileReport, config: DataConfig, purpose: Purpose) -> Batches:
+def read_source(source: Triples, report: FileReport, config: DataConfig, options: ReadOptions) -> TripleBatches:
     if isinstance(source, str | os.PathLike):
-        batches = _read_file(report, config, purpose)
+        batches = _read_file(report, config, options)
     elif is_table(source):
-        maker = RowMaker(config, report, purpose)
-        batches = maker.batches(memory_pieces(source, report, maker))
+        edges = EdgeReader(config, report, options)
+        batches = edges.triples(read_table_in_memory(source, report, edges))
     else:
         batches = _read_list(source, config)
     for rows in batches:
         if len(rows.heads):
             report.triples += len(rows.heads)
-            yield rows.with_others() if purpose.keeps_others and rows.others is None else rows
+            yield rows.with_others() if options.keeps_others and rows.others is None else rows
 
 
 def check_truth_is_found(reports: Sequence[FileReport], config: DataConfig) -> None:
@@ -88,39 +86,37 @@ def check_truth_is_found(reports: Sequence[FileReport], config: DataConfig) -> N
         )
 
 
-def _read_file(report: FileReport, config: DataConfig, purpose: Purpose) -> Batches:
-    with opened(report.path) as stream:
-        if is_parquet(stream):
-            maker = RowMaker(config, report, purpose)
-            yield from maker.batches(parquet_pieces(stream, report, maker))
-        else:
-            yield from _read_text(stream, report, config, purpose)
+def _read_file(report: FileReport, config: DataConfig, options: ReadOptions) -> TripleBatches:
+    with open_file(report, config) as file:
+        count = None
+        if isinstance(file, TextStart):
+            if config.delimiter is None and _MAY_BE_RDF.match(line := first_statement(file.first)):
+                from kgtrain.data.formats import rdf  # Other files need not pay for the parser's memory.
 
-
-def _read_text(stream: BufferedReader, report: FileReport, config: DataConfig, purpose: Purpose) -> Batches:
-    if (text := open_text(stream, config, report)) is None:
-        return
-    if config.delimiter is None and _MAY_BE_RDF.match(line := first_statement(text.first)):
-        from kgtrain.data.formats import rdf  # Other files need not pay for the parser's memory.
-
-        if rdf.is_rdf(line, report.path, config):
-            yield from rdf.read_rdf(text.blocks, report)
-            return
-    count = openke.stated_count(text.first, report.path, config)
-    if count is not None:
-        text = text._replace(first=from_line(text.first, text.first.line + 1))
-    if count is not None or config.layout == OPENKE:
-        report.detected["layout"] = OPENKE
-        config = openke.as_columns(config)
-    maker = RowMaker(config, report, purpose)
-    yield from maker.batches(text_pieces(text, config, report, maker))
+                if rdf.is_rdf(line, report.path, config):
+                    yield from rdf.read_rdf(file.blocks, report)
+                    return
+            if (count := _openke_count(file.first, report.path, config)) is not None:
+                file = file._replace(first=from_line(file.first, file.first.line + 1))
+            if count is not None or config.layout == OPENKE:
+                report.detected["layout"] = OPENKE
+                config = config.model_copy(update={"columns": config.columns or ("htr",), "layout": None})
+        edges = EdgeReader(config, report, options)
+        yield from edges.triples(read_table_file(file, config, report, edges))
     if count is not None and count != report.triples:
         log.warning(
             "%s should have %s by its first line, and has %s.", report.path, counted(count, "row"), report.triples
         )
 
 
-def _read_list(source: Any, config: DataConfig) -> Batches:
+def _openke_count(first: TextBlock, path: Path, config: DataConfig) -> int | None:
+    """The count on the first line. Without a name such as `train2id.txt`, a setting must tell the columns' order."""
+    is_order_known = "2id" in path.name.lower() or config.layout == OPENKE or config.columns
+    match = _OPENKE_COUNT.match(first.data[:200] + b"\n")
+    return int(match[1]) if match and is_order_known else None
+
+
+def _read_list(source: Any, config: DataConfig) -> TripleBatches:
     if not isinstance(source, Iterable):
         raise InputError(f"triples must be a file, a table or a list of names, and this is {source!r:.60}.")
     items = iter(source)
@@ -130,7 +126,7 @@ def _read_list(source: Any, config: DataConfig) -> Batches:
         if not all(_are_names(names, 3) for names in listed):
             raise InputError("each triple must be three names: a head, a relation and a tail.")
         try:
-            yield NamedRows.of(listed)
+            yield NamedTriples.of(listed)
         except UnicodeError as error:
             raise InputError(f"names must be UTF-8 text: {error}.") from None
 

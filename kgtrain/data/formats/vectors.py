@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -13,13 +13,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from kgtrain.data.formats.fields import PADDING, split_rows
-from kgtrain.data.formats.text import MAX_LINE_BYTES, PARQUET_MAGIC, TextBlock, TextFile, opened
+from kgtrain.data.formats.fields import PADDING, likeliest_delimiters, split_line
+from kgtrain.data.formats.layouts import OUTPUT_VECTORS
+from kgtrain.data.formats.lists import first_repeated
+from kgtrain.data.formats.table_readers import is_parquet
+from kgtrain.data.formats.text import MAX_LINE_BYTES, TextBlock, TextFile, numbered_lines, opened
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import names_array
 
-# Of kgtrain's own export.
+# The columns of kgtrain's export that hold no numbers.
 _TEXT_COLUMNS = ("name", "type", "label")
+_SAMPLE_BYTES = 2**18
 
 
 class NamedVectors(NamedTuple):
@@ -53,23 +57,26 @@ def read_vectors(path: Path) -> NamedVectors:
         raise InputError(f"{path} does not hold one vector for each name. Each row is a name and its numbers.")
     if not (is_finite := np.isfinite(values).all(1)).all():
         raise InputError(f"{path}: the vector of {names[int(is_finite.argmin())].as_py()!r} is not finite.")
-    if len(counts := pc.value_counts(names)) < len(names):
-        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0].as_py()
-        raise InputError(f"{path}: {repeated!r} has more than one vector. Keep one.")
+    if (name := first_repeated(names)) is not None:
+        raise InputError(f"{path}: {name!r} has more than one vector. Keep one.")
     return vectors
 
 
 def _read_file(path: Path) -> NamedVectors:
     with opened(path) as stream:
-        if stream.peek(5)[:5] == PARQUET_MAGIC + b"\x15":
+        if is_parquet(stream):
             return _from_columns(pq.ParquetFile(stream).read())
         blocks = TextFile(path, stream, None).blocks()
         first = next(blocks, TextBlock(b"", 1))
-        if re.match(rb"name\t(type\t)?v0[\t\r\n]", first.data):
+        if re.match(OUTPUT_VECTORS.encode(), first.data):
             table = _read_exported_tsv(b"".join(block.data for block in chain([first], blocks)))
             numbers = [table[name].to_numpy() for name in table.column_names if name not in _TEXT_COLUMNS]
             return NamedVectors(table["name"].combine_chunks(), np.stack(numbers, axis=1))
-        return _read_text(path, chain([first], blocks))
+        if re.match(rb"\s*\d+ \d+[ \t]*[\r\n]", first.data):  # word2vec's count and width
+            return _read_text(path, islice(_rows(chain([first], blocks), " "), 1, None), are_words=True)
+        sample = first.data[:_SAMPLE_BYTES].decode(errors="ignore")
+        delimiter = likeliest_delimiters(sample, 2, is_row=lambda fields: _are_numbers(fields[-1:]))[0]
+        return _read_text(path, _rows(chain([first], blocks), delimiter), are_words=delimiter == " ")
 
 
 def _read_exported_tsv(text: bytes) -> pa.Table:
@@ -109,34 +116,29 @@ def _are_numbers(fields: list[str]) -> bool:
     return all(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|-?inf", f, re.IGNORECASE) for f in fields)
 
 
-def _rows(blocks: Iterable[TextBlock]) -> Iterator[tuple[int, list[str], str]]:
-    """Each row's line, its fields and their delimiter."""
-    delimiter = None
-    for number, raw in (pair for block in blocks for pair in enumerate(block.data.splitlines(), block.line)):
-        if not (line := raw.decode().strip(PADDING)):
+def _rows(blocks: Iterable[TextBlock], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and its fields."""
+    for number, padded in numbered_lines(blocks):
+        if not (line := padded.strip(PADDING)):
             continue
-        if delimiter is None and re.fullmatch(r"\d+ \d+", line):
-            delimiter = " "  # word2vec's count and width
-            continue
-        delimiter = delimiter or ("\t" if "\t" in line else max(",; ", key=line.count))
         if delimiter == " ":  # Any other white space can be a word.
-            yield number, [field for field in raw.decode().rstrip(PADDING).split(" ") if field], delimiter
-        elif re.match(rf'"([^"]|"")*"{delimiter}', line):
-            yield number, next(split_rows(line, delimiter, True)).fields, delimiter
+            yield number, [field for field in padded.rstrip(PADDING).split(" ") if field]
         else:
-            yield number, [field.strip(PADDING) for field in line.rstrip(delimiter).split(delimiter)], delimiter
+            yield number, split_line(line, delimiter, quoting=line.startswith('"'))
 
 
-def _read_text(path: Path, blocks: Iterable[TextBlock]) -> NamedVectors:
-    rows, names, values = _rows(blocks), [], bytearray()
-    number, first, delimiter = next(rows, (1, [], ""))
+def _read_text(path: Path, rows: Iterator[tuple[int, list[str]]], *, are_words: bool) -> NamedVectors:
+    names, values = [], bytearray()
+    first_line, first = next(rows, (1, []))
     if len(first) > 1 and first == list(map(str, range(len(first)))):
         first = ["", *first]  # The header of a pandas index, whose empty first field was taken for padding.
     lead = 2 if first[1:2] == ["type"] else 1
     width = len(first) - lead
     # pandas calls the columns of an array 0, 1, 2 and so on.
     is_header = not _are_numbers(first[-1:]) or (width > 1 and first[1:] == list(map(str, range(width))))
-    for number, fields, _ in rows if is_header else chain([(number, first, delimiter)], rows):  # noqa: B020
+    if not is_header:
+        rows = chain([(first_line, first)], rows)
+    for number, fields in rows:
         if len(fields) != lead + width or width < 1:
             raise InputError(
                 f"{path}, line {number}: expected a name and {max(1, width)} numbers, and found {len(fields)} fields. "
@@ -148,4 +150,4 @@ def _read_text(path: Path, blocks: Iterable[TextBlock]) -> NamedVectors:
             raise InputError(f"{path}, line {number}: {error}. A row is a name and its numbers.") from None
         names.append(fields[0])
     vectors = np.frombuffer(values, np.float32).reshape(len(names), width)
-    return NamedVectors(names_array(names), vectors, are_words=delimiter == " ")
+    return NamedVectors(names_array(names), vectors, are_words)

@@ -1,6 +1,6 @@
 """A hash table from names to consecutive ids. A name costs its bytes and about 25 more.
 
-It works on whole batches in NumPy. A numba loop would gain little, and numba takes a second and 160 MB to load.
+It works on whole batches in NumPy. A numba loop would gain little, and `inspect` and `split` would have to load numba.
 """
 
 import numpy as np

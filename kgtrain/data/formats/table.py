@@ -1,4 +1,4 @@
-"""What passes between a format, which knows how columns are stored, and a chooser, which knows what they mean."""
+"""What a table's reader, which knows how columns are stored, exchanges with a chooser, which knows what they mean."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 from kgtrain.errors import InputError, suggestion
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     names: Sequence[str]  # none, for a file without a header
     used: Sequence[int]  # the positions, from 0, of the columns that hold anything
     where: str
 
     @classmethod
-    def of(cls, names: Sequence[str], where: object) -> "Header":
+    def of(cls, names: Sequence[str], where: object) -> "TableHeader":
         return cls(names, range(len(names)), str(where))
 
     @property
@@ -33,7 +33,7 @@ class Header(NamedTuple):
         return self.names[position] if is_named else f"column_{position + 1}"
 
     def position(self, column: str) -> int | None:
-        """Of a column that a setting gives by its name, or by its number from 1."""
+        """The position of a column that a setting gives by its name, or by its number from 1."""
         for names, wanted in ((self.names, column), ([name.lower() for name in self.names], column.lower())):
             if names.count(wanted) == 1:
                 return names.index(wanted)
@@ -42,7 +42,7 @@ class Header(NamedTuple):
         return None
 
     def find(self, column: str, key: str) -> int:
-        """The same, where the column must be there. `key` is the setting."""
+        """Like `position`, for a column that must be there. `key` is the setting."""
         if (position := self.position(column)) is not None:
             return position
         asked = f"{self.where}: {key} asks for"
@@ -54,10 +54,10 @@ class Header(NamedTuple):
         raise InputError(f"{asked} the column {column!r}, which is not there exactly once. {found}")
 
 
-class Selection(NamedTuple):
+class ColumnSelection(NamedTuple):
     required: dict[str, int]  # by role, the columns that every row must fill
     optional: dict[str, int]
-    carried: Sequence[int] = ()  # columns that are wanted as they are
+    carried: Sequence[int] = ()  # other columns, which are passed on unchanged
     is_given: bool = False  # The user chose the columns, so the others may be empty or filled.
     is_ragged: bool = False  # A row may go on after the last column.
 
@@ -66,11 +66,11 @@ class Selection(NamedTuple):
         return sorted({*self.required.values(), *self.optional.values(), *self.carried})
 
 
-class Piece(NamedTuple):
+class ColumnBatch(NamedTuple):
     """Some rows of the selected columns. The required ones are large_string, and have no gaps."""
 
     columns: dict[int, pa.Array]  # by position
-    place: Callable[[int], str]  # of a row of the piece, for a message
+    place: Callable[[int], str]  # the file and line of a row of the batch, for a message
 
     def text(self, position: int) -> pa.LargeStringArray:
         """A column as text, which is empty where it has no value."""
@@ -87,23 +87,29 @@ class Piece(NamedTuple):
         return texts.fill_null("") if texts.null_count else texts
 
 
-Pieces = Iterator[Piece]
+ColumnBatches = Iterator[ColumnBatch]
 
 
-class Chooser(Protocol):
-    least_fields: int  # that a row has
+class ColumnChooser(Protocol):
+    """Decides which columns of a table are read: `EdgeReader` for triples, and `_NodeChooser` for a node table."""
+
+    least_fields: int  # the fewest fields that a row can have
     named_columns: Sequence[str]  # the header names that the settings refer to
-    keeps_others: bool
+    keeps_others: bool  # EdgeColumns without a role are read too.
     may_have_bare_header: bool  # A TSV whose rows are all in quotes is unquoted even if its header has none.
 
     def known_roles(self, fields: Sequence[str]) -> int:
-        """A row with two or more is a header."""
+        """For how many roles these fields are well-known column names. A row with two or more is a header."""
 
-    def choose(self, header: Header) -> Selection:
-        """Called before the first piece, and again if more columns turn up."""
+    def choose(self, header: TableHeader) -> ColumnSelection:
+        """Called before the first batch, and again if more columns turn up."""
 
 
 def joined(*parts: pa.LargeStringArray | str) -> pa.LargeStringArray:
-    """Row by row, the parts one after another."""
+    """TextRow by row, the parts one after another."""
     texts = (pa.scalar(part, pa.large_string()) if isinstance(part, str) else part for part in (*parts, ""))
     return pc.binary_join_element_wise(*texts)
+
+
+def repeated(text: str, count: int) -> pa.LargeStringArray:
+    return pa.repeat(pa.scalar(text, pa.large_string()), count)

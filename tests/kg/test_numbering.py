@@ -5,8 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from kgtrain.data import name_table
-from kgtrain.kg import duplicates
+from kgtrain.kg import duplicates, name_table
 from kgtrain.kg.graph import names_array
 
 

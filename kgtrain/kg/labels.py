@@ -1,4 +1,4 @@
-"""Columns of display labels, which follow a result's own columns."""
+"""Columns of display labels, which are appended to a table of results."""
 
 from collections.abc import Mapping
 
@@ -6,12 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kgtrain.data.formats.columns import ROLES
-from kgtrain.kg.graph import KINDS, KnowledgeGraph, names_array
+from kgtrain.kg.graph import KINDS, ROLES, KnowledgeGraph, names_array
 
 
 class Labels:
-    """A run's labels of entities, under any that are `given` for one result. Only those can label a relation."""
+    """A graph's labels of entities. Those `given` for one result win over them, and can label relations too."""
 
     def __init__(self, graph: KnowledgeGraph, given: Mapping[str, str] | None = None) -> None:
         self.graph = graph
@@ -25,10 +24,10 @@ class Labels:
 
     def of_column(self, table: pa.Table, column: str, kind: str, ids: np.ndarray) -> pa.Table:
         """For a column that holds the names of these entities or relations. One without a label stands for itself."""
-        has_own = kind == "entity" and self.graph.labels is not None
-        if not (has_own or self._given):
+        has_labels = kind == "entity" and self.graph.labels is not None
+        if not (has_labels or self._given):
             return table
-        labels = self.graph.labels_of(ids) if has_own else table[column]
+        labels = self.graph.labels_of(ids) if has_labels else table[column]
         if self._given:
             names, texts = self._given
             labels = pc.coalesce(texts.take(pc.index_in(table[column], names)), labels)

@@ -1,0 +1,299 @@
+"""Reading a table in whichever format it has: Parquet, JSON Lines, delimited text or a data frame.
+
+The content of a file decides, not its name.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.formats.delimited import read_delimited
+from kgtrain.data.formats.layouts import known_roles
+from kgtrain.data.formats.report import FileReport
+from kgtrain.data.formats.table import ColumnBatch, ColumnBatches, ColumnChooser, TableHeader, repeated
+from kgtrain.data.formats.text import (
+    MAX_LINE_BYTES,
+    TextBlock,
+    TextFile,
+    first_statement,
+    from_line,
+    numbered_lines,
+    opened,
+)
+from kgtrain.errors import InputError
+from kgtrain.kg.graph import names_array
+
+BATCH_ROWS = 2**17
+
+MAX_KEYS = 1000
+
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+# By its first line, each format that is not read, with a way to convert it.
+_UNREAD = {
+    r"format-version: |\[(Term|Typedef)\]$": "an OBO ontology (.obo). Convert it to Turtle, as with `robot convert`",
+    r"(Prefix|Ontology)\(.*<": "OWL in functional syntax. Convert it to Turtle, as with `robot convert`",
+    r"<\?xml\s|<(rdf:RDF|graphml|gexf)(\s+xmlns|>?$)": (
+        "XML, such as RDF/XML, OWL, GraphML or GEXF. Convert it to Turtle, or export its edges as CSV"
+    ),
+    r"(?i)<!doctype html|<html[ >]": "a web page. Download the raw file instead",
+    r"version https://git-lfs\.": "a pointer of Git LFS. Fetch the file itself with `git lfs pull`",
+    r"graph\s*\[$": "GML. Export its edges as CSV",
+    r"%%MatrixMarket ": "a Matrix Market file. Export its edges as CSV",
+}
+
+
+class TextStart(NamedTuple):
+    """A text file whose first block has been read, to see what format it has."""
+
+    first: TextBlock
+    rest: Iterator[TextBlock]
+
+    @property
+    def blocks(self) -> Iterator[TextBlock]:
+        return chain([self.first], self.rest)
+
+
+@contextmanager
+def open_file(report: FileReport, config: DataConfig) -> Iterator[BufferedReader | TextStart]:
+    """The file `report.path`: a stream if it is Parquet, and otherwise its text after `data.skip`."""
+    with opened(report.path) as stream:
+        if is_parquet(stream):
+            yield stream
+            return
+        file = TextFile(report.path, stream, config.encoding)
+        report.detected |= {"encoding": file.encoding, "compression": file.compression}
+        report.count("lines skipped by data.skip", config.skip)
+        blocks = (block for whole in file.blocks() if (block := from_line(whole, config.skip + 1)).data)
+        yield TextStart(next(blocks, TextBlock(b"", 1)), blocks)
+
+
+def read_table_file(
+    file: BufferedReader | TextStart, config: DataConfig, report: FileReport, chooser: ColumnChooser
+) -> ColumnBatches:
+    if not isinstance(file, TextStart):
+        return _read_parquet(file, report, chooser)
+    if config.delimiter is None:
+        line = first_statement(file.first)
+        if _is_json(line):
+            return _read_json_lines(file.blocks, report, chooser)
+        for pattern, description in _UNREAD.items():
+            if re.match(pattern, line) and line.count("\t") < 2:
+                raise InputError(f"{report.path} is in a format that kgtrain does not read: {description}.")
+    return read_delimited(file.blocks, config, report, chooser)
+
+
+def is_table(source: object) -> bool:
+    """Arrow's tables and all data frames have columns. A pandas Series of triples has none."""
+    return isinstance(source, pa.RecordBatchReader) or hasattr(type(source), "columns")
+
+
+def read_table_in_memory(source: Any, report: FileReport, chooser: ColumnChooser) -> ColumnBatches:
+    report.detected["format"] = "table"
+    try:
+        table = pa.table(source)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"cannot read this {type(source).__name__} as a table: {'; '.join(map(str, error.args))}. "
+            "Each column needs a distinct name and values of one type, such as text."
+        ) from None
+    # pandas gives its index as the last columns.
+    index = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    table = table.drop_columns([name for name in index if name in table.column_names])
+    chosen = _TypedTable(TableHeader.of(table.column_names, report.path), report, chooser)
+    for batch in table.to_batches(BATCH_ROWS):
+        yield chosen.checked({position: batch[position] for position in chosen.positions})
+
+
+class _TypedTable:
+    """The chosen columns of a table whose values have types, and so need no parsing, only checks."""
+
+    def __init__(self, header: TableHeader, report: FileReport, chooser: ColumnChooser) -> None:
+        self._header, self._report, self._rows = header, report, 0
+        report.detected["header"] = list(header.names)
+        selection = chooser.choose(header)
+        self.required, self.positions = selection.required, selection.positions
+        names = {role: header.name(column) for role, column in (selection.required | selection.optional).items()}
+        report.note_columns(names, len(names) if chooser.keeps_others else header.width)
+
+    def checked(self, columns: dict[int, pa.Array], place: Callable[[int], str] | None = None) -> ColumnBatch:
+        """The table's next rows, checked. Without `place`, a message counts the rows from 1."""
+        first, columns = self._rows + 1, {position: _without_views(values) for position, values in columns.items()}
+        batch = ColumnBatch(columns, place or (lambda row: f"{self._report.path}, row {first + row}"))
+        texts = {position: batch.text(position) for position in self.required.values()}
+        for position, names in texts.items():
+            if (row := pc.index(names, "").as_py()) >= 0:
+                raise InputError(f"{batch.place(row)}: {self._header.name(position)} is empty. Mend or remove the row.")
+        sizes = np.sum([pc.binary_length(names).to_numpy() for names in texts.values()], axis=0)
+        if len(too_long := np.flatnonzero(sizes > MAX_LINE_BYTES)):
+            what, key = ("triple", "data.columns") if "head" in self.required else ("id", "data.node_columns")
+            raise InputError(
+                f"{batch.place(int(too_long[0]))}: the {what} is longer than the limit of "
+                f"{MAX_LINE_BYTES // 2**20} MiB. Check {key}."
+            )
+        self._rows += len(sizes)
+        return batch._replace(columns=columns | texts)
+
+
+def _without_views(values: pa.Array) -> pa.Array:
+    """Polars gives its text as views, which Arrow cannot filter or take rows from."""
+    if pa.types.is_dictionary(values.type):
+        return pa.DictionaryArray.from_arrays(
+            values.indices, _without_views(values.dictionary), ordered=values.type.ordered
+        )
+    return values.cast(pa.large_string()) if pa.types.is_string_view(values.type) else values
+
+
+def is_parquet(stream: BufferedReader) -> bool:
+    """A name may begin with PAR1 too, but Parquet goes on with a byte that starts no text."""
+    return stream.peek(5)[:5] in (b"PAR1\x15", b"PAR1\x26")
+
+
+def _read_parquet(stream: BufferedReader, report: FileReport, chooser: ColumnChooser) -> ColumnBatches:
+    report.detected["format"] = "parquet"
+    try:
+        file = pq.ParquetFile(stream)
+        stored = file.schema_arrow.names
+        partitions = _partitions(report.path, stored)
+        names = [*stored, *partitions]
+        chosen = _TypedTable(TableHeader.of(names, report.path), report, chooser)
+        wanted = {position: names[position] for position in chosen.positions}
+        for batch in file.iter_batches(BATCH_ROWS, columns=[name for name in wanted.values() if name in stored]):
+            columns = {name: repeated(value, len(batch)) for name, value in partitions.items()}
+            columns |= dict(zip(batch.column_names, batch.columns, strict=True))
+            yield chosen.checked({position: columns[name] for position, name in wanted.items()})
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"cannot read {report.path} as Parquet: {error}. Check the file, and data.columns.") from None
+
+
+def _partitions(path: Path, stored: list[str]) -> dict[str, str]:
+    """The columns that stand only in the names of the folders just above the file, as in `relation=treats/`."""
+    if len(stored) >= 3 and not known_roles(stored):
+        return {}  # The columns go by their positions, which one more would make ambiguous.
+    folders = takewhile(lambda name: "=" in name, reversed(path.absolute().parent.parts))
+    pairs = reversed([map(unquote, name.split("=", 1)) for name in folders])
+    return {key: "" if value == _NULL_PARTITION else value for key, value in pairs if key not in stored}
+
+
+class _Decimal(float):
+    """A number that remembers how it was written."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+_DECODER = json.JSONDecoder(parse_float=_Decimal, parse_constant=lambda _: None)  # NaN is a missing value.
+
+
+class _Records(NamedTuple):
+    values: list[dict[Any, Any]]  # An array's keys are its positions.
+    lines: list[int]
+
+
+def _is_json(line: str) -> bool:
+    """Whether a file that starts with this line is JSON, well-formed or not. A name may start with a bracket too."""
+    if not line.startswith(("{", "[")):
+        return False
+    try:
+        _DECODER.decode(line)
+    except (ValueError, RecursionError):
+        return "\t" not in line and bool(re.match(r'[\[{\s]+$|[\[\s]*\{\s*"[^"]*"\s*:|\[\s*\[\s*"', line))
+    return True
+
+
+def _read_json_lines(blocks: Iterator[TextBlock], report: FileReport, chooser: ColumnChooser) -> ColumnBatches:
+    """The standard library parses the lines, since pyarrow would turn some names into dates or floats.
+
+    A key may first turn up on any line, as KGX's `negated` does.
+    """
+    report.detected["format"] = "json lines"
+    batches: Iterable[_Records] = (_parse_json(block, report) for block in blocks)
+    keys: dict[Any, None] = {}
+    if chooser.keeps_others:  # Every batch must then have every column.
+        batches = list(batches)
+        for records in batches:
+            _add_keys(keys, records, report)
+    chosen, known = None, 0
+    for records in (records for records in batches if records.values):
+        _add_keys(keys, records, report)
+        names = list(keys)
+        if chosen is None or len(names) > known:
+            header = TableHeader([] if 0 in keys else names, range(len(names)), str(report.path))
+            earlier, chosen, known = chosen, _TypedTable(header, report, chooser), len(names)
+            if earlier and earlier.required != chosen.required:
+                raise InputError(
+                    f"{report.path}: keys that turn up after line {records.lines[0]} change which are the head, the "
+                    f"relation and the tail: {header.described}. Set data.columns."
+                )
+        required = chosen.required.values()
+        columns = {n: _json_column(records, names[n], report, is_name=n in required) for n in chosen.positions}
+        yield chosen.checked(columns, lambda row, lines=records.lines: f"{report.path}, line {lines[row]}")  # type: ignore[misc]
+
+
+def _parse_json(block: TextBlock, report: FileReport) -> _Records:
+    records = _Records([], [])
+    for number, padded in numbered_lines([block]):
+        if not (line := padded.strip("\ufeff \t")):
+            report.count("blank lines skipped")
+            continue
+        try:
+            value = _DECODER.decode(line)
+        except RecursionError:
+            raise InputError(f"{report.path}, line {number}: the JSON is nested too deeply. Flatten it.") from None
+        except ValueError as error:
+            raise _not_json_lines(report, number, f"is no whole JSON value ({getattr(error, 'msg', error)})") from None
+        if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+            value = dict(enumerate(value))
+        if not isinstance(value, dict):
+            raise _not_json_lines(report, number, "is not one JSON object")
+        records.values.append(value)
+        records.lines.append(number)
+    return records
+
+
+def _not_json_lines(report: FileReport, line: int, problem: str) -> InputError:
+    return InputError(
+        f"{report.path}, line {line}: this {problem}. JSON Lines has one object on each line. "
+        "Mend the line, or convert a JSON document, as with `jq -c '.[]'`."
+    )
+
+
+def _add_keys(keys: dict[Any, None], records: _Records, report: FileReport) -> None:
+    keys.update(dict.fromkeys(chain.from_iterable(records.values)))
+    if len(keys) > MAX_KEYS:
+        raise InputError(
+            f"{report.path}: the lines have more than the limit of {MAX_KEYS:,} different keys. "
+            "Each line should be one row of a table, with the same keys as the others."
+        )
+
+
+def _json_column(records: _Records, key: Any, report: FileReport, *, is_name: bool) -> pa.LargeStringArray:
+    values = [record.get(key) for record in records.values]
+    if not set(map(type, values)) <= {str, type(None)}:
+        for line, value in zip(records.lines, values, strict=True):
+            if is_name and isinstance(value, list | dict):
+                raise InputError(f"{report.path}, line {line}: {key} holds a list or an object. It should be one name.")
+        values = list(map(_json_text, values))
+    try:
+        return names_array(values)  # type: ignore[arg-type]
+    except UnicodeError as error:
+        line = records.lines[values.index(getattr(error, "object", None))]
+        raise InputError(f"{report.path}, line {line}: {key} holds half of a surrogate pair. Mend the line.") from None
+
+
+def _json_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return value.text if isinstance(value, _Decimal) else json.dumps(value, ensure_ascii=False)
