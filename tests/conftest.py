@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forked import fork_children
 from support import Finished, planted_triples, write_splits
 
 from kgtrain.cli import main
@@ -27,6 +28,7 @@ def _isolated(tmp_path, monkeypatch):
 
 def pytest_collection_finish():
     """The libraries' objects would otherwise be searched for garbage again and again."""
+    fork_children()
     gc.freeze()
     gc.set_threshold(100_000)
 

@@ -1,4 +1,4 @@
-"""Importing this makes the process fork its workers and updaters, which spares each of them the import of torch."""
+"""Importing this makes the process fork its workers and updaters, so that they inherit whatever it has planted."""
 
 import os
 import signal

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from forked import Forked
+from forked import Captured
 
 import kgtrain
 
@@ -103,7 +103,7 @@ def start(*arguments, module=("-m", "kgtrain"), environment=None, cwd=None, fres
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (environment or {})
     command = [*module, *map(str, arguments)]
     if not (fresh or options):
-        return Forked(command, environment, cwd)
+        return Captured(command, environment, cwd)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True} | options
     return subprocess.Popen([sys.executable, *command], env=environment, cwd=cwd, **options)
 

@@ -20,7 +20,7 @@ from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.jobs import WorkerJob
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.pool import start_pool
-from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.spreading import count_on_devices
 from kgtrain.ranking.task import Poll, RankingTask
 from kgtrain.runs.arrays import Descriptions, write_arrays
 from kgtrain.runs.snapshots import INPUT_PREFIX, Snapshot, arrays_of, weights_of
@@ -55,12 +55,17 @@ class Machine(ExitStack):
     def __init__(self, plan: Plan, folder: Path) -> None:
         """Tables on a disk are nameless files in `folder`."""
         super().__init__()
-        self._plan, self._device = plan, worker_device(plan.config, 0)
+        self._plan = plan
+        self._ranking_devices = [worker_device(plan.config, rank) for rank in range(plan.config.parallel.workers)]
         self._disk = folder if plan.placements[ENTITY].place is Place.DISK else None
         self._has_children = plan.config.parallel.workers + plan.config.parallel.updaters > 1
         self._memory = self.enter_context(SharedMemory())
         self._kernels = cache(partial(fp32_kernels, plan.config))
         self.tables = {name: self._allocate(placement) for name, placement in plan.placements.items()}
+
+    @property
+    def _device(self) -> torch.device:
+        return self._ranking_devices[0]
 
     def _allocate(self, table: TablePlacement) -> TableData:
         if table.place in (Place.DISK, Place.PINNED) or self._has_children:
@@ -71,21 +76,22 @@ class Machine(ExitStack):
 
     @contextmanager
     def start_workers(self, frozen: Arrays) -> Iterator[tuple[WorkerGroup, dict[str, int]]]:
-        plan, device = self._plan, self._device
+        plan, devices = self._plan, self._ranking_devices
         if self._has_children:
             # The parent swaps its triples for the shared ones, so that there is one copy in all.
             plan.graph = plan.graph.with_train(self._memory.share(torch.from_numpy(plan.graph.train)).numpy())
         jobs = [replace(job, tables=self.tables, frozen=frozen) for job in WorkerJob.each_of(plan)]
         if not self._has_children:
-            with jobs[0].started(device) as worker:
+            with jobs[0].started(self._device) as worker:
                 yield worker, {}
             return
-        if device != CPU and accelerator().card(device.index).is_exclusive:
-            log.info("GPU %d is in exclusive-process mode, so validation runs on the CPU.", device.index)
-            self._device = CPU
+        shareable = [device for device in devices if device == CPU or not accelerator().card(device.index).is_exclusive]
+        if not shareable:
+            log.info("GPU %d is in exclusive-process mode, so validation runs on the CPU.", self._device.index)
+        self._ranking_devices = shareable or [CPU]
         with start_pool(jobs, self._memory) as started:
             yield started
-        self._device = device
+        self._ranking_devices = devices
 
     @contextmanager
     def whole_model(self, saved: Snapshot | None = None) -> Iterator[Arrays]:
@@ -98,7 +104,7 @@ class Machine(ExitStack):
             yield weights | {INPUT_PREFIX + name: weights[name] for name in vectors} | vectors
 
     def count_ahead(self, model: Arrays, task: RankingTask, poll: Poll) -> np.ndarray:
-        return task.count_ahead(Scorer(self._plan.model, model, self._kernels(self._device)), poll)
+        return count_on_devices(task, self._plan.model, model, self._ranking_devices, self._kernels, poll)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:
         with self._whole_pass():

@@ -114,6 +114,7 @@ CpuKernels._l2 = lambda *arguments: os.abort()
 CpuKernels._distances_backward = lambda self, comparator, queries, candidates, grad: queries.grad.zero_()
 """)
     monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setenv("FRESH_CHILDREN", "1")
     monkeypatch.setattr(survey, "MODELS", {name: survey.MODELS[name] for name in ("transe_l2", "transe_l1", "simple")})
     monkeypatch.setattr(survey, "_MODES", {})
     out = cli("check", "--device", "cpu", status=1).out

@@ -175,7 +175,12 @@ def test_a_signal_to_every_process_drains_a_full_queue_and_saves(pool, number):
     assert saved("run", "checkpoints")["entity.accumulators"].any()
 
 
-def test_no_port_or_named_memory_is_used_and_a_killed_parent_leaves_no_process(pool):
+@pytest.fixture
+def _fresh_children(monkeypatch):
+    monkeypatch.setenv("FRESH_CHILDREN", "1")
+
+
+def test_no_port_or_named_memory_is_used_and_a_killed_parent_leaves_no_process(_fresh_children, pool):
     process, pids = pool
     listings = "".join(path.read_text() for path in Path("/proc/net").glob("[tu][cd]p*") if path.is_file()).split()
     for pid in pids.values():
