@@ -103,7 +103,7 @@ def tune(file: str | None, data: str | None, overrides: tuple[str, ...], as_json
 
     config, ranges = load_search(file, overrides, data)
 
-    from kgtrain.tuning import descriptions
+    from kgtrain.tuning import descriptions, search
 
     options.show(search.tune(config, ranges=ranges, started=started, **how), descriptions.describe_search, as_json)
 
