@@ -147,7 +147,9 @@ def _serve(listener):
                 continue
             connection = listener.accept()[0]
             size, descriptors, _, _ = socket.recv_fds(connection, _NUMBER.size, _MOST_DESCRIPTORS)
-            command, environment, folder, numbers = json.loads(connection.recv(*_NUMBER.unpack(size), socket.MSG_WAITALL))
+            command, environment, folder, numbers = json.loads(
+                connection.recv(*_NUMBER.unpack(size), socket.MSG_WAITALL)
+            )
             if not (pid := os.fork()):
                 for each in (listener, connection, *(other for _, other in waiting.values())):
                     each.close()
@@ -184,7 +186,7 @@ def _become(environment, folder, descriptors):
         os.dup2(each, number)
         os.close(each)
     for number, name in enumerate(("stdin", "stdout", "stderr")):  # The server's have asked whether they can seek.
-        setattr(sys, name, open(number, "w" if number else "r", buffering=1, closefd=False))  # noqa: PTH123, SIM115
+        setattr(sys, name, open(number, "w" if number else "r", buffering=1, closefd=False))  # noqa: SIM115
     if count := int(environment.get("OMP_NUM_THREADS", 0)):
         torch.set_num_threads(count)
         threadpoolctl.threadpool_limits(count, "blas")

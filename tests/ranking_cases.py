@@ -9,7 +9,7 @@ import torch
 from ranking.test_ties import ENTITIES, RELATIONS, exact_scores, random_case
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from kgtrain.kernels.rank_counter import rank_counter
+from kgtrain.kernels import select_rank_counter
 from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Band
 from kgtrain.kg.graph import KnowledgeGraph, names_array
@@ -51,7 +51,7 @@ def counted_grid(kernels, capacity, with_known=True):
     band = Band(draw(40, rows) / 4, *widths, draw(3, columns).float(), draw(4, rows).int(), draw(4, columns).int())
     known = torch.cat([torch.tensor([7, 9, 2599]), 1 << 32 | draw(2700, 3000), 3 << 32 | draw(2700, 9)]).unique()
     origins = torch.tensor([0, 1, 2, 1, 3]) << 32 | 100
-    counter = rank_counter(kernels, known[: None if with_known else 0].to(kernels.device))
+    counter = select_rank_counter(kernels, known[: None if with_known else 0].to(kernels.device))
     counter.start(Band(*(part.to(kernels.device) for part in band)), origins.to(kernels.device), capacity)
     for down in (slice(0, 4), slice(4, 5)):
         for across in (slice(0, 2300), slice(2300, 2500)):
@@ -129,7 +129,7 @@ def compile_for(capability):
 
     counted_grid(Compiler(CPU), 1)
     for width in (1, 1024):
-        (counter := rank_counter(Compiler(CPU), torch.zeros(1, dtype=torch.int64))).start(
+        (counter := select_rank_counter(Compiler(CPU), torch.zeros(1, dtype=torch.int64))).start(
             Band(*torch.zeros(4, 1024), *torch.zeros(2, 1024, dtype=torch.int32)), torch.zeros(1, dtype=torch.int64), 1
         )
         counter.add(torch.zeros(1, width), 0, 1 if width == 1 else 0)

@@ -31,6 +31,7 @@ from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, finished_results
 from kgtrain.runs.starting import start_run
 from kgtrain.training.needs import check_fit, needs
+from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import note_ignored_settings
 from kgtrain.training.stopping import StopRequest
 
@@ -74,6 +75,7 @@ def update(run: PathLike, data: Data, out: PathLike, config: Config | None = Non
 def check_machine(config: Config, *, may_imagine_ranks: bool = False) -> None:
     if isinstance(config.parallel.devices, tuple):
         check_gpus(config.parallel.devices, "parallel.devices")
+    gpus_of(config)  # This raises where the machine's cards cannot be used.
     model_class(config.model.name)
     if config.parallel.ranks not in (1, launch().ranks) and not may_imagine_ranks:
         raise InputError(

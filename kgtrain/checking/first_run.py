@@ -105,6 +105,8 @@ def _stand_in(model: Model) -> str:
     if is_built_in(model):
         return model.name
     alike = [kind for kind in MODELS.values() if is_built_in(kind) and kind.comparator is model.comparator]
+    if same := [kind for kind in alike if model.fused_matrices and kind.fused_matrices is model.fused_matrices]:
+        return same[0].name
     # Not one with matrices, which at a vector's width might not fit. Any model's candidates take the unfused way.
     fused = [kind for kind in alike if kind.fused_query]
     return min(fused, key=lambda kind: kind.fused_query is not model.fused_query).name

@@ -3,8 +3,8 @@
 import importlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
@@ -16,7 +16,7 @@ from kgtrain.devices.installation import are_cards_hidden, find_hardware, why_cu
 from kgtrain.errors import InputError
 
 CPU = torch.device("cpu")
-_ROOM_TO_RANK = 2 * 10**9
+GPU_RANKING_BYTES = 2 * 10**9
 _OR_THE_CPU = "To use the CPU instead, pass --device cpu, or parallel.devices=cpu for training."
 
 
@@ -44,17 +44,6 @@ def bus_for(device: torch.device) -> Bus:
 def using(device: torch.device) -> AbstractContextManager[None]:
     """The context in which to compute on `device`."""
     return nullcontext() if device.type == "cpu" else accelerator().using(device)
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Keep fp32 products out of TF32, in every thread of the process."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def is_unavailable(error: BaseException) -> bool:
@@ -144,6 +133,6 @@ def devices_named(choice: str | int) -> list[torch.device]:
     if first == CPU or str(choice).lower() != "auto":
         return [first]
     cards = {number: accelerator().card(number) for number in usable_gpus()}
-    idle = [number for number, card in cards.items() if not card.is_busy and card.free_bytes >= _ROOM_TO_RANK]
+    idle = [number for number, card in cards.items() if not card.is_busy and card.free_bytes >= GPU_RANKING_BYTES]
     roomiest = max(cards, key=lambda n: (not (cards[n].is_busy and cards[n].is_exclusive), cards[n].free_bytes))
     return [accelerator().device(number) for number in idle or [roomiest]]

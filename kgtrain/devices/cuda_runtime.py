@@ -106,6 +106,17 @@ class Recorder:
         return graph.replay, result
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep fp32 products out of TF32, in every thread of the process."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 class Event(Protocol):
     """A point in a stream's work. Waiting for it means waiting for its latest `record` at the time of the call."""
 
@@ -165,11 +176,6 @@ class Cuda:
 
     @contextmanager
     def using(self, device: torch.device) -> Iterator[None]:
-        """Make `device` current, so that no context is opened on GPU 0, and keep fp32 products out of TF32."""
-        matmul = torch.backends.cuda.matmul
-        before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
-        try:
-            with torch.cuda.device(device):
-                yield
-        finally:
-            matmul.fp32_precision = before
+        """Make `device` current, so that no context is opened on GPU 0."""
+        with full_precision(), torch.cuda.device(device):
+            yield

@@ -3,10 +3,12 @@
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from kgtrain.console import log
 from kgtrain.devices.choosing import accelerator, missing_build_tools
 from kgtrain.kernels.messages import MessageKernels
+from kgtrain.kernels.rank_counter import RankCounter
 from kgtrain.kernels.reference import Kernels
 
 
@@ -25,6 +27,15 @@ def select_kernels(device: torch.device, *, reference: bool = False, bf16: bool 
         except Exception as error:  # Triton may be missing, or unable to compile for this card.
             log.warning("Triton cannot start (%s: %s), so the reference kernels run.", type(error).__name__, error)
     return Kernels(device, bf16=bf16)
+
+
+def select_rank_counter(kernels: Kernels, known: Tensor) -> RankCounter:
+    """The one that goes with these kernels."""
+    if kernels.name != "triton":
+        return RankCounter(kernels, known)
+    from kgtrain.kernels.gpu.counting import TritonRankCounter
+
+    return TritonRankCounter(kernels, known)
 
 
 def tuned_gpu_kernels(device: torch.device, bf16: bool) -> Kernels:

@@ -1,7 +1,7 @@
 """A traced lookup in plain torch: the reference for the numba and Triton ones."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,8 +11,20 @@ from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.hashing import dropout_scales
 from kgtrain.kernels.types import MergedGradients, RowRules, Rows, Runs, Uses, ValueAndGrad
 
-if TYPE_CHECKING:
-    from kgtrain.kernels.reference import Kernels
+
+class RowKernels(Protocol):
+    """What a lookup needs of the kernels that made it. `reference.Kernels` documents these."""
+
+    buffers: Buffers
+    tally: Tensor
+
+    def add_to_tally(self, value: Tensor | float) -> None: ...
+
+    def sum_runs(self, runs: Runs, grads: Tensor, sums: Tensor, squares: Tensor) -> None: ...
+
+    def adagrad(
+        self, weights: Tensor, accumulators: Tensor, gradients: MergedGradients, lr: float | Tensor
+    ) -> None: ...
 
 
 def runs_of(ids: Tensor, rows: int, owners: int = 1) -> Runs:
@@ -39,7 +51,7 @@ class Lookup:
 
     def __init__(
         self,
-        kernels: "Kernels",
+        kernels: RowKernels,
         buffers: Buffers,
         rules: RowRules,
         rows: Rows,

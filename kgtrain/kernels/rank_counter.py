@@ -51,12 +51,3 @@ class RankCounter:
         if self._listed > self.capacity:
             return None
         return self._lists[0] if len(self._lists) == 1 else torch.cat(self._lists)
-
-
-def rank_counter(kernels: Kernels, known: Tensor) -> RankCounter:
-    """The one that goes with these kernels."""
-    if kernels.name != "triton":
-        return RankCounter(kernels, known)
-    from kgtrain.kernels.gpu.counting import TritonRankCounter
-
-    return TritonRankCounter(kernels, known)

@@ -20,6 +20,8 @@ from kgtrain.parallel.memory import SharedMemory
 _POLL_SECONDS = 0.2
 # Importing torch from a slow disk and compiling GPU kernels can take this long.
 START_SECONDS = 600.0
+# Reading the input or writing a shard may take this many times as long as a step may stall.
+PATIENCE_FOR_FILES = 12
 
 
 def child_environment(threads: int = 1) -> dict[str, str]:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kgtrain.kernels import select_rank_counter
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.hashing import random_bits
-from kgtrain.kernels.rank_counter import rank_counter
 from kgtrain.kernels.types import Band
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.scorer import FLOAT64_GAIN, QueryBatch, Scorer
@@ -103,7 +103,7 @@ class Counting:
         self._scorer, self._candidates, self._total = scorer, candidates, total
         self._buffers, self._advance = buffers, advance
         self._excluded = excluded if candidates is None else excluded.among(candidates)
-        self._counter = rank_counter(scorer.kernels, scorer.tensor(self._excluded.members))
+        self._counter = select_rank_counter(scorer.kernels, scorer.tensor(self._excluded.members))
         self._has_overflowed = False
 
     def counts(self, queries: Queries, answers: np.ndarray, which: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from kgtrain.console import log
-from kgtrain.devices.choosing import CPU, full_precision, is_unavailable, using
+from kgtrain.devices.choosing import CPU, is_unavailable, using
+from kgtrain.devices.cuda_runtime import full_precision
 from kgtrain.kernels import Kernels
 from kgtrain.kernels.types import Comparator
 from kgtrain.models import Model

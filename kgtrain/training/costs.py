@@ -15,7 +15,6 @@ _ROW_COST = 90  # to look up one float, build a query from it and update it
 _SCORE_COST = 40  # the loss of one score
 PROCESS_BYTES = 350 * 10**6  # Python with torch and numba loaded
 RANKING_BYTES = 400 * 10**6
-GPU_RANKING_BYTES = 2 * 10**9
 _GPU_BLOCK_BYTES = 400 * 10**6  # a block of batches, with the sampler's temporaries
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kgtrain.config.schema import Config
 from kgtrain.console import byte_size
-from kgtrain.devices.choosing import accelerator
+from kgtrain.devices.choosing import GPU_RANKING_BYTES, accelerator
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch, usable_memory
@@ -37,7 +37,7 @@ def gpu_memory(config: Config, model: Model, graph: KnowledgeGraph) -> int:
         each += sizes.graph  # The card draws its own batches.
     if parallel.is_sharded or parallel.pin_table:
         each += (parallel.queue_depth + 3) * gradient_bytes(config, model, graph)  # the rows that are under way
-    return -(-parallel.workers // len(set(gpus_of(config)))) * each + costs.GPU_RANKING_BYTES
+    return -(-parallel.workers // len(set(gpus_of(config)))) * each + GPU_RANKING_BYTES
 
 
 def needs(config: Config, model: Model, graph: KnowledgeGraph) -> Needs:

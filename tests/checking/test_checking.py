@@ -110,7 +110,8 @@ def test_check_names_what_fails_and_goes_on_after_a_crash(cli, monkeypatch):
     Path("sitecustomize.py").write_text("""
 import os
 from kgtrain.kernels.cpu import CpuKernels
-CpuKernels._l2 = lambda *arguments: os.abort()
+CpuKernels.differentiate_chunks = lambda *arguments: os.abort()
+CpuKernels.fuses_chunks = lambda self, comparator, *shape: comparator.name == "L2"
 CpuKernels._distances_backward = lambda self, comparator, queries, candidates, grad: queries.grad.zero_()
 """)
     monkeypatch.syspath_prepend(Path.cwd())

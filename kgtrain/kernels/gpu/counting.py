@@ -1,16 +1,14 @@
 """Ranking's one kernel beside the product: it counts a block of scores, and lists the cells in doubt on the card."""
 
-from typing import TYPE_CHECKING
+from typing import cast
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kgtrain.kernels.gpu.lookup import Launcher
 from kgtrain.kernels.rank_counter import OUT_OF_THE_RACE, RankCounter
-
-if TYPE_CHECKING:
-    from kgtrain.kernels.gpu import TritonKernels
 
 _OUT_OF_THE_RACE = tl.constexpr(OUT_OF_THE_RACE)
 _INFINITY = tl.constexpr(float("inf"))
@@ -89,7 +87,6 @@ def count(
 class TritonRankCounter(RankCounter):
     """One launch for each block, and no wait until the cells in doubt are asked for."""
 
-    kernels: "TritonKernels"
     _cells: Tensor | None = None
 
     def _clear_cells(self) -> None:
@@ -100,7 +97,7 @@ class TritonRankCounter(RankCounter):
     def add(self, scores: Tensor, row: int, column: int) -> None:
         tensors = scores, *self.band, self.known, self.origins, self.counts, self._cells, self._cell_count
         numbers = len(self.known), self.capacity, row, column, scores.shape[1]
-        self.kernels.launch(count, (len(scores),), *tensors, *numbers, BLOCK=_BLOCK)
+        cast(Launcher, self.kernels).launch(count, (len(scores),), *tensors, *numbers, BLOCK=_BLOCK)
 
     def cells_in_doubt(self) -> Tensor | None:
         assert self._cells is not None

@@ -1,7 +1,7 @@
 """The traced lookup on a GPU. Its uses come sorted, since a whole block of steps is sorted at once."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,16 +9,17 @@ from triton import cdiv, next_power_of_2
 
 from kgtrain.kernels.gpu import rows, uses
 from kgtrain.kernels.hashing import dropout_threshold
-from kgtrain.kernels.lookup import Lookup
+from kgtrain.kernels.lookup import Lookup, RowKernels
 from kgtrain.kernels.types import Runs
-
-if TYPE_CHECKING:
-    from kgtrain.kernels.gpu import TritonKernels
 
 # A tile of rows has to fit in a program's registers.
 _WIDEST_SUM, _TILE = 1024, 4
 # A warp reads fastest with four floats for each of its 32 threads.
 _FLOATS_PER_WARP = 128
+
+
+class Launcher(RowKernels, Protocol):
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Blocks:
 class TritonLookup(Lookup):
     """The reference documents each method."""
 
-    kernels: "TritonKernels"
+    kernels: Launcher
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,7 +87,7 @@ class TritonLookup(Lookup):
         return self.kernels.launch(rows.update, grid, *summing, runs.ids, *self.table, self.uses.lr, **constants)
 
 
-def sum_runs(kernels: "TritonKernels", runs: Runs, grads: Tensor, sums: Tensor, squares: Tensor) -> None:
+def sum_runs(kernels: Launcher, runs: Runs, grads: Tensor, sums: Tensor, squares: Tensor) -> None:
     (count, width), square_width = sums.shape, squares.shape[1]
     blocks = Blocks.of(width, _WIDEST_SUM)
     # A row's mean square comes in a share from each of its blocks.
@@ -99,7 +100,7 @@ def sum_runs(kernels: "TritonKernels", runs: Runs, grads: Tensor, sums: Tensor, 
         torch.sum(shares, 1, keepdim=True, out=squares)
 
 
-def _sum_windows(kernels: "TritonKernels", runs: Runs, grads: Tensor, with_squares: bool) -> tuple[Tensor | None, ...]:
+def _sum_windows(kernels: Launcher, runs: Runs, grads: Tensor, with_squares: bool) -> tuple[Tensor | None, ...]:
     """Gives the arguments with which a kernel then sums each run."""
     windows, width = len(grads) // rows.WINDOW, grads.shape[1]
     buffers = kernels.buffers

@@ -11,8 +11,9 @@ from kgtrain.devices.choosing import CPU, using
 from kgtrain.machine import launch
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.cluster.agreement import sees
-from kgtrain.parallel.cluster.ranks import CHECK, CREATE, END, LOOK, SEE, Order, Ranks, lost_rank
+from kgtrain.parallel.cluster.ranks import CHECK, CREATE, END, LOOK, SEE, Order, Ranks
 from kgtrain.parallel.jobs import WorkerJob
+from kgtrain.parallel.network import lost_rank
 from kgtrain.parallel.shards.exchange import ExchangeLink
 from kgtrain.parallel.shards.shard import Shard
 from kgtrain.training.placement import Place, worker_device

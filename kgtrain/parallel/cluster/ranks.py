@@ -13,14 +13,11 @@ import torch
 import torch.distributed as dist
 
 from kgtrain.devices.choosing import accelerator
-from kgtrain.errors import KgtrainError, RunError
 from kgtrain.machine import Launch
+from kgtrain.parallel.network import is_of_network, lost_rank
+from kgtrain.parallel.supervisor import PATIENCE_FOR_FILES, START_SECONDS
 
-# Ranks also wait while one of them reads the input or writes a shard, which may take far longer than a step.
-PATIENCE_FOR_FILES = 12
-_START_SECONDS, _LONGEST_WAIT_SECONDS = 600, 10**7
-_NETWORK_WORDS = ("gloo", "nccl", "connection", "timed out")
-_LOST_PEER_WORDS = ("by peer", "closed", "broken pipe", "refused", "remote process exit", "ncclremoteerror")
+_LONGEST_WAIT_SECONDS = 10**7
 
 
 class Order(NamedTuple):
@@ -33,43 +30,12 @@ class Order(NamedTuple):
 SEE, CHECK, CREATE, LOOK, END = "see", "check", "create", "look", "end"
 
 
-class RankLostError(RunError):
-    """Another rank is gone or stuck. No further message can be exchanged."""
-
-
-def is_of_lost_peer(error: Exception) -> bool:
-    """torch raises a plain RuntimeError for a dead peer."""
-    return _is_of_network(error) and any(words in str(error).lower() for words in _LOST_PEER_WORDS)
-
-
-def _is_of_network(error: Exception) -> bool:
-    is_named = isinstance(error, dist.DistError) or any(word in str(error).lower() for word in _NETWORK_WORDS)
-    return is_named and not isinstance(error, KgtrainError)
-
-
-def lost_rank(rank: int, report: str) -> RankLostError:
-    """For what torch reports."""
-    # NCCL's first line is the same for every failure, and the cause follows "Last error:".
-    summary, _, last = (part.strip() for part in report.partition("Last error:"))
-    detail = " ".join([summary.partition("\n")[0].partition(". This is typically")[0], *last.splitlines()[:1]])
-    if "timed out" in report.lower():
-        cause = "another rank did not answer in time (parallel.stall_seconds)"
-    elif any(words in report.lower() for words in _LOST_PEER_WORDS):
-        cause = "another rank has died or failed"
-    else:
-        cause = "it cannot talk to the others. Check the room in /dev/shm, and the network interfaces"
-    return RankLostError(
-        f"rank {rank} stops, because {cause}. The run is not finished, and continues from its last checkpoint "
-        f"with --resume or torchrun's --max-restarts. The exchange reports: {detail}"
-    )
-
-
 @contextmanager
 def _reporting_lost_ranks(rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if _is_of_network(error):
+        if is_of_network(error):
             raise lost_rank(rank, str(error)) from None
         raise
 
@@ -105,7 +71,7 @@ class Ranks:
         patience = PATIENCE_FOR_FILES * self._stall
         self.can_talk = True
         with self.in_step():
-            to_start = max(patience, timedelta(seconds=_START_SECONDS))
+            to_start = max(patience, timedelta(seconds=START_SECONDS))
             store, _, _ = next(dist.rendezvous("env://", timeout=to_start))
             store = dist.PrefixStore(f"kgtrain/{_attempt_name(store, launch, to_start)}", store)
             dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience)

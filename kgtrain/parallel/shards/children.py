@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 from kgtrain.devices.choosing import accelerator, using
-from kgtrain.parallel.cluster.ranks import PATIENCE_FOR_FILES, is_of_lost_peer
 from kgtrain.parallel.jobs import Link, WorkerJob
 from kgtrain.parallel.memory import SharedMemory
+from kgtrain.parallel.network import is_of_lost_peer
 from kgtrain.parallel.queue import PeerLostError
 from kgtrain.parallel.shards.exchange import ExchangeLink
 from kgtrain.parallel.shards.peers import PeerLink, Peers, Sockets, peer_sockets
 from kgtrain.parallel.shards.shard import Shard
-from kgtrain.parallel.supervisor import START_SECONDS, Supervisor
+from kgtrain.parallel.supervisor import PATIENCE_FOR_FILES, START_SECONDS, Supervisor
 from kgtrain.training.placement import worker_device
 from kgtrain.training.plan import Plan
 
