@@ -11,8 +11,8 @@ SIMULATED_EXCLUSIVE   a folder for the locks that allow one process on each card
 SIMULATED_NO_PEERS    no card can read another's memory
 SIMULATED_LATENESS    seconds: each stream is a thread, which runs behind the host and dawdles up to this long at events
 SIMULATED_UNCHECKED   every check before a run passes at once
-SIMULATED_FAULT       "kernel", "kernel N" on one card, "crash", "graph", "pin", "pin large", "peers", "hasty updater"
-                      or "hasty worker"
+SIMULATED_FAULT       "kernel", "kernel N" on one card, "crash", "graph", "pin", "pin large", "peers", "hasty updater",
+                      "hasty worker" or "last worker", whose gradients are lost
 """
 
 import ctypes
@@ -195,6 +195,11 @@ class _TunedKernels(Kernels):
         if FAULT == "crash":
             os.abort()
 
+    def sum_runs(self, runs, grads, sums, squares):
+        super().sum_runs(runs, grads, sums, squares)
+        if FAULT == "last worker" and self.device.index == ACCELERATOR.count() - 1:
+            sums.zero_()
+
     def adagrad_span(self, weights, accumulators, gradients, span, lr):
         def update(weights, accumulators, span, lr, *parts):
             own = MergedGradients(*(part[slice(*span.tolist())] for part in parts))
@@ -337,7 +342,7 @@ class Simulator:
     def kernels(self, device, bf16):
         return _TunedKernels(device, bf16=bf16)
 
-    def recorder(self):
+    def recorder(self, for_side_stream=False):
         return _Recorder()
 
     def using(self, device):

@@ -62,7 +62,7 @@ def queue(config: Config, graph: KnowledgeGraph, seconds: float) -> Result:
 
     The rows move so little that staleness and order do not matter. What remains is whether each gradient arrives once.
     """
-    plan = make_plan(scaled(config), graph)
+    plan = make_plan(scaled(config).updated({"train.schedule": "constant"}), graph)
     alone = make_plan(plan.config.updated(_AS_REFERENCE | _ON_HOST), graph)
     parallel, start = plan.config.parallel, _initial_arrays(plan)
     steps = parallel.workers * 2 * (min(parallel.queue_depth, 7) + 1) + 1  # Each slot is used again, and some idle.

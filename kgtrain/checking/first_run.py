@@ -181,5 +181,8 @@ def _outcome(trial: Trial, holds_card: bool) -> Outcome:
     if not holds_card:
         (outcome,) = outcomes([trial])
         return outcome
-    with quietly():
-        return judged(trial, trial.run())
+    try:
+        with quietly():
+            return judged(trial, trial.run())
+    except RuntimeError as error:
+        return Outcome(f"it failed: {error}")

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -15,6 +15,8 @@ from kgtrain.devices.cards import Card, query_card
 
 Result = TypeVar("Result")
 _REGISTER_MAPPED = 2  # cudaHostRegisterMapped
+_MOST_PINNED_AT_ONCE = 2**36  # Recent drivers refuse 512 GiB or more in one call.
+_URGENT = -1  # as a stream's priority
 
 
 class CudaBus(Bus):
@@ -65,24 +67,26 @@ class CudaBus(Bus):
     def pinned(self, tensor: Tensor) -> Iterator[Tensor]:
         runtime = torch.cuda.cudart()
         flush = torch.zeros(1, device=self.device)  # It also opens the context that the memory is pinned for.
-        if int(status := runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _REGISTER_MAPPED)):
-            with suppress(RuntimeError):  # CUDA keeps the error, and torch would blame the next launch for it.
-                flush.zero_().add_(1)
-            raise PinningError(runtime.cudaGetErrorString(status))
-        try:
+        start, stop = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        with ExitStack() as registered:
+            for address in range(start, stop, _MOST_PINNED_AT_ONCE):
+                size = min(_MOST_PINNED_AT_ONCE, stop - address)
+                if int(status := runtime.cudaHostRegister(address, size, _REGISTER_MAPPED)):
+                    with suppress(RuntimeError):  # CUDA keeps the error, and torch would blame the next launch for it.
+                        flush.zero_().add_(1)
+                    raise PinningError(runtime.cudaGetErrorString(status))
+                registered.callback(runtime.cudaHostUnregister, address)
+            registered.callback(torch.cuda.synchronize, self.device)
             # With unified addressing, the card finds pinned memory at the host's own address.
-            view = peer_memory.bytes_at(tensor.data_ptr(), tensor.nbytes, self.device)
-            yield view.view(tensor.dtype).view(tensor.shape)
-        finally:
-            torch.cuda.synchronize(self.device)
-            runtime.cudaHostUnregister(tensor.data_ptr())
+            yield peer_memory.bytes_at(start, tensor.nbytes, self.device).view(tensor.dtype).view(tensor.shape)
 
 
 class Recorder:
     """Records work as CUDA graphs. They share their temporaries' memory, so they must be replayed one at a time."""
 
-    def __init__(self) -> None:
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    def __init__(self, priority: int = 0) -> None:
+        """A kernel keeps the priority of the stream that recorded it."""
+        self._stream, self._pool = torch.cuda.Stream(priority=priority), torch.cuda.graph_pool_handle()
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
@@ -157,12 +161,12 @@ class Cuda:
     def bus(self, device: torch.device) -> Bus:
         return CudaBus(device)
 
-    def recorder(self) -> Recorder:
-        return Recorder()
+    def recorder(self, *, for_side_stream: bool = False) -> Recorder:
+        return Recorder(_URGENT * for_side_stream)
 
     def side_stream(self) -> Callable[[], AbstractContextManager[object]]:
         """Its work goes before that of the steps where both are ready, since the next steps wait for it."""
-        return partial(torch.cuda.stream, torch.cuda.Stream(priority=-1))
+        return partial(torch.cuda.stream, torch.cuda.Stream(priority=_URGENT))
 
     def event(self, *, is_shared: bool = False) -> Event:
         return torch.cuda.Event(interprocess=is_shared)

@@ -29,9 +29,10 @@ def _driver() -> Any:
 def _call(name: str, *arguments: Any) -> Any:
     """The binding gives a status, and then the call's result if it has one."""
     status, *results = getattr(_driver(), name)(*arguments)
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise torch.OutOfMemoryError(name)
     if status:
-        cause = "CUDA error: out of memory" if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else status.name
-        raise (RuntimeError if "memory" in cause else RunError)(f"the driver's {name} fails with {cause}")
+        raise RunError(f"the driver's {name} fails with {status.name}")
     return results[0] if results else None
 
 
@@ -47,16 +48,19 @@ def lack_of_peer_access(numbers: Sequence[int]) -> str | None:
         attributes = _driver().CUdevice_attribute
         _call("cuInit", 0)
         cards = {number: _call("cuDeviceGet", number) for number in numbers}
-        needed = "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED"
+        needed = (
+            attributes.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+            attributes.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+        )
         for number, card in cards.items():
-            if not all(_call("cuDeviceGetAttribute", attributes[f"CU_DEVICE_ATTRIBUTE_{n}"], card) for n in needed):
+            if not all(_call("cuDeviceGetAttribute", attribute, card) for attribute in needed):
                 return f"GPU {number} cannot share its memory"
         for reader, owner in permutations(cards, 2):
             if not _call("cuDeviceCanAccessPeer", cards[reader], cards[owner]):
                 return f"GPU {reader} cannot read the memory of GPU {owner}"
     except ImportError:
         return "the package cuda-bindings is not installed"
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         return str(error)
     return None
 
@@ -99,5 +103,5 @@ def map_parts(device: torch.device, size: int, alignment: int, trade: Trade) -> 
     for number, handle in enumerate(handles):
         _call("cuMemMap", start + number * stride, size, 0, handle, 0)
         _call("cuMemSetAccess", start + number * stride, size, [access], 1)
-    # torch takes a tensor's device from its first address, which is why the card's own part comes first.
+    # A tensor's first address may be taken to say which device it is on, so the card's own part comes first.
     return bytes_at(start, len(handles) * stride, device).view(len(handles), stride)

@@ -97,7 +97,7 @@ class Machine(ExitStack):
     def whole_model(self, saved: Snapshot | None = None) -> Iterator[Arrays]:
         """An encoder's vectors take the names of the rows that it reads."""
         model, graph, weights = self._plan.model, self._plan.graph, weights_of(self.tables)
-        with self._whole_pass():
+        with using(self._device), self._reading_all():
             if saved:
                 saved.fill_weights(self.tables)
             vectors = encode_all(model, graph, weights, self._device, self._disk) if model.encoder else {}
@@ -107,11 +107,11 @@ class Machine(ExitStack):
         return count_on_devices(task, self._plan.model, model, self._ranking_devices, self._kernels, poll)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:
-        with self._whole_pass():
+        with self._reading_all():
             return write_arrays(arrays_of(self.tables), folder)
 
     @contextmanager
-    def _whole_pass(self) -> Iterator[None]:
-        """On the first worker's device, and with every core, since no worker runs meanwhile."""
-        with using(self._device), threads(usable_cores()), read_in_order(self.tables.values() if self._disk else ()):
+    def _reading_all(self) -> Iterator[None]:
+        """With every core, since no worker runs meanwhile."""
+        with threads(usable_cores()), read_in_order(self.tables.values() if self._disk else ()):
             yield

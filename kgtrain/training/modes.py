@@ -1,6 +1,8 @@
 """Choosing the devices, the processes and the tables' place, from the settings and the machine."""
 
+import math
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from kgtrain.config.schema import Config
@@ -35,7 +37,7 @@ class Mode(NamedTuple):
         return f"with shards on {workers} GPUs" if self.config.parallel.is_sharded else "on one GPU"
 
     def against(self, rival: "Mode", how: str) -> "Mode":
-        reason = f"{how} {self.seconds:,.0f} s, against {rival.seconds:,.0f} s {rival.title}"
+        reason = f"{how} {math.ceil(self.seconds):,} s, against {math.ceil(rival.seconds):,} s {rival.title}"
         return self._replace(reason=reason, rival=rival)
 
 
@@ -54,6 +56,11 @@ def choose_mode(config: Config, model: Model, graph: KnowledgeGraph, total_steps
     return mode
 
 
+def _is_held(number: int) -> bool:
+    """Whether this process keeps any other from the card."""
+    return accelerator().card(number).is_exclusive and accelerator().is_in_use(number)
+
+
 def _check_cards(config: Config) -> None:
     devices, parallel = gpus_of(config), config.parallel
     users = max(parallel.workers, launch().local_ranks)
@@ -67,6 +74,11 @@ def _check_cards(config: Config) -> None:
             raise InputError(
                 f"GPU {number} is in exclusive-process mode, so workers cannot share it. Give each a card of its own."
             )
+        if (parallel.table == "sharded" or parallel.workers + parallel.updaters > 1) and _is_held(number):
+            raise InputError(
+                f"GPU {number} is in exclusive-process mode, and this process has used it, so it refuses a worker. "
+                "Train in a new process."
+            )
         if is_shared and parallel.table == "sharded" and not parallel.peer_access:
             raise InputError(f"without peer access, two shards cannot share GPU {number}. Give each a card of its own.")
 
@@ -77,6 +89,11 @@ class _Chooser:
         self.parallel, self.given = config.parallel, config.parallel.model_fields_set
         self.gpus, self.cores = gpus_of(config), max(1, usable_cores() // launch().local_ranks)
         self.cards = {number: accelerator().card(number) for number in self.gpus}
+        idle = {number: card for number, card in self.cards.items() if not card.is_busy}
+        if (
+            idle and self.parallel.devices == "auto" and self.parallel.ranks == 1
+        ):  # A busy card would hold all others up.
+            self.gpus, self.cards = list(idle), idle
 
     def on_ranks(self) -> Mode:
         """Each rank is one worker. All machines are taken to be like that of rank 0."""
@@ -154,7 +171,7 @@ class _Chooser:
         wants_host = parallel.updaters or parallel.partition_relations or parallel.pin_table
         if wants_host or self.model.encoder or not is_importable(self.model):
             return
-        roomiest = sorted(self.cards, key=lambda number: -self.cards[number].free_bytes)
+        roomiest = sorted(filterfalse(_is_held, self.cards), key=lambda number: -self.cards[number].free_bytes)
         most = scaling.most_workers(self.config, self.graph) if next(self._on_one_card(), None) else None
         for workers in range(2, len(roomiest) + 1):
             if workers != parallel.workers if "workers" in self.given else most is not None and workers > most:

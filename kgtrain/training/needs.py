@@ -13,8 +13,9 @@ from kgtrain.machine import launch, usable_memory
 from kgtrain.models import Model
 from kgtrain.training import costs
 from kgtrain.training.placement import gpus_of
-from kgtrain.training.scaling import gradient_bytes
+from kgtrain.training.scaling import gradient_bytes, steps_per_slot
 
+_NCCL_BYTES = 10**9
 SMALLER_TABLES = "Lower model.dim, or use train.optimizer=row_adagrad"
 SMALLER_STEPS = "Lower train.batch_size or negatives.count, or raise negatives.chunk"
 
@@ -36,7 +37,12 @@ def gpu_memory(config: Config, model: Model, graph: KnowledgeGraph) -> int:
     elif parallel.pin_table:
         each += sizes.graph  # The card draws its own batches.
     if parallel.is_sharded or parallel.pin_table:
-        each += (parallel.queue_depth + 3) * gradient_bytes(config, model, graph)  # the rows that are under way
+        # The rows of up to three steps are under way, and the gradients of three or of both slots.
+        has_squares = config.train.repeats == "separate" and config.train.optimizer == "adagrad"
+        steps = 2 * steps_per_slot(parallel.queue_depth) if parallel.peer_access else 3
+        each += (3 + steps * (1 + has_squares)) * gradient_bytes(config, model, graph)
+    if parallel.is_sharded and not parallel.peer_access:
+        each += _NCCL_BYTES
     return -(-parallel.workers // len(set(gpus_of(config)))) * each + GPU_RANKING_BYTES
 
 

@@ -26,7 +26,7 @@ _MISSED_SHARE = 1 / 8
 
 
 def gradient_bytes(config: Config, model: Model, graph: KnowledgeGraph) -> int:
-    """The most that one step's summed gradients take. Its distinct rows take the same."""
+    """The most that one step's summed gradients take, without their squares. Its distinct rows take the same."""
     layout, total = Layout.of(config, model, len(graph.entities), 2 * len(graph.relations)), 0
     for name, table in model.tables.items():
         rows, width = table.shape(len(graph.entities), len(graph.relations))

@@ -37,11 +37,58 @@ def test_a_planted_fault_is_reported_and_the_run_is_right_without_it(small_data,
     np.testing.assert_allclose(saved("card")["entity"], saved("cpu")["entity"], atol=1e-4)
 
 
+def test_where_peer_access_fails_its_check_the_shards_exchange_their_rows(small_data):
+    shards = "parallel.table=sharded", "parallel.devices=[0,1]", "parallel.cuda_graph=false", "train.kernels=reference"
+    notes = train_on_a_card(small_data, "card", *shards, fault="peers")
+    assert re.search("warning: the queue fails its check on GPU 0, 1 .* without peer access,", notes)
+    train(small_data, "cpu", *RECIPE)
+    np.testing.assert_allclose(saved("card")["entity"], saved("cpu")["entity"], atol=1e-4)
+
+
+def test_shards_that_lose_a_worker_s_gradients_whatever_is_turned_off_are_refused(small_data):
+    shards = "parallel.table=sharded", "parallel.devices=[0,1]", "parallel.cuda_graph=false", "parallel.queue_depth=7"
+    notes = train_on_a_card(small_data, "card", *shards, "parallel.peer_access=false", fault="last worker", status=1)
+    assert "the queue fails its check on GPU 0, 1 (simulated): it differs from the reference" in notes
+    assert not Path("card").exists()
+
+
+def test_check_covers_each_card_and_each_way_to_use_them_together():
+    script = """
+from kgtrain.checking import survey
+from kgtrain.cli import main
+survey.MODELS, survey._MODES, survey._GPU_MODES, survey._TIMED_SECONDS = {}, {}, {}, 0.001
+survey._AT_SCALE, survey._ENTITIES_AT_SCALE = {"train.batch_size": 128, "model.dim": 8, "train.steps": 8}, 3000
+main()
+"""
+    environment = SIMULATED_AND_CHECKED | {"SIMULATED_FAULT": "kernel 1"}
+    out = run("check", module=("-c", script), environment=environment, status=1).out
+    assert "GPU 1: simulated, 80.0 GB free\npeer access: yes, over NVLink\n" in out
+    verdicts = dict(re.findall(r"^(\S.*?)  +(passed|FAILED)", out, re.MULTILINE))
+    passed = "sampler", "ranking, complex", "ranking, transe_l2", "GPU 0 alone", "ranking with shards, 2 GPUs"
+    failed = "GPU 1 alone", "host table, 2 GPUs", "shards by peer access, 2 GPUs", "shards by exchange, 2 GPUs"
+    assert verdicts == dict.fromkeys(passed, "passed") | dict.fromkeys(failed, "FAILED")
+
+
+def test_a_process_that_holds_an_exclusive_card_checks_the_next_recipe_itself(small_data, tmp_path):
+    script = f"""
+import logging, support
+logging.basicConfig(level=logging.INFO)
+for change in "model.dim=8", "model.dim=6", "parallel.table=host":
+    try:
+        support.train({str(small_data)!r}, None, *{RECIPE}, "parallel.devices=[0]", "parallel.cuda_graph=false", change)
+    except support.kgtrain.InputError as error:
+        print(error)
+"""
+    finished = run(module=("-c", script), environment=SIMULATED_AND_CHECKED | {"SIMULATED_EXCLUSIVE": str(tmp_path)})
+    assert (finished.err.count("Checking the step"), finished.err.count("WARNING")) == (2, 0)
+    assert "this process has used it" in finished.out
+
+
 def test_a_pass_is_remembered_for_other_rates_but_not_for_other_kernels(small_data):
     script = f"""
 import logging, support
 logging.basicConfig(level=logging.INFO)
-for change in "train.lr=0.1", "train.lr=0.2", "model.dim=8":
+for change in "model.dropout=0.1", "model.dropout=0.3", "model.dim=8":
     support.train({str(small_data)!r}, None, *{RECIPE}, "parallel.devices=[0]", change)
 """
     notes = run(module=("-c", script), environment=SIMULATED_AND_CHECKED).err

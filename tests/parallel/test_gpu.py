@@ -11,6 +11,9 @@ from support import MODEL_NAMES, assert_same_model, run, saved, settings, train
 
 import kgtrain
 import kgtrain.api.training
+from kgtrain.checking.isolation import outcomes
+from kgtrain.checking.scratch import RECIPE
+from kgtrain.checking.trial import Trial
 from kgtrain.devices.bus import PinningError
 from kgtrain.devices.cuda_runtime import CudaBus
 from kgtrain.kernels import select_kernels
@@ -75,6 +78,7 @@ def test_ranking_on_the_card_matches_the_slow_evaluator(small_data, model):
         "parallel.table=host parallel.pin_table=false",
         "parallel.table=disk",
         "parallel.workers=2",
+        "parallel.workers=2 parallel.table=sharded",
         "parallel.workers=2 parallel.partition_relations=true",
     ],
 )
@@ -102,6 +106,17 @@ def test_a_worker_that_waits_for_its_updaters_matches_training_on_the_card(small
     train(small_data, "device", *recipe)
     train(small_data, "queued", *recipe, "parallel.table=host", "parallel.queue_depth=0")
     np.testing.assert_allclose(saved("device")["entity"], saved("queued")["entity"], atol=1e-3)
+
+
+@pytest.mark.parametrize("has_peers", [True, False])
+def test_shards_apply_each_gradient_once(has_peers):
+    """With peer access, two workers on one card go through the whole protocol."""
+    if not (has_peers or torch.cuda.device_count() > 1):
+        pytest.skip("NCCL needs a card for each worker")
+    place = {"parallel.devices": list(range(torch.cuda.device_count())), "parallel.table": "sharded"}
+    place |= {"parallel.workers": max(2, torch.cuda.device_count()), "parallel.peer_access": has_peers}
+    (outcome,) = outcomes([Trial("queue", RECIPE | place | {"parallel.queue_depth": 7})])
+    assert outcome.problem is None
 
 
 def test_a_wrong_triton_kernel_is_found_and_left_out(small_data):

@@ -85,7 +85,7 @@ def plan(free, *overrides):
 print(json.dumps([plan(10**10), plan(10**6), plan(10**10, "parallel.table=device", "parallel.workers=2")]))
 """
     fits, too_large, refused = run_script(script, small_data)
-    assert "1 worker on GPU 0, with a device table (the whole run takes" in fits
+    assert "1 worker on GPU 0, with a device table (estimated 1 s, against 21 s with shards on 2 GPUs)" in fits
     assert re.search(r"2 workers on GPU 0, 1 and \d updaters, with a host table \(the run would take", too_large)
     assert "keeps the rows in one process" in refused
 
@@ -96,6 +96,7 @@ def cost(place, steps):
     COUNTS.clear()
     overrides = *place.split(), "parallel.devices=[0]", "model.dim=256"
     train(sys.argv[1], None, *overrides, f"train.steps={{steps}}", "eval.every=0", "eval.final=false")
+    del COUNTS["operations"], COUNTS["blocking copies"]
     return COUNTS.copy()
 import kgtrain.training.loop as loop
 loop.REPORTS, loop.ROUND_SECONDS = 1, 1e9

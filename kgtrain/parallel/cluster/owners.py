@@ -20,6 +20,8 @@ from kgtrain.training.placement import Place, worker_device
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest
 
+_WITHOUT_GRAPHS = "If that happens at the first step, try parallel.cuda_graph=false."
+
 
 class _Rank(ExitStack):
     """One rank's part in each order."""
@@ -45,7 +47,7 @@ class _Rank(ExitStack):
         """NCCL does not watch over a recorded exchange, and the host cannot leave a wait for the card."""
 
         def give_up() -> None:
-            print(f"error: {lost_rank(self._ranks.rank, 'timed out')}", file=sys.stderr, flush=True)
+            print(f"error: {lost_rank(self._ranks.rank, 'timed out')}. {_WITHOUT_GRAPHS}", file=sys.stderr, flush=True)
             os._exit(1)
 
         timer = threading.Timer(min(self._parallel.stall_seconds, threading.TIMEOUT_MAX), give_up)

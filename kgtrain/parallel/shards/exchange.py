@@ -99,7 +99,7 @@ class ExchangeStore(RowStore):
         runs = self.segmented(ids)
         wanted = runs.ids[:, : self._remote].T.contiguous()
         self._exchange(arriving := torch.empty_like(wanted), wanted).wait()
-        own, served = runs.ids[:, self._remote :], arriving.T.contiguous()
+        own, served = runs.ids[:, self._remote :].clone(), arriving.T.contiguous()
         served_runs = runs_of(served, len(self.data.weights) + 1) if self._size > 2 else None
         moved = (self._unfrozen(rows) for rows in (own, served_runs.ids if served_runs else served))
         self._routes = deque(unstacked(Route(own, served, next(moved), next(moved), served_runs)))
@@ -135,7 +135,7 @@ class ExchangeStore(RowStore):
     def _rows(self, ahead: int) -> Tensor:
         """The buffer of this step's rows or of the next one's. Two take turns."""
         count, width = self._remote + self.capacities[1], self.data.weights.shape[1]
-        return self._buffers.get("rows", 2, count + -count % 4, width)[(len(self._routes) - ahead) % 2, :count]
+        return self._buffers.get("rows", 2, count, width)[(len(self._routes) - ahead) % 2]
 
     def _gradient_buffers(self, name: str, count: int) -> tuple[Tensor, Tensor]:
         get = self._buffers.get
@@ -208,9 +208,12 @@ class Exchange(Transport):
         return needs
 
     def _enlarge(self) -> None:
-        """With a margin of about two standard deviations, and a twentieth, so that it is seldom needed again."""
+        """With a margin of about two standard deviations, and a twentieth, so that it is seldom needed again.
+
+        Multiples of four keep every segment on the boundary that Triton's kernels were built for.
+        """
         for (name, store), needs in zip(self._stores.items(), self._needs.tolist(), strict=True):
-            store.capacities = [min(self._most[name], math.ceil(1.05 * need + 2 * need**0.5)) for need in needs]
+            store.capacities = [4 * math.ceil(min(self._most[name], 1.05 * need + 2 * need**0.5) / 4) for need in needs]
         self._capacities.copy_(torch.tensor([store.capacities for store in self._stores.values()]))
         self._first_refused.fill_(_NO_STEP)
 

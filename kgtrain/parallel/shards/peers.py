@@ -105,6 +105,7 @@ class _SharedEvents:
     def __init__(self, peers: Peers) -> None:
         own = accelerator().event(is_shared=True)
         self.record = own.record
+        own.record()  # So that nobody waits for an event that was never recorded.
         self._every = [own, *(accelerator().open_event(message.content) for message in peers.meet(own.ipc_handle()))]
 
     def wait(self) -> None:
@@ -152,7 +153,7 @@ class PeerOutbox(Outbox):
         self._filled, self._applied = ([_SharedEvents(peers) for _ in range(2)] for _ in range(2))
         self._updater = accelerator().side_stream()
         # Graphs that run at the same time cannot share their temporaries, so these have a recorder of their own.
-        recorder = accelerator().recorder() if parallel.cuda_graph else None
+        recorder = accelerator().recorder(for_side_stream=True) if parallel.cuda_graph else None
         with recorder.warming_up() if recorder else nullcontext():
             self._update(0)  # The slots are empty.
         self._updates = [recorded(recorder, partial(self._update, slot)) for slot in range(2)]
