@@ -20,8 +20,8 @@ from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
+from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import translated
 from kgtrain.ranking.evaluation import Evaluation
 from kgtrain.ranking.intervals import interval
 
@@ -71,7 +71,7 @@ def compare(
 
 
 def _in_run(triples: np.ndarray, first: ModelParts, parts: ModelParts, name: str) -> np.ndarray:
-    if ((own := translated(triples, first.graph, parts.graph)) < 0).any():
+    if ((own := Alignment.between(first.graph, parts.graph).translate(triples)) < 0).any():
         raise InputError(f"{name} lacks some of the names in the given triples. Give triples that all runs know.")
     return own
 
@@ -81,7 +81,8 @@ def _on_the_same_queries(names: list[str], models: list[ModelParts], request: Re
     triples, evaluations, leaks = request.triples_of(models[0]), [], []
     for name, parts in zip(names, models, strict=True):
         if request.triples is None:
-            own, theirs = translated(triples, models[0].graph, parts.graph), parts.graph.splits[request.split]
+            own = Alignment.between(models[0].graph, parts.graph).translate(triples)
+            theirs = parts.graph.splits[request.split]
             if not (occur_in(own, theirs).all() and occur_in(theirs, own).all()):
                 leaked = int(occur_in(own, parts.graph.train).sum())
                 raise InputError(

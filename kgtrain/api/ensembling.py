@@ -14,8 +14,9 @@ from kgtrain.config.tags import Tag
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
+from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import KnowledgeGraph, find_ids, translated
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
 from kgtrain.models.ensemble import ENSEMBLE, table_name
 from kgtrain.models.tables import ENTITY, Index, TableSpec
@@ -64,15 +65,13 @@ def _check_member(name: str, member: ModelParts, first_name: str, first: Knowled
         raise InputError(f"--out {out} would change {name}. Choose another folder.")
     if member.ensemble:
         raise InputError(f"{name} is an ensemble itself. Give the runs that it was made of.")
-    for kind, ours, theirs in (
-        ("entities", first.entities, graph.entities),
-        ("relations", first.relations, graph.relations),
-    ):
-        if lacking := int((find_ids(ours, theirs) < 0).sum()):
+    alignment = Alignment.between(first, graph)
+    for kind, ids in alignment._asdict().items():
+        if lacking := int((ids < 0).sum()):
             raise InputError(f"{name} lacks {lacking:,} of the {kind} of {first_name}. Join runs of one graph.")
     for split in ("valid", "test"):
         held_out = first.splits[split]
-        is_leaked = occur_in(translated(held_out, first, graph), graph.train) & ~occur_in(held_out, first.train)
+        is_leaked = occur_in(alignment.translate(held_out), graph.train) & ~occur_in(held_out, first.train)
         if is_leaked.any():
             raise InputError(
                 f"{name} was trained on {is_leaked.sum():,} {split} triples of {first_name}, so the ensemble's metrics "
@@ -122,16 +121,18 @@ def _spread(member: ModelParts) -> float:
 def _write_tables(members: list[ModelParts], folder: Path) -> Descriptions:
     """With all rows in the first member's order."""
     graph = members[0].graph
-    rows = [find_ids(graph.entities, own.graph.entities) for own in members]
+    alignments = [Alignment.between(graph, own.graph) for own in members]
     shape = len(graph.entities), sum(own.model.dim for own in members)
     joined = (
-        np.hstack([own.tables[ENTITY].numpy()[ids[part]] for own, ids in zip(members, rows, strict=True)])
+        np.hstack(
+            [own.tables[ENTITY].numpy()[ids.entities[part]] for own, ids in zip(members, alignments, strict=True)]
+        )
         for part in row_blocks(*shape)
     )
     arrays: dict[str, tuple[tuple[int, int], Iterator[np.ndarray]]] = {ENTITY: (shape, joined)}
     for number, own in enumerate(members):
         for table in (table for table in own.model.scoring_tables.values() if table.name != ENTITY):
-            values = own.tables[table.name].numpy()[_rows_of(table, find_ids(graph.relations, own.graph.relations))]
+            values = own.tables[table.name].numpy()[_rows_of(table, alignments[number])]
             arrays[table_name(number, table.name)] = values.shape, iter([values])
     return {
         name: {"shape": list(size), "crc32": write_array(folder / f"{name}.npy", size, blocks)}
@@ -139,7 +140,7 @@ def _write_tables(members: list[ModelParts], folder: Path) -> Descriptions:
     }
 
 
-def _rows_of(table: TableSpec, relations: np.ndarray) -> np.ndarray | slice:
+def _rows_of(table: TableSpec, alignment: Alignment) -> np.ndarray | slice:
     if table.indexed_by is Index.DIRECTED_RELATION:
-        return (2 * relations[:, None] + [0, 1]).ravel()
-    return relations if table.is_of_relations else slice(None)
+        return alignment.directed_relations
+    return alignment.relations if table.is_of_relations else slice(None)

@@ -14,8 +14,9 @@ from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner
 from kgtrain.evidence.reranker import Reranker
 from kgtrain.evidence.scope import Scope
 from kgtrain.files import PathLike
+from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import KnowledgeGraph, find_ids, translated
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import Protocol
 from kgtrain.runs.attachments import RERANKER, attaching
 from kgtrain.runs.folder import RunFolder
@@ -104,18 +105,17 @@ def _borrowed(parts: ModelParts, source: ModelParts, clock: Clock) -> Reranker:
     graph, theirs, adjacency = parts.graph, source.graph, parts.evidence.adjacency
     if (original := source.evidence.reranker) is None:
         raise InputError("the run after --combiner-from has no re-ranker that fits its model. Re-rank that run first.")
-    entities, relations = find_ids(graph.entities, theirs.entities), find_ids(graph.relations, theirs.relations)
-    if min(np.mean(entities >= 0), np.mean(relations >= 0)) < 0.5:
+    alignment = Alignment.between(graph, theirs)
+    if min(np.mean(alignment.entities >= 0), np.mean(alignment.relations >= 0)) < 0.5:
         raise InputError("the run after --combiner-from is of another graph: it lacks most of this run's names.")
     if source.config.model.name != parts.config.model.name:
         raise InputError(
             f"the combiner was fitted to the scores of {source.config.model.name}, and this run's model is "
             f"{parts.config.model.name}. Take it from a run of the same model."
         )
-    _warn_of_overlap(graph, translated(theirs.valid, theirs, graph))
-    old_steps = np.where(relations[:, None] >= 0, 2 * relations[:, None] + [0, 1], -1).ravel()
+    _warn_of_overlap(graph, Alignment.between(theirs, graph).translate(theirs.valid))
     combiner = original.combiner and original.combiner.with_steps(
-        old_steps[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
+        alignment.directed_relations[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
     )
     mined = mine_rules(graph, adjacency, original.scope, clock)
     return mined._replace(

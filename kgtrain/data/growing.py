@@ -15,6 +15,7 @@ from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup, has_typed_names
 from kgtrain.data.reading import read_graph
 from kgtrain.errors import InputError
+from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.leaks import count_leaks
@@ -53,10 +54,7 @@ def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) ->
     found = _old_ids(old, new.entities, config)
     entity_ids, entities = _appended(old.entities, new.entities, found)
     relation_ids, relations = _appended(old.relations, new.relations, find_ids(new.relations, old.relations))
-    train, valid, test = (
-        np.stack([entity_ids[each[:, HEAD]], relation_ids[each[:, RELATION]], entity_ids[each[:, TAIL]]], axis=1)
-        for each in new.splits.values()
-    )
+    train, valid, test = map(Alignment(entity_ids, relation_ids).translate, new.splits.values())
     return KnowledgeGraph(entities, relations, train, valid, test), found < 0
 
 

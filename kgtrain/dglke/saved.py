@@ -19,6 +19,7 @@ from kgtrain.data.lookup import NameLookup
 from kgtrain.data.reading import read_graph
 from kgtrain.errors import DivergedError, InputError
 from kgtrain.files import new_folder
+from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.graph import KnowledgeGraph, names_array, no_triples
 from kgtrain.runs.arrays import as_tensor, write_arrays
 from kgtrain.runs.dglke_layout import Shape, read_config
@@ -104,10 +105,7 @@ def graph_of(
     lookup = NameLookup(KnowledgeGraph(numbered(sizes[0]), numbered(sizes[1]), no_triples()) if holds_ids else graph)
     entities, relations = lookup.ids("entity", data.entities), lookup.ids("relation", data.relations)
     lookup.check(f"They are in the data, but not in {maps[0].parent}'s maps. Pass the model's own data.")
-    splits = {
-        split: np.stack([entities[ids[:, 0]], relations[ids[:, 1]], entities[ids[:, 2]]], axis=1).astype(np.int32)
-        for split, ids in data.splits.items()
-    }
+    splits = {split: Alignment(entities, relations).translate(ids) for split, ids in data.splits.items()}
     if data.labels is not None:
         rows = np.full(len(graph.entities), len(entities))
         rows[entities] = np.arange(len(entities))

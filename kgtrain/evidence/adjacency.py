@@ -10,7 +10,8 @@ import numpy as np
 from numpy import ndarray
 
 from kgtrain.jit import helper, kernel
-from kgtrain.kg.graph import HEAD, RELATION, TAIL
+from kgtrain.kg.edges import EdgeLists
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, pieces
 from kgtrain.kg.known import KnownAnswers, Queries, spans
 
 
@@ -25,8 +26,8 @@ class Adjacency(NamedTuple):
     @classmethod
     def of(cls, triples: ndarray, entities: int) -> "Adjacency":
         """A triple that is repeated gives one edge each way."""
-        starts, edges = np.zeros(entities + 2, np.int64), np.empty(2 * len(triples), np.int64)
-        _sort_edges(triples, starts, edges)
+        starts, edges = EdgeLists.of(triples, entities, values=_packed_edges(triples))
+        _sort_each(starts, edges)
         first_group, first_edge = np.zeros(entities + 1, np.int64), np.empty(len(edges) + 1, np.int64)
         steps, neighbours = np.empty(len(edges), np.int32), np.empty(len(edges), np.int32)
         groups = _group_edges(starts, edges, first_group, steps, first_edge, neighbours)
@@ -49,19 +50,18 @@ def steps_of(queries: Queries) -> ndarray:
     return 2 * queries.relations + queries.head_side
 
 
-@partial(kernel, _nrt=True)
-def _sort_edges(triples: ndarray, starts: ndarray, edges: ndarray) -> None:
-    """List `step << 32 | neighbour` by entity. While the list fills, `starts` runs one place ahead."""
-    for triple in triples:
-        starts[triple[HEAD] + 2] += 1
-        starts[triple[TAIL] + 2] += 1
-    for entity in range(2, len(starts)):
-        starts[entity] += starts[entity - 1]
-    for triple in triples:
-        for back, (start, end) in enumerate(((HEAD, TAIL), (TAIL, HEAD))):
-            edges[starts[triple[start] + 1]] = (2 * np.int64(triple[RELATION]) + back) << 32 | triple[end]
-            starts[triple[start] + 1] += 1
-    for entity in range(len(starts) - 2):
+def _packed_edges(triples: ndarray) -> ndarray:
+    """(2n,) `step << 32 | neighbour` of each edge."""
+    packed = np.empty((len(triples), 2), np.int64)
+    for piece, out in zip(pieces(triples), pieces(packed), strict=True):
+        forward = piece[:, RELATION].astype(np.int64) << 33
+        out[:, 0], out[:, 1] = forward | piece[:, TAIL], forward | 1 << 32 | piece[:, HEAD]
+    return packed.ravel()
+
+
+@partial(kernel, _nrt=True)  # Sorting allocates.
+def _sort_each(starts: ndarray, edges: ndarray) -> None:
+    for entity in range(len(starts) - 1):
         edges[starts[entity] : starts[entity + 1]].sort()
 
 

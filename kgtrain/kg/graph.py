@@ -161,13 +161,6 @@ class KnowledgeGraph:
         return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
-def translated(triples: np.ndarray, source: KnowledgeGraph, target: KnowledgeGraph) -> np.ndarray:
-    """(n, 3) triples of one graph in the ids of another, with -1 for a name that it lacks."""
-    entities, relations = find_ids(source.entities, target.entities), find_ids(source.relations, target.relations)
-    columns = (ids.astype(np.int32)[own] for ids, own in zip((entities, relations, entities), triples.T, strict=True))
-    return np.stack(list(columns), axis=1)
-
-
 def offsets_and_text(names: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:
     """(n + 1,) offsets from 0 into the names' joined UTF-8 bytes, and those."""
     _, offset_buffer, text = names.buffers()

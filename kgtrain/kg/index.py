@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy import ndarray
 
-from kgtrain.jit import kernel
-from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, find_ids
+from kgtrain.kg.edges import EdgeLists
+from kgtrain.kg.graph import KnowledgeGraph, find_ids
 from kgtrain.kg.known import KnownAnswers, Queries, spans
 
 # For more names than this, one pass over all entities is as fast as a search for each.
@@ -79,27 +79,10 @@ class _SortedTexts:
 
 
 class _TriplesByEntity:
-    """Each triple's position, listed under its head and under its tail."""
-
     def __init__(self, triples: ndarray, entities: int) -> None:
-        self._triples, self._starts = triples, np.zeros(entities + 2, np.int64)
-        self._positions = np.empty(2 * len(triples), np.min_scalar_type(max(len(triples), 2**16)))
-        _sort_by_entity(triples, self._starts, self._positions)
+        self._triples, self._lists = triples, EdgeLists.of(triples, entities)
 
     def of(self, entities: ndarray) -> ndarray:
         """(n, 3) the triples that touch any of these."""
-        return self._triples[self._positions[spans(self._starts[entities], self._starts[entities + 1])]]
-
-
-@kernel
-def _sort_by_entity(triples: ndarray, starts: ndarray, positions: ndarray) -> None:
-    """A counting sort. While it fills, `starts` runs one place ahead, and so ends up right."""
-    for triple in triples:
-        starts[triple[HEAD] + 2] += 1
-        starts[triple[TAIL] + 2] += 1
-    for entity in range(2, len(starts)):
-        starts[entity] += starts[entity - 1]
-    for position in range(len(triples)):
-        for entity in (triples[position, HEAD], triples[position, TAIL]):
-            positions[starts[entity + 1]] = position
-            starts[entity + 1] += 1
+        starts, edges = self._lists
+        return self._triples[edges[spans(starts[entities], starts[entities + 1])] >> 1]

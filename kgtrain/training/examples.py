@@ -10,7 +10,7 @@ from torch import Tensor
 from kgtrain.config.schema import Config
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.models import Model
-from kgtrain.training.neighbours import Adjacency
+from kgtrain.training.neighbours import IncomingEdges
 
 
 class Pools(NamedTuple):
@@ -65,7 +65,7 @@ class TrainingSet(NamedTuple):
     weights: Tensor | None  # (n,)
     pools: Pools
     relations: int  # up to the last one seen in training
-    adjacency: Adjacency | None = None  # for an encoder
+    adjacency: IncomingEdges | None = None  # for an encoder
     local_pools: Pools | None = None  # of the entities whose rows this rank owns
 
 
@@ -94,7 +94,7 @@ def training_set(whole: KnowledgeGraph, config: Config, share: KnowledgeGraph | 
         pools = pools._replace(degree_totals=torch.from_numpy(totals), degrees=torch.tensor(graph.degrees).float())
     weights = None if graph.weights is None else torch.from_numpy(graph.weights)
     relations = int(np.flatnonzero(whole.relation_counts)[-1]) + 1
-    adjacency = None if config.encoder.name == "none" else Adjacency.of(graph)
+    adjacency = None if config.encoder.name == "none" else IncomingEdges.of(graph)
     return TrainingSet(torch.from_numpy(graph.train), weights, pools, relations, adjacency)
 
 

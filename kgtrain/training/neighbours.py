@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.kernels.hashing import random_bits
+from kgtrain.kg.edges import EdgeLists
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.models.encoders import Block
@@ -32,7 +33,7 @@ def triple_keys(anchors: Tensor, relations: Tensor, others: Tensor, head_side: T
     return random_bits(heads << 32 | tails, relations)
 
 
-class Adjacency(NamedTuple):
+class IncomingEdges(NamedTuple):
     """Each training triple as an edge in both directions, grouped by the entity that receives it."""
 
     starts: Tensor  # (entities + 1,)
@@ -41,13 +42,13 @@ class Adjacency(NamedTuple):
     type_count: int
 
     @classmethod
-    def of(cls, graph: KnowledgeGraph) -> "Adjacency":
+    def of(cls, graph: KnowledgeGraph) -> "IncomingEdges":
         # Shuffled first, so that evenly spaced edges are a fair sample however the file was sorted.
-        order = np.random.default_rng(0).permutation(2 * len(graph.train))
-        order = order[np.argsort(graph.train[:, [HEAD, TAIL]].ravel()[order], kind="stable")]
-        types = 2 * graph.train[order >> 1, RELATION] + (order & 1).astype(np.int32)
-        starts = np.concatenate([[0], graph.degrees.cumsum()])
-        senders = graph.train[:, [TAIL, HEAD]].ravel()[order]
+        shuffled = np.random.default_rng(0).permutation(2 * len(graph.train))
+        starts, edges = EdgeLists.of(graph.train, len(graph.entities), order=shuffled)
+        del shuffled
+        types = 2 * graph.train[edges >> 1, RELATION] + (edges & 1).astype(np.int32)
+        senders = graph.train[:, [TAIL, HEAD]].ravel()[edges]
         return cls(
             torch.from_numpy(starts), torch.from_numpy(senders), torch.from_numpy(types), 2 * len(graph.relations)
         )
@@ -90,7 +91,7 @@ def encode_all(
     model: Model, graph: KnowledgeGraph, tables: Mapping[str, Tensor], device: torch.device, disk: Path | None = None
 ) -> dict[str, Tensor]:
     """The entity and relation vectors, layer by layer from all edges. With `disk`, in files of that folder."""
-    adjacency, encoder, relation_table = Adjacency.of(graph), model.encoder, model.relation_table.name
+    adjacency, encoder, relation_table = IncomingEdges.of(graph), model.encoder, model.relation_table.name
     assert encoder is not None
     weights = {name: tables[name].to(device) for name in encoder.tables()}
     inputs, ends = tables["entity"], adjacency.starts.numpy() + np.arange(len(adjacency.starts))

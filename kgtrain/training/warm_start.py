@@ -17,6 +17,7 @@ from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
 from kgtrain.data.growing import grow, read_additions
 from kgtrain.errors import InputError
+from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids
 from kgtrain.models.tables import ENTITY, Index
@@ -203,11 +204,11 @@ class WarmStart:
         if run is None:
             assert vectors is not None
             return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts, {})
-        relations = find_ids(graph.relations, run.graph.relations)
-        counts["relations"] = _counts(relations, run.graph.relations)
+        alignment = Alignment(entities, find_ids(graph.relations, run.graph.relations))
+        counts["relations"] = _counts(alignment.relations, run.graph.relations)
         if self._triple_counts:
             counts["triples"] = self._triple_counts
-        leaked = _leaked(graph, run.graph.train, entities, relations)
+        leaked = _leaked(graph, run.graph.train, alignment)
         if plan.config.init.graph:  # An update holds out the same triples.
             leaked = run.leaked | leaked
         for split, count in leaked.items():
@@ -215,12 +216,15 @@ class WarmStart:
                 "the old run trained on %s of the %s, so the metrics on those are too high.",
                 *(f"{count:,}", counted(len(graph.splits[split]), f"{split} triple")),
             )
-        return Inheritance(plan, _sources(plan, run, entities, relations), counts, leaked)
+        return Inheritance(plan, _sources(plan, run, alignment), counts, leaked)
 
 
-def _sources(plan: Plan, run: OldRun, entities: np.ndarray, relations: np.ndarray) -> dict[str, Source]:
-    both_ways = np.where(relations[:, None] >= 0, 2 * relations[:, None] + [0, 1], -1).ravel()
-    old_rows = {Index.ENTITY: entities, Index.RELATION: relations, Index.DIRECTED_RELATION: both_ways}
+def _sources(plan: Plan, run: OldRun, alignment: Alignment) -> dict[str, Source]:
+    old_rows = {
+        Index.ENTITY: alignment.entities,
+        Index.RELATION: alignment.relations,
+        Index.DIRECTED_RELATION: alignment.directed_relations,
+    }
     # A gradient is a mean over the batch, so its square goes with the batch's size.
     scale = (run.config.train.batch_size / plan.config.train.batch_size) ** 2
     sums = {name: each if scale == 1 else each * scale for name, each in run.accumulators.items()}
@@ -230,13 +234,12 @@ def _sources(plan: Plan, run: OldRun, entities: np.ndarray, relations: np.ndarra
     }
 
 
-def _leaked(graph: KnowledgeGraph, trained: np.ndarray, entities: np.ndarray, relations: np.ndarray) -> dict[str, int]:
+def _leaked(graph: KnowledgeGraph, trained: np.ndarray, alignment: Alignment) -> dict[str, int]:
     """By split, how many of its triples the old run trained on, if any."""
     counts = {}
     for split in ("valid", "test"):
-        heads, kinds, tails = graph.splits[split].T
-        old = np.stack([entities[heads], relations[kinds], entities[tails]], axis=1)
-        old = old[(old >= 0).all(1)].astype(np.int32)
+        old = alignment.translate(graph.splits[split])
+        old = old[(old >= 0).all(1)]
         if len(old) and len(trained) and (count := int(occur_in(old, trained).sum())):
             counts[split] = count
     return counts

@@ -36,13 +36,13 @@ def tail_mrr(data, out, *overrides):
 def test_the_neighbours_are_used(tagged, monkeypatch, encoder):
     chosen = f"encoder.name={encoder}", "encoder.own_dropout=0.5"
     encoded, plain = tail_mrr(tagged, "encoded", *chosen), tail_mrr(tagged, "plain")
-    original = neighbours.Adjacency.of
+    original = neighbours.IncomingEdges.of
 
     def shuffled(graph):
         edges = original(graph)
         return edges._replace(senders=edges.senders[np.random.default_rng(0).permutation(len(edges.senders))])
 
-    monkeypatch.setattr(neighbours.Adjacency, "of", shuffled)
+    monkeypatch.setattr(neighbours.IncomingEdges, "of", shuffled)
     assert encoded > max(plain, tail_mrr(tagged, "shuffled", *chosen)) + 0.2
 
 
