@@ -1,29 +1,16 @@
 """How the numba kernels are compiled."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-from kgtrain.errors import RunError
-
-# numba often lags behind NumPy. Training and ranking have reference kernels, and so must import without it.
-NUMBA_FAILURE = None
-try:
-    import numba
-except ImportError as error:
-    NUMBA_FAILURE = f"numba cannot start ({error})"
+import numba
 
 # Everything that lets a loop vectorise, except the assumption that no NaN or infinity occurs.
 _SAFE_FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
 
 
-def _refuse(*arguments: Any) -> NoReturn:
-    raise RunError(f"{NUMBA_FAILURE}, and this work needs it. Run: pip install --upgrade numba")
-
-
 def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile serial code that allocates nothing: without the runtime, a row view costs no reference count."""
-    if NUMBA_FAILURE:
-        return _refuse
     options = {"fastmath": _SAFE_FASTMATH, "error_model": "numpy", "nogil": True, "_nrt": False} | options
     try:
         return numba.njit(function, cache=True, **options)

@@ -15,7 +15,6 @@ from kgtrain.config.schema import Config
 from kgtrain.devices.choosing import CPU, accelerator, devices_named, using
 from kgtrain.devices.processor import threads
 from kgtrain.files import PathLike
-from kgtrain.jit import NUMBA_FAILURE
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.index import GraphIndex, GraphScan
 from kgtrain.machine import usable_cores
@@ -85,7 +84,7 @@ class ModelParts:
 
     @cached_property
     def index(self) -> GraphScan:
-        return (GraphScan if self.is_asked_once or NUMBA_FAILURE else GraphIndex)(self.graph)
+        return (GraphScan if self.is_asked_once else GraphIndex)(self.graph)
 
     @cached_property
     def scorer(self) -> Scorer:

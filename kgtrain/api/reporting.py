@@ -13,7 +13,6 @@ from kgtrain.console import log, quietly
 from kgtrain.errors import InputError
 from kgtrain.evidence.explaining import rule_text
 from kgtrain.files import atomic, new_output
-from kgtrain.jit import NUMBA_FAILURE
 from kgtrain.ranking.evaluation import Protocol
 from kgtrain.runs.folder import REPORT, RunFolder
 from kgtrain.runs.integrity import read_group
@@ -38,9 +37,7 @@ def write_report(run: str, out: str | None, device: str, negatives: str | None =
             findings.ranking = ranking | {"description": f"{describe_protocol(ranking)}. {describe_interval(ranking)}"}
             findings.classification = _classification(parts, ranking)
             findings.vectors_alone = model.evaluate(split, sample=sample, rerank=False) if model.reranked else None
-        if NUMBA_FAILURE:
-            log.warning("%s, so the report has no rules or paths.", NUMBA_FAILURE)
-        elif len(graph.train):
+        if len(graph.train):
             relations = _main_relations(parts, protocol)
             findings.rules, findings.explanations = (
                 _strongest_rules(parts, relations),

@@ -15,12 +15,9 @@ from kgtrain.kernels.reference import Kernels
 def select_kernels(device: torch.device, *, reference: bool = False, bf16: bool = False) -> Kernels:
     """The fastest kernels that start on `device`. `bf16` applies to matrix products alone."""
     if not reference and device.type == "cpu":
-        try:
-            from kgtrain.kernels.cpu import CpuKernels
-        except ImportError as error:
-            log.warning("numba cannot start (%s), so the slower reference kernels run.", error)
-        else:
-            return CpuKernels(device, bf16=bf16)
+        from kgtrain.kernels.cpu import CpuKernels
+
+        return CpuKernels(device, bf16=bf16)
     if not reference and device.type not in ("cpu", "meta") and _can_build():
         try:
             return tuned_gpu_kernels(device, bf16)
@@ -60,10 +57,7 @@ def _can_build() -> bool:
 def select_message_kernels(fused: bool) -> MessageKernels:
     """Fused ones are for a CPU."""
     if fused:
-        try:
-            from kgtrain.kernels.cpu.messages import CpuMessageKernels
-        except ImportError as error:
-            log.warning("numba cannot start (%s), so messages pass through the slower reference kernels.", error)
-        else:
-            return CpuMessageKernels()
+        from kgtrain.kernels.cpu.messages import CpuMessageKernels
+
+        return CpuMessageKernels()
     return MessageKernels()

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import MODEL_NAMES, assert_same_model, events, planted_triples, read_tsv, run, saved, settings, train
+from support import MODEL_NAMES, assert_same_model, events, planted_triples, run, saved, settings, train
 from support import write_splits as write_data
 
 import kgtrain
@@ -148,16 +148,6 @@ def test_help_imports_nothing_heavy():
     imported = run("train", "--help", module=("-X", "importtime", "-m", "kgtrain"), fresh=True).err
     assert "click" in imported
     assert not {"torch", "numpy", "pydantic"} & {line.split("|")[-1].strip() for line in imported.splitlines()}
-
-
-def test_all_but_paths_works_where_numba_cannot_start(small_data):
-    Path("broken").mkdir()
-    Path("broken/numba.py").write_text("raise ImportError('made for another NumPy')")
-    broken = {"environment": {"PYTHONPATH": "broken"}, "fresh": True}
-    assert "numba cannot start" in run("train", "--data", small_data, *settings(), "--out", "run", **broken).err
-    assert "no rules or paths" in run("report", "run", **broken).err  # It asks a loaded model, as a program would.
-    triple = read_tsv(small_data / "train.tsv")[0]
-    assert "pip install --upgrade numba" in run("explain", "run", *triple, status=1, **broken).err
 
 
 def test_every_public_name_exists():
