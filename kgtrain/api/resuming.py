@@ -11,6 +11,7 @@ from kgtrain.data.growing import holds_all, read_additions
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.splitting import is_same_but_for_split
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import Remains, find_remains
 from kgtrain.training.loop import Progress
@@ -60,6 +61,13 @@ def resumed_graph(
     if data.split is False and len(own.valid) + len(own.test):  # In format 1, a folder's splits were held out anyway.
         data = data.model_copy(update={"split": None})
     graph = loaded or load_graph(data, settings.train.seed, triples)
+    saved, now = run.config().flat(), settings.flat()
+    is_split_alike = graph.split_seed is not None and all(saved[key] == now[key] for key in tagged(Tag.SPLIT))
+    is_changed = any(graph.digests[split] != run.manifest["digests"][split] for split in graph.splits)
+    if is_changed and is_split_alike and is_same_but_for_split(graph, own):
+        # Another version of kgtrain may have held out other triples, and the run keeps its split.
+        kept = own.in_memory()
+        graph = replace(graph, train=kept.train, valid=kept.valid, test=kept.test, weights=kept.weights)
     # A warm start may have taken the types and the labels from its source.
     types = own.types if graph.types is None else graph.types
     has_own_labels = graph.labels is not None and data.nodes

@@ -41,6 +41,7 @@ def write_lines(stream: IO[bytes], columns: Iterable[pa.Array], delimiter: str =
 
 
 def formulas(names: pa.LargeStringArray) -> set[str]:
+    """The names that a spreadsheet would run."""
     suspects = names.filter(pc.match_substring_regex(names, _FORMULA))
     return set(suspects.filter(pc.invert(pc.match_substring_regex(suspects, _NUMBER))).to_pylist())
 
@@ -54,7 +55,7 @@ def warn_of_formulas(names: Collection[str]) -> None:
 
 
 def _as_text(column: pa.Array) -> pa.LargeStringArray:
-    """An empty cell is empty text. A user's own column can hold values, such as lists, that Arrow has no text for."""
+    """An empty cell is empty text. A user's column can hold values, such as lists, that Arrow has no text for."""
     try:
         return column.cast(pa.large_string()).fill_null("")
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
@@ -105,40 +106,36 @@ def write_nodes(graph: KnowledgeGraph, path: Path) -> None:
 
 
 def write_splits(graph: KnowledgeGraph, folder: Path) -> None:
-    """Plain TSV files, which any tool reads. If those would read back as other triples, quoted CSV, or else Parquet."""
-    patterns = (pc.match_substring_regex(names, f"{NEEDS_QUOTES}|\0") for names in (graph.entities, graph.relations))
-    may_be_plain = not any(pc.any(matches).as_py() for matches in patterns)
-    for suffix in ("tsv", "csv") if may_be_plain else ("csv",):
-        paths = {split: folder / f"{split}.{suffix}" for split in SPLITS}
-        for split, path in paths.items():
-            _write_text(path, _named(graph, split), is_plain=suffix == "tsv")
-        if all(_reads_back(path, graph, split) for split, path in paths.items()):
-            warn_of_formulas(formulas(graph.entities) | formulas(graph.relations))
-            return
-        for path in paths.values():
-            path.unlink()
-    for split in SPLITS:
-        with pq.ParquetWriter(folder / f"{split}.parquet", next(_named(graph, split)).schema) as writer:
+    """Plain TSV files, which any tool reads. Parquet, if those would read back as other triples."""
+    paths = {split: folder / f"{split}.tsv" for split in SPLITS}
+    for split, path in paths.items():
+        _write_tsv(path, _named(graph, split))
+    if all(_reads_back(path, graph, split) for split, path in paths.items()):
+        warn_of_formulas(formulas(graph.entities) | formulas(graph.relations))
+        return
+    log.info("The splits are written as Parquet, since some names would not read back from plain TSV files.")
+    for split, path in paths.items():
+        path.unlink()
+        with pq.ParquetWriter(path.with_suffix(".parquet"), next(_named(graph, split)).schema) as writer:
             for batch in _named(graph, split):
                 writer.write_batch(batch)
 
 
 def _named(graph: KnowledgeGraph, split: str) -> Iterator[pa.RecordBatch]:
-    """At least one batch."""
+    """A split's names and weights. An empty split gives one empty batch."""
     triples, weights = graph.splits[split], graph.weights if split == "train" else None
     for piece in (slice(start, start + _LINES) for start in range(0, len(triples) or 1, _LINES)):
         columns = dict(zip(ROLES, graph.names_of(triples[piece]), strict=True))
         yield pa.record_batch(columns if weights is None else columns | {"weight": weights[piece]})
 
 
-def _write_text(path: Path, batches: Iterable[pa.RecordBatch], *, is_plain: bool) -> None:
-    delimiter = "\t" if is_plain else ","
+def _write_tsv(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    """Only weights need a header."""
     with path.open("wb") as stream:
         for number, batch in enumerate(batches):
-            if number == 0 and (batch.num_columns > 3 or not is_plain):
-                stream.write(delimiter.join(batch.column_names).encode() + b"\n")
-            names = batch.columns[:3] if is_plain else [quoted(column, "") for column in batch.columns[:3]]
-            write_lines(stream, [*names, *batch.columns[3:]], delimiter)
+            if number == 0 and "weight" in batch.column_names:
+                stream.write("\t".join(batch.column_names).encode() + b"\n")
+            write_lines(stream, batch.columns)
 
 
 def _reads_back(path: Path, graph: KnowledgeGraph, split: str) -> bool:

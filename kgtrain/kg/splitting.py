@@ -13,7 +13,7 @@ from numpy.random import Generator
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError, suggestion
-from kgtrain.kg.duplicates import find_repeats, first_equal, merge_repeats
+from kgtrain.kg.duplicates import find_repeats, first_equal, merge_repeats, occur_in
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph, find_ids, names_array, no_triples
 from kgtrain.kg.leaks import held_out_leaks, leak_warnings
 
@@ -41,7 +41,7 @@ def pooled(graph: KnowledgeGraph, config: DataConfig) -> KnowledgeGraph:
 def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[KnowledgeGraph, dict[str, dict[str, int]]]:
     """The split graph, and the leaks of each held-out split."""
     seed = seed if config.seed is None else config.seed
-    graph = replace(_split_graph(whole, config, seed), split_seed=seed)
+    graph = replace(split_graph(whole, config, seed), split_seed=seed)
     log.info(
         "Held out %s valid and %s test triples. data.split=false trains on all.",
         f"{len(graph.valid):,}",
@@ -62,29 +62,44 @@ def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[Know
     return graph, leaks
 
 
-def _split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
+def is_same_but_for_split(graph: KnowledgeGraph, other: KnowledgeGraph) -> bool:
+    """Whether they have the same names and the same triples in all, with the same weights where both train on one."""
+    if not (graph.entities.equals(other.entities) and graph.relations.equals(other.relations)):
+        return False
+    triples, others = (np.concatenate(list(each.splits.values())) for each in (graph, other))
+    if not np.array_equal(triples[np.lexsort(triples.T)], others[np.lexsort(others.T)]):
+        return False
+    if graph.weights is None or other.weights is None:
+        return graph.weights is other.weights
+    # Splitting keeps the triples' order, so the shared ones line up.
+    return np.array_equal(
+        graph.weights[occur_in(graph.train, other.train)], other.weights[occur_in(other.train, graph.train)]
+    )
+
+
+def split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
     triples, is_target, generator = graph.train, _targets(graph, config), np.random.default_rng(seed)
-    # Each triple's unit is named by its first triple.
+    # A unit is identified by the position of its first triple.
     units = first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1) if config.split_pairs else triples)
     targets = int(is_target.sum())
     wanted_valid, wanted_test = round(config.valid_share * targets), round(config.test_share * targets)
     if config.split_type:
-        places = _places_by_entity(graph, config, units, is_target, generator)
+        splits = _assign_by_entity(graph, config, units, is_target, generator)
     elif config.folds:
-        is_test = _folds(graph, units, is_target, config.folds, generator) == config.fold - 1
-        places, rest = np.full(len(triples), _TEST, np.int8), replace(graph, train=triples[~is_test])
+        is_test = _assign_folds(graph, units, is_target, config.folds, generator) == config.fold - 1
+        splits, rest = np.full(len(triples), _TEST, np.int8), replace(graph, train=triples[~is_test])
         units_of_rest = (np.cumsum(~is_test) - 1)[units[~is_test]]
-        places[~is_test] = _places(rest, units_of_rest, is_target[~is_test], wanted_valid, 0, generator)
+        splits[~is_test] = _assign_splits(rest, units_of_rest, is_target[~is_test], wanted_valid, 0, generator)
     else:
-        places = _places(graph, units, is_target, wanted_valid, wanted_test, generator)
-    train, valid, test = (triples.compress(places == place, axis=0) for place in (_TRAIN, _VALID, _TEST))
+        splits = _assign_splits(graph, units, is_target, wanted_valid, wanted_test, generator)
+    train, valid, test = (triples.compress(splits == split, axis=0) for split in (_TRAIN, _VALID, _TEST))
     if not len(train):
         raise InputError("the split leaves no triple to train on. Lower its shares.")
-    weights = None if graph.weights is None else graph.weights[places == _TRAIN]
+    weights = None if graph.weights is None else graph.weights[splits == _TRAIN]
     return replace(graph, train=train, valid=valid, test=test, weights=weights)
 
 
-def _places(
+def _assign_splits(
     graph: KnowledgeGraph,
     units: np.ndarray,
     is_target: np.ndarray,
@@ -92,7 +107,7 @@ def _places(
     wanted_test: int,
     generator: Generator,
 ) -> np.ndarray:
-    """(n,) each triple's split, with about so many target triples held out."""
+    """(n,) each triple's split, with about the wanted numbers of target triples in valid and test."""
     sizes = np.zeros(len(units), np.int32)  # of each unit, in target triples
     np.add.at(sizes, units[is_target], np.int32(1))
     targets, wanted = int(is_target.sum()), wanted_valid + wanted_test
@@ -100,24 +115,24 @@ def _places(
     generator.shuffle(order)
     is_free = _outside_cover(graph, units, sizes > 0, order)
     if sizes[is_free].sum() < wanted:
-        is_free = _outside_least_cover(graph, units, sizes, order)
-    # The cover favours the end of the order, so its start is a fair sample.
+        is_free = _outside_small_cover(graph, units, sizes, order)
+    # The cover takes units from the end of `order`, so the free units at its start are a fair sample.
     chosen = order[is_free[order]][:wanted]
     totals = sizes[chosen].cumsum() - sizes[chosen]
     chosen, totals = chosen[totals < wanted], totals[totals < wanted]
     held_out = int(sizes[chosen].sum())
     if held_out < wanted:
         log.warning(
-            "%s of %s triples (%.1f%%) are held out, not the %s asked for: that is the largest share found possible "
+            "%s of %s triples (%.1f%%) are held out, not the %s asked for: that is the largest share found "
             "with every entity and relation still in training.",
             *(f"{held_out:,}", f"{targets:,}", 100 * held_out / max(1, targets), f"{wanted:,}"),
         )
-    places = np.full(len(units), _TRAIN, np.int8)
-    places[chosen] = np.where(totals < round(held_out * wanted_valid / max(1, wanted)), _VALID, _TEST)
-    return places[units]
+    splits = np.full(len(units), _TRAIN, np.int8)
+    splits[chosen] = np.where(totals < round(held_out * wanted_valid / max(1, wanted)), _VALID, _TEST)
+    return splits[units]
 
 
-def _places_by_entity(
+def _assign_by_entity(
     graph: KnowledgeGraph, config: DataConfig, units: np.ndarray, is_target: np.ndarray, generator: Generator
 ) -> np.ndarray:
     """(n,) each triple's split. All target triples of an entity go where it goes, and to test before valid."""
@@ -136,13 +151,13 @@ def _places_by_entity(
             np.concatenate(folds[config.fold - 1 :] + folds[: config.fold - 1]),
             len(folds[config.fold - 1]),
         )
-    of_entity, places = np.full(len(graph.entities), _TRAIN, np.int8), np.full(len(units), _TRAIN, np.int8)
+    of_entity, splits = np.full(len(graph.entities), _TRAIN, np.int8), np.full(len(units), _TRAIN, np.int8)
     of_entity[entities[:test]], of_entity[entities[test : test + valid]] = _TEST, _VALID
-    np.maximum.at(places, units[is_target], of_entity[ends].max(1))
-    return places[units]
+    np.maximum.at(splits, units[is_target], of_entity[ends].max(1))
+    return splits[units]
 
 
-def _folds(
+def _assign_folds(
     graph: KnowledgeGraph, units: np.ndarray, is_target: np.ndarray, count: int, generator: Generator
 ) -> np.ndarray:
     """(n,) each triple's fold, or -1 if it is in none. No entity or relation has all its triples in one fold."""
@@ -184,7 +199,7 @@ def _targets(graph: KnowledgeGraph, config: DataConfig) -> np.ndarray:
 
 
 def _representatives(graph: KnowledgeGraph, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each entity and for each relation, a triple of its own from late in `positions`, or -1."""
+    """For each entity and for each relation, the last triple among `positions` that has it, or -1."""
     of_entity, of_relation = np.full(len(graph.entities), -1), np.full(len(graph.relations), -1)
     for start in range(0, len(positions), TRIPLES_PER_PIECE):
         piece = positions[start : start + TRIPLES_PER_PIECE]
@@ -195,7 +210,7 @@ def _representatives(graph: KnowledgeGraph, positions: np.ndarray) -> tuple[np.n
 
 
 def _outside_cover(graph: KnowledgeGraph, units: np.ndarray, is_movable: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """(n,) the movable units that a random cover leaves free. Triples that stay anyway cover first."""
+    """(n,) the movable units that a random cover leaves free. The cover prefers triples that cannot move anyway."""
     stay = np.flatnonzero(~is_movable[units])
     kept = np.concatenate(_representatives(graph, np.concatenate([order, stay]) if len(stay) else order))
     is_free = is_movable.copy()
@@ -203,12 +218,10 @@ def _outside_cover(graph: KnowledgeGraph, units: np.ndarray, is_movable: np.ndar
     return is_free
 
 
-def _outside_least_cover(graph: KnowledgeGraph, units: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """Like `_outside_cover`, with the fewest units that touch every entity, and one more for each relation left out."""
-    from kgtrain.kg.matching import maximum_matching
-
+def _outside_small_cover(graph: KnowledgeGraph, units: np.ndarray, sizes: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Like `_outside_cover`, for a sparse graph. Wherever it can, one triple of the cover serves two entities."""
     triples, is_free = graph.train, sizes > 0
-    order = order[np.argsort(-sizes[units[order]], kind="stable")]  # The smallest units cover first.
+    order = order[np.argsort(-sizes[units[order]], kind="stable")]  # Small units come last, and so cover first.
     # A relation's only triple must stay, and so covers its entities for nothing.
     is_free[units[graph.relation_counts[triples[:, RELATION]] == 1]] = False
 
@@ -216,13 +229,27 @@ def _outside_least_cover(graph: KnowledgeGraph, units: np.ndarray, sizes: np.nda
         entities, relations = _representatives(graph, np.flatnonzero(~is_free[units]))
         return entities < 0, relations < 0
 
-    heads, tails, is_bare = triples[order, HEAD], triples[order, TAIL], uncovered()[0]
-    between = np.flatnonzero(is_bare[heads] & is_bare[tails] & (heads != tails))
-    mates = maximum_matching(np.stack([heads[between], tails[between]], axis=1), len(graph.entities))
-    matched = between[mates[heads[between]] == tails[between]]
-    of_pair = np.full(len(graph.entities), -1)
-    of_pair[np.minimum(heads[matched], tails[matched])] = order[matched]
-    is_free[units[of_pair[of_pair >= 0]]] = False
+    ends = triples[order][:, [HEAD, TAIL]]
+    useful = np.flatnonzero(uncovered()[0][ends].all(1) & (ends[:, 0] != ends[:, 1]))
+    is_free[units[order[useful[_greedy_matching(ends[useful], len(graph.entities))]]]] = False
     for kind, representatives in enumerate(_representatives(graph, order)):
         is_free[units[representatives[uncovered()[kind] & (representatives >= 0)]]] = False
     return is_free
+
+
+def _greedy_matching(edges: np.ndarray, entities: int) -> np.ndarray:
+    """(n,) a subset of the (n, 2) edges in which no two share an entity, and to which none can be added.
+
+    Each round takes the edges that both their entities like best. An entity likes the edge whose rarer end has the
+    fewest edges left, since that end has the least choice, and among those the latest.
+    """
+    is_taken, is_matched, left = np.zeros(len(edges), bool), np.zeros(entities, bool), np.arange(len(edges))
+    while len(left):
+        ends = edges[left]
+        priorities = left - len(edges) * np.bincount(ends.ravel())[ends].min(1)
+        best = np.full(entities, priorities.min())
+        np.maximum.at(best, ends.ravel(), priorities.repeat(2))
+        taken = left[(best[ends] == priorities[:, None]).all(1)]
+        is_taken[taken], is_matched[edges[taken]] = True, True
+        left = left[~is_matched[ends].any(1)]
+    return is_taken

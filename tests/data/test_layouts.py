@@ -227,12 +227,12 @@ def test_json_names_stay_as_written():
 
 
 @pytest.mark.parametrize("start", ["score", "side\trank"])
-def test_own_output_reads_back_whatever_follows(start):
+def test_kgtrains_output_reads_back_whatever_follows(start):
     more = {"known": "false", "negated": "true", "subject": "x", "predicate": "y", "object": "z", "relation": "q"}
     more |= {"head_type": "a", "tail_type": "b"}
     header = ["head", "relation", "tail", *start.split(), *more]
     rows = [(*triple, *[1] * len(start.split()), *more.values()) for triple in [*TRIPLES, ('" a"', "r", "b")]]
-    assert read(write_tsv("own.tsv", [header, *rows])) == [*TRIPLES, (" a", "r", "b")]
+    assert read(write_tsv("scored.tsv", [header, *rows])) == [*TRIPLES, (" a", "r", "b")]
 
 
 @pytest.mark.parametrize(

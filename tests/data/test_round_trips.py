@@ -12,7 +12,18 @@ from support import train, write_tsv
 import kgtrain
 from kgtrain.data.loading import load_graph
 
-PIECES = [*'\t\n\r"",,;| \xa0\ufeff\u3000\x0b\x85\0#%=\\', "%20", "a", "b", "007", "nan", "head", "tail", "東", "<a>"]
+FRAGMENTS = [
+    *'\t\n\r"",,;| \xa0\ufeff\u3000\x0b\x85\0#%=\\',
+    "%20",
+    "a",
+    "b",
+    "007",
+    "nan",
+    "head",
+    "tail",
+    "東",
+    "<a>",
+]
 LOOKALIKES = {
     "header": ("head", "relation", "tail"),
     "n-triples": ("<a>", "<b>", "<c> ."),
@@ -30,7 +41,7 @@ def write_parquet(triples):
 
 def random_graph(seed):
     chance = random.Random(seed)
-    names = sorted({"".join(chance.choices(PIECES, k=chance.randint(1, 4))) for _ in range(14)})
+    names = sorted({"".join(chance.choices(FRAGMENTS, k=chance.randint(1, 4))) for _ in range(14)})
     triples = {(chance.choice(names), chance.choice(names[:3]), chance.choice(names)) for _ in range(80)}
     return write_parquet(sorted(triples))
 
@@ -72,11 +83,12 @@ def test_a_split_whose_first_triple_looks_like_something_else(cli, kind):
     graph = write_parquet([LOOKALIKES[kind], *((f"e{a}", "r", f"e{b}") for a in range(7) for b in range(7))])
     cli("split", graph, "--out", "split")
     assert named_splits("split") == named_splits(graph)
+    assert {path.suffix for path in Path("split").iterdir()} in ({".tsv"}, {".parquet"})
 
 
 def test_quotes_that_kgtrain_would_not_have_written_stay_part_of_the_name(cli):
-    write_tsv("own.tsv", [("head", "relation", "tail", "score"), ('"Heroes"', '"x"@en', '" a"', 1)])
-    assert cli("inspect", "own.tsv", "--json").json["sample"] == [['"Heroes"', '"x"@en', " a"]]
+    write_tsv("scored.tsv", [("head", "relation", "tail", "score"), ('"Heroes"', '"x"@en', '" a"', 1)])
+    assert cli("inspect", "scored.tsv", "--json").json["sample"] == [['"Heroes"', '"x"@en', " a"]]
 
 
 def test_parquet_has_the_limit_of_a_line(cli):
