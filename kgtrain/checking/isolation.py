@@ -21,6 +21,8 @@ from kgtrain.version import __version__
 
 # On the relative difference from the reference. A wrong kernel is far above these, and rounding well below.
 _TOLERANCES = {"fp32": 5e-3, "bf16": 5e-2}
+# Stale rows alone cause a sixth of this with eight workers.
+_QUEUE_TOLERANCE = 2e-2
 _OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
@@ -78,7 +80,10 @@ def _in_children(waiting: list[Trial]) -> Iterator[Outcome]:
 
 
 def judged(trial: Trial, result: Result) -> Outcome:
-    if result.difference <= _TOLERANCES.get(trial.settings["train.precision"], 0):
+    tolerance = (
+        _QUEUE_TOLERANCE if trial.comparison == "queue" else _TOLERANCES.get(trial.settings["train.precision"], 0)
+    )
+    if result.difference <= tolerance:
         return Outcome(None, *result)
     if trial.comparison in ("sampler", "ranking"):
         return Outcome("it differs from the host's", result.difference)
