@@ -1,4 +1,4 @@
-# For one card. The published recipe for ComplEx with relation prediction. Not yet run.
+# For a GPU. The published recipe for ComplEx with relation prediction.
 data: {path: codex-s}
 model: {name: complex, dim: 2000, init: 0.001}
 loss: {name: softmax, relation_weight: 0.125}

@@ -1,4 +1,4 @@
-# For one card. The published recipe for ComplEx with relation prediction, with 200 of its 500 epochs. Not yet run.
+# For a GPU. The published recipe for ComplEx with relation prediction, with 200 of its 500 epochs.
 data: {path: fb15k-237}
 model: {name: complex, dim: 2000, init: 0.001}
 loss: {name: softmax, relation_weight: 4}

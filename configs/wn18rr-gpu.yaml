@@ -1,4 +1,4 @@
-# For one card. The published recipe for ComplEx with relation prediction, with 100 of its 500 epochs. Not yet run.
+# For a GPU. The published recipe for ComplEx with relation prediction, with 100 of its 500 epochs.
 data: {path: wn18rr}
 model: {name: complex, dim: 2000, init: 0.001}
 loss: {name: softmax, relation_weight: 0.05}

@@ -115,10 +115,8 @@ class _Chooser:
 
     def on_cores(self) -> Mode:
         parallel, workers, reason = self.parallel, self.parallel.workers, "as set"
-        if parallel.table == "sharded":
-            raise InputError(
-                "parallel.table=sharded divides the rows among GPUs, and this run has none. Set it to auto."
-            )
+        if parallel.table == "sharded" and parallel.devices != "cpu":
+            raise InputError("parallel.table=sharded divides the rows among GPUs, and there is none. Set it to auto.")
         if "workers" not in self.given:
             examples = self.total_steps * self.config.train.batch_size
             seconds = examples * costs.example_seconds(self.config, self.model, self.graph)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from oracles import SlowModel
 from support import MODEL_NAMES, SIMULATED, run, saved, settings, train
 
@@ -36,7 +37,7 @@ def test_a_run_moves_between_three_cards_two_without_peer_access_and_the_cpu(sma
     )
     assert second["resumed_from_step"] == 34
     assert second["test"]["mrr"] == kgtrain.load("run").evaluate()["mrr"]
-    last = train("data", "run", *recipe, "parallel.table=auto", "train.steps=68", resume=True)
+    last = train("data", "run", *recipe, "train.steps=68", resume=True)
     assert (last["resumed_from_step"], last["examples"]) == (51, 4 * 1081)
     old = kgtrain.load("old")
     np.testing.assert_array_equal(kgtrain.load("run").entity_vectors(old.entities), old.entity_vectors())
@@ -117,8 +118,12 @@ def test_without_peer_access_the_line_says_so():
     assert "two shards cannot share GPU 0" in shared
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a card")
 def test_shards_need_gpus(cli, small_data):
-    assert "this run has none" in cli("train", "--data", small_data, *settings("parallel.table=sharded"), status=2).err
+    assert (
+        "there is none"
+        in cli("train", "--data", small_data, *settings(*SHARDED[:1], "parallel.devices=auto"), status=2).err
+    )
 
 
 def test_a_long_run_takes_the_mode_that_is_timed_to_be_faster(small_data):
