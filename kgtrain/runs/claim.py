@@ -30,7 +30,7 @@ def numbered_folder(parent: Path, prefix: str = "", digits: int = 1, first: int 
         return path
 
 
-def created(out: Path | None) -> Path:
+def _created(out: Path | None) -> Path:
     """`out`, or else a new numbered folder."""
     try:
         (path := out or numbered_folder(DEFAULT_PARENT, digits=3)).mkdir(parents=True, exist_ok=True)
@@ -55,54 +55,79 @@ def run_of_launch(out: Path | None, agents: Collection[str]) -> Path | None:
 
 
 class Claim(ExitStack):
-    """Refuses a bad `out` at once, but creates and changes nothing until `take`. Leaving the block unlocks it."""
+    """Refuses a bad `out` at once, but creates and changes nothing until it is taken. Leaving the block unlocks it.
 
-    def __init__(self, out: PathLike | None, *, resume: bool = False, overwrite: bool = False) -> None:
+    The folder is for one run, or for the group of runs that `group_command` makes. `overwrite` is None for a command
+    that has no such flag.
+    """
+
+    def __init__(
+        self,
+        out: PathLike | None,
+        group_command: str | None = None,
+        /,
+        *,
+        resume: bool = False,
+        overwrite: bool | None = False,
+    ) -> None:
         super().__init__()
         if resume and overwrite:
             raise InputError("--resume and --overwrite cannot go together. Keep one.")
         if resume and out is None:
             raise InputError("--resume needs --out, the folder of the run.")
-        self.path = None if out is None else Path(out)
-        self._resume, self._overwrite, self._is_locked = resume, overwrite, False
-        # The run to continue, if there is one.
+        self.path, self.group_command = None if out is None else Path(out), group_command
+        self._is_locked = False
+        # The single run to continue, if there is one.
         self.previous: RunFolder | None = None
-        if self.path and (folder := self._existing_run(self.path)):
-            with ExitStack() as on_failure:
-                on_failure.callback(self.close)
-                self._lock(self.path)
-                if resume and folder.manifest["status"] != "starting":
-                    self.previous = folder
-                on_failure.pop_all()
+        if self.path is None or is_free(self.path):
+            return
+        self._check_contents(self.path)
+        if not (resume or overwrite):
+            held = f"holds an earlier `kgtrain {group_command}`" if group_command else "already holds a run"
+            replace = "" if overwrite is None else " or --overwrite to replace it"
+            raise InputError(
+                f"--out {self.path} {held}. Add --resume to continue it{replace}, or choose another folder."
+            )
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._lock(self.path)
+            if resume and not group_command and (folder := RunFolder(self.path)).manifest["status"] != "starting":
+                self.previous = folder
+            on_failure.pop_all()
 
-    def take(self) -> RunFolder:
-        self.path = created(self.path)
+    def take_folder(self) -> Path:
+        """Create and lock it, unless it was in use already."""
+        self.path = _created(self.path)
         if not self._is_locked:
             self._lock(self.path)
-            if self._existing_run(self.path):
+            if not is_free(self.path):
                 raise InputError(f"another run has just been started in {self.path}. Choose another --out.")
-        folder = self.previous or RunFolder(self.path)
+        return self.path
+
+    def take(self) -> RunFolder:
+        """For a single run."""
+        path = self.take_folder()
+        folder = self.previous or RunFolder(path)
         folder.remove_partial_files()
         return folder
 
-    def _existing_run(self, path: Path) -> RunFolder | None:
-        if is_free(path):
-            return None
+    def _check_contents(self, path: Path) -> None:
+        """Only the command that filled a folder may go on in it."""
         if not path.is_dir():
             raise InputError(f"--out {path} is a file. Choose a new or empty folder.")
-        if group := read_group(path):
+        group = read_group(path)
+        if self.group_command:
+            if not group or group["command"] != self.group_command:
+                raise InputError(
+                    f"--out {path} is not a folder of `kgtrain {self.group_command}`. Choose a new or empty folder."
+                )
+        elif group:
             raise InputError(f"--out {path} is a folder of `kgtrain {group['command']}`. Use that, or another folder.")
-        if not RunFolder(path).is_run():
+        elif not RunFolder(path).is_run():
             raise InputError(
                 f"--out {path} holds files and is not a run folder: it has no {MANIFEST} that kgtrain wrote. "
                 "Choose a new or empty folder. If it was a run, restore that file."
             )
-        if not (self._resume or self._overwrite):
-            raise InputError(
-                f"--out {path} already holds a run. Add --resume to continue it or --overwrite to replace it, "
-                "or choose another folder."
-            )
-        return RunFolder(path)
 
     def _lock(self, path: Path) -> None:
         self.enter_context(locked(path, "choose another --out."))

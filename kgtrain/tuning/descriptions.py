@@ -14,10 +14,10 @@ def describe_search(result: dict[str, Any]) -> str:
     trials, baseline = result["trials"], result["baseline"]
     states = ", ".join(f"{count} {state}" for state, count in Counter(trial["state"] for trial in trials).most_common())
     shown = sorted((trial for trial in trials if trial["state"] == "complete"), key=lambda trial: -trial["mrr"])
-    shown = [
-        trial for place, trial in enumerate(shown) if place < _TRIALS_SHOWN or trial["number"] == baseline["trial"]
+    shown = [trial for rank, trial in enumerate(shown) if rank < _TRIALS_SHOWN or trial["number"] == baseline["trial"]]
+    keys = [
+        key for key, value in shown[0]["settings"].items() if any(trial["settings"][key] != value for trial in shown)
     ]
-    keys = [key for key, value in shown[0]["settings"].items() if any(own["settings"][key] != value for own in shown)]
     rows = [
         [
             f"{trial['number']}{' (defaults)' if trial['number'] == baseline['trial'] else ''}",
@@ -28,14 +28,15 @@ def describe_search(result: dict[str, Any]) -> str:
     ]
     lines = [f"run: {result['run']}", f"config: {result['config']}", f"{counted(len(trials), 'trial')}: {states}"]
     lines += ["", table([["trial", "valid MRR", "seconds", *keys], *rows]), ""]
-    lines += [f"valid, with the defaults: {summary(baseline['valid'])}"] if baseline["valid"] else []
+    if baseline["valid"]:
+        lines.append(f"valid, with the defaults: {summary(baseline['valid'])}")
     return "\n".join(lines + [describe_ranking(result[split]) for split in ("valid", "test") if result[split]])
 
 
 def describe_seeds(result: dict[str, Any]) -> str:
     lines = []
     for split, mean in result["mean"].items():
-        rows = {own["run"]: own[split] for own in result["seeds"]}
+        rows = {seed["run"]: seed[split] for seed in result["seeds"]}
         rows |= {"mean": mean, "standard deviation": result["spread"][split], "their ensemble": result[split]}
         cells = [[name, *list(metric_cells({"queries": 0} | row, 4).values())[:-1]] for name, row in rows.items()]
         lines += [table([[split, *METRICS], *cells]), ""]

@@ -22,19 +22,20 @@ from kgtrain.files import PathLike, write_text
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch
 from kgtrain.models import model_class
+from kgtrain.runs.claim import Claim
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.group import Group, GroupClaim
+from kgtrain.runs.group import Group
 from kgtrain.training.compatibility import is_importable
 from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import make_plan, note_ignored_settings
 from kgtrain.training.stopping import StopRequest
-from kgtrain.tuning.space import Size, Space
+from kgtrain.tuning.space import Scale, SearchSpace
 from kgtrain.tuning.strategy import Budget
 from kgtrain.tuning.study import COMPLETE, Study, importances
-from kgtrain.tuning.trainers import Trainers, places_for
+from kgtrain.tuning.trainers import TrainerPool, slots_for
 from kgtrain.tuning.trials import TrialRunner
 
-_BEST_CONFIG, _USUAL_BUDGET = "best.yaml", "10m"
+_BEST_CONFIG, _DEFAULT_BUDGET = "best.yaml", "10m"
 
 
 def tune(
@@ -53,57 +54,61 @@ def tune(
     `ranges` has a (low, high) tuple or a list of choices for some keys. `budget` is in seconds, or such as "10m". It
     counts from `started`, a `time.monotonic()`, or else from now.
     """
-    seconds = math.inf if budget is None and trials else duration(_USUAL_BUDGET if budget is None else budget)
+    seconds = math.inf if budget is None and trials else duration(_DEFAULT_BUDGET if budget is None else budget)
     allowance = Budget(started or time.monotonic(), seconds, math.inf if trials is None else trials)
     request, searched = Request.of(config or Config(), data), parse_ranges(ranges or {})
-    with GroupClaim(out, "tune", may_exist=resume, remedy="Add --resume to continue it") as claim:
-        given, searched = _continued(request.config.updated(dict.fromkeys(searched)), searched, claim.previous)
+    with Claim(out, "tune", resume=resume, overwrite=None) as claim:
+        previous = Group.existing(claim)
+        given, searched = _resumed_settings(request.config.updated(dict.fromkeys(searched)), searched, previous)
         _check(given, searched, allowance)
         graph = new_graph(request._replace(config=given))[1]
-        if claim.previous and claim.previous["digests"] != graph.digests:
+        if previous and previous.fields["digests"] != graph.digests:
             raise InputError(f"cannot resume {out}: the data has changed. Restore it, or choose another --out.")
         settings = given.updated({} if graph.split_seed is None else {"data.seed": graph.split_seed})
         gpus = gpus_of(settings)
-        space = Space(settings, searched, graph, accelerator().card(gpus[0]) if gpus else None)
-        places = places_for(defaults := space.config(space.centre, Size()), graph, trials or 2**15)
-        _check_defaults(given, defaults.updated(places[0].settings), graph)
-        group = claim.take(given=given.flat(given_only=True), ranges=_as_json(searched), digests=graph.digests)
-        log.info("Searching in %s, with %s at a time.", group.path, counted(len(places), "trial"))
+        space = SearchSpace(settings, searched, graph, accelerator().card(gpus[0]) if gpus else None)
+        slots = slots_for(defaults := space.config(space.centre, Scale()), graph, trials or 2**15)
+        _check_defaults(given, defaults.updated(slots[0].settings), graph)
+        group = Group.start(claim, given=given.flat(given_only=True), ranges=_as_json(searched), digests=graph.digests)
+        log.info("Searching in %s, with %s at a time.", group.path, counted(len(slots), "trial"))
         study = Study(group.path, space.distributions, settings.train.seed)
-        runner = TrialRunner(group, space, study, allowance)
+        stop = StopRequest()
+        runner = TrialRunner(group, space, study, allowance, stop)
         if not space.varied(defaults):
             log.warning("all settings that a search varies are given, so there is only one trial. Leave some open.")
-        if (leader := study.leader) and not RunFolder(runner.folder_of(leader)).is_run():
+        if (best := study.best) and not RunFolder(runner.folder_of(best)).is_run():
             log.warning("the run of the best trial is gone, so it is trained again.")
-            again = space.config(leader.point, Size(*leader.size)).updated(places[0].settings)
-            train_alone(Request(again, None, False, graph), runner.folder_of(leader), resume=False, overwrite=False)
-        with StopRequest() as stop:
-            runner.run(Trainers(defaults, graph, places), stop)
+            again = space.config(best.point, best.scale).updated(slots[0].settings)
+            train_alone(Request(again, None, False, graph), runner.folder_of(best), resume=False, overwrite=False)
+        with stop:
+            runner.run(TrainerPool(defaults, graph, slots))
         if stop.signal:
             remedy = f"Every finished trial is kept: continue with --resume --out {shlex.quote(str(out))}"
             raise RunInterrupted(f"stopped by {stop.cause}. {remedy}", stop.exit_status, {})
-        result = _concluded(group, study, space, first_device(given))
+        result = _finish_search(group, study, space, first_device(given))
     if allowance.spent > 1.1 * allowance.seconds:
         log.warning("the budget was too short for a single trial, so the search took %.0f s.", allowance.spent)
-    return result | {"seconds": allowance.spent, "busy": runner.busy_seconds / (len(places) * allowance.spent)}
+    return result | {"seconds": allowance.spent, "busy": runner.busy_seconds / (len(slots) * allowance.spent)}
 
 
 def _as_json(ranges: Ranges) -> dict[str, Any]:
-    return {key: f"{own.low}..{own.high}" if isinstance(own, Range) else own for key, own in ranges.items()}
+    return {
+        key: f"{within.low}..{within.high}" if isinstance(within, Range) else within for key, within in ranges.items()
+    }
 
 
-def _continued(config: Config, ranges: Ranges, previous: Mapping[str, Any] | None) -> tuple[Config, Ranges]:
+def _resumed_settings(config: Config, ranges: Ranges, previous: Group | None) -> tuple[Config, Ranges]:
     """A resumed search has its earlier settings. The machine's may change, and the data is judged by its content."""
     if not previous:
         return config, ranges
-    now, before = config.flat(given_only=True), previous["given"] | previous["ranges"]
+    now, before = config.flat(given_only=True), previous.fields["given"] | previous.fields["ranges"]
     for key, value in (now | _as_json(ranges)).items():
         if value != before.get(key) and key not in tagged(Tag.ENVIRONMENT):
             raise InputError(
                 f"cannot resume the search: {key} was {before.get(key, 'open')} and is now {value}. "
                 "Restore it, or start a new search with another --out."
             )
-    return Config().updated(previous["given"]).updated(now), parse_ranges(previous["ranges"])
+    return Config().updated(previous.fields["given"]).updated(now), parse_ranges(previous.fields["ranges"])
 
 
 def _check(config: Config, ranges: Ranges, budget: Budget) -> None:
@@ -130,12 +135,12 @@ def _check_defaults(given: Config, defaults: Config, graph: KnowledgeGraph) -> N
     note_ignored_settings(given, plan)
 
 
-def _concluded(group: Group, study: Study, space: Space, device: str | int) -> dict[str, Any]:
-    if (winner := study.leader) is None:
+def _finish_search(group: Group, study: Study, space: SearchSpace, device: str | int) -> dict[str, Any]:
+    if (winner := study.best) is None:
         problem = next((trial.problem for trial in study.trials if trial.problem), "none had time to finish.")
         raise RunError(f"no trial has worked: {problem}")
-    defaults = (own for own in study.trials if (own.point, own.size) == (space.centre, [1, 1]))
-    if (baseline := next((own for own in defaults if own.state == COMPLETE), None)) is None:
+    defaults = (trial for trial in study.trials if trial.point == space.centre and trial.scale == Scale())
+    if (baseline := next((trial for trial in defaults if trial.state == COMPLETE), None)) is None:
         log.warning("the trial with the defaults failed or did not fit the budget, so there is no baseline.")
     folder = RunFolder.open(group.path)
     results = folder.results() | {"run": str(folder.path)}

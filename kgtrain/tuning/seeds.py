@@ -21,14 +21,16 @@ from kgtrain.files import PathLike
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch
 from kgtrain.ranking.evaluation import METRICS
+from kgtrain.runs.claim import Claim
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.group import Group, GroupClaim
+from kgtrain.runs.group import Group
 from kgtrain.runs.recovery import finished_results
 from kgtrain.runs.starting import remove_run
 from kgtrain.training.compatibility import is_importable
 from kgtrain.training.plan import make_plan, note_ignored_settings
 from kgtrain.training.stopping import StopRequest
-from kgtrain.tuning.trainers import FAILED, FINISHED, Order, Place, Trainer, Trainers, places_for
+from kgtrain.tuning.scheduler import Action, Workload, schedule
+from kgtrain.tuning.trainers import FINISHED, Message, Slot, Task, TrainerPool, slots_for
 
 _ENSEMBLE, _MOST_SEEDS = "ensemble", 1000
 
@@ -46,69 +48,67 @@ def train_seeds(
     """Train with this many seeds from `train.seed` on, and give what `kgtrain train --seeds --json` prints."""
     request, started = Request.of(config or Config(), data), time.monotonic()
     config = request.config
-    _check(config, seeds, resume and (overwrite or out is None))
-    remedy = "Add --resume to continue it or --overwrite to replace it"
-    with GroupClaim(out, "train --seeds", may_exist=resume or overwrite, remedy=remedy) as claim:
-        if resume and claim.previous:
-            config = Config().updated(claim.previous["given"]).updated(config.flat(given_only=True))
+    _check(config, seeds)
+    with Claim(out, "train --seeds", resume=resume, overwrite=overwrite) as claim:
+        previous = Group.existing(claim)
+        if resume and previous:
+            config = Config().updated(previous.fields["given"]).updated(config.flat(given_only=True))
         stop = StopRequest(config.train.time_limit_seconds, started)
         config, graph = _with_one_split(request._replace(config=config.updated({"train.time_limit_seconds": None})))
         if rerank and graph and not len(graph.valid):
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
-        places = _places(config, graph, seeds)
-        outdated = _outdated(claim, overwrite=overwrite)
-        if resume:
-            _check_resumable(request._replace(config=config, graph=graph), claim, outdated)
-        group = claim.take(given=config.flat(given_only=True), outdated=outdated)
+        slots = _slots(config, graph, seeds)
+        outdated = _outdated(previous, overwrite=overwrite) if previous else {}
+        if resume and previous:
+            _check_resumable(request._replace(config=config, graph=graph), previous, outdated)
+        group = Group.start(claim, given=config.flat(given_only=True), outdated=outdated)
         if overwrite:
             group.record(run=None)
-        orders = []
+        tasks = []
         for seed in range(config.train.seed, config.train.seed + seeds):
             is_replaced = (name := f"seed-{seed}") in outdated
-            own = config.updated({"train.seed": seed})
-            orders.append(Order(own, group.path / name, resume=resume and not is_replaced, overwrite=is_replaced))
-        if graph and len(places) > 1:
-            members = _side_by_side(orders, Trainers(config, graph, places), stop, group)
+            seeded = config.updated({"train.seed": seed})
+            tasks.append(Task(seeded, group.path / name, resume=resume and not is_replaced, overwrite=is_replaced))
+        if graph and len(slots) > 1:
+            members = _SeedRunner(tasks, stop, group).run(TrainerPool(config, graph, slots))
         else:
-            members = [_train_here(order, request._replace(graph=graph), stop, group) for order in orders]
-        joined = _joined(group, members, config)
-        for name in outdated.keys() - {order.out.name for order in orders}:
+            members = [_train_here(task, request._replace(graph=graph), stop, group) for task in tasks]
+        joined = _ensemble_of(group, members, config)
+        for name in outdated.keys() - {task.out.name for task in tasks}:
             remove_run(RunFolder(group.path / name))
         joined = with_reranker(joined, config) if rerank else joined
-    return joined | {"runs": [own["run"] for own in members], "seeds": members, **_mean_and_spread(members)}
+    return joined | {"runs": [member["run"] for member in members], "seeds": members, **_mean_and_spread(members)}
 
 
-def _check(config: Config, seeds: int, has_bad_resume: bool) -> None:
+def _check(config: Config, seeds: int) -> None:
     check_machine(config)
     if not 2 <= seeds <= _MOST_SEEDS:
         raise InputError(f"--seeds cannot be {seeds}. It should be from 2 to {_MOST_SEEDS}. One run takes train.seed.")
     if launch().ranks > 1:
         raise InputError("--seeds trains its runs on one machine, so it cannot go with torchrun.")
-    if has_bad_resume:
-        raise InputError("--resume needs --out, and cannot go with --overwrite.")
 
 
-def _started_seeds(claim: GroupClaim) -> dict[str, RunFolder]:
-    folders = map(RunFolder, sorted(claim.path.glob("seed-*")) if claim.path and claim.previous else ())
+def _started_seeds(group: Group) -> dict[str, RunFolder]:
+    folders = map(RunFolder, sorted(group.path.glob("seed-*")))
     return {folder.path.name: folder for folder in folders if folder.is_run()}
 
 
-def _outdated(claim: GroupClaim, *, overwrite: bool) -> dict[str, str | None]:
+def _outdated(group: Group, *, overwrite: bool) -> dict[str, str | None]:
     """The ids of the seeds' runs that an --overwrite, now or earlier, has not replaced yet."""
-    ids = dict.fromkeys(folders := _started_seeds(claim))
+    ids = dict.fromkeys(folders := _started_seeds(group))
     for name, folder in folders.items():
         with suppress(InputError):
             ids[name] = folder.id
-    return ids if overwrite else dict(ids.items() & (claim.previous or {}).get("outdated", {}).items())
+    return ids if overwrite else dict(ids.items() & group.fields.get("outdated", {}).items())
 
 
-def _check_resumable(request: Request, claim: GroupClaim, outdated: Collection[str]) -> None:
+def _check_resumable(request: Request, group: Group, outdated: Collection[str]) -> None:
     """A change that one seed would refuse must not reach those that have yet to start."""
-    for name, folder in _started_seeds(claim).items():
+    for name, folder in _started_seeds(group).items():
         if name not in outdated and folder.manifest["status"] != "starting":
-            own = request.config.updated({"train.seed": folder.config().train.seed})
+            seeded = request.config.updated({"train.seed": folder.config().train.seed})
             with quietly():
-                plan_run(request._replace(config=own), folder, folder.path, 1)
+                plan_run(request._replace(config=seeded), folder, folder.path, 1)
             return
 
 
@@ -122,14 +122,15 @@ def _with_one_split(request: Request) -> tuple[Config, KnowledgeGraph | None]:
     return config.updated({} if graph.split_seed is None else {"data.seed": graph.split_seed}), graph
 
 
-def _places(config: Config, graph: KnowledgeGraph | None, seeds: int) -> list[Place]:
-    if not graph or len(places := places_for(config, graph, seeds)) == 1:
+def _slots(config: Config, graph: KnowledgeGraph | None, seeds: int) -> list[Slot]:
+    """None at all where the seeds have to train one after the other, in this process."""
+    if not graph or len(slots := slots_for(config, graph, seeds)) == 1:
         return []
-    if not is_importable((plan := make_plan(config.updated(places[0].settings), graph)).model):
+    if not is_importable((plan := make_plan(config.updated(slots[0].settings), graph)).model):
         return []
-    log.info("%s\n%d seeds, of which %d train at a time.", describe_plan(plan), seeds, len(places))
+    log.info("%s\n%d seeds, of which %d train at a time.", describe_plan(plan), seeds, len(slots))
     note_ignored_settings(config, plan)
-    return places
+    return slots
 
 
 def _interruption(group: Group, cause: str, status: int) -> RunInterrupted:
@@ -137,47 +138,58 @@ def _interruption(group: Group, cause: str, status: int) -> RunInterrupted:
     return RunInterrupted(f"stopped by {cause}. The checkpoints are saved: {again}", status, {})
 
 
-def _train_here(order: Order, request: Request, stop: StopRequest, group: Group) -> dict[str, Any]:
-    config = order.config.updated({"train.time_limit_seconds": stop.seconds_left})
+def _train_here(task: Task, request: Request, stop: StopRequest, group: Group) -> dict[str, Any]:
+    config = task.config.updated({"train.time_limit_seconds": stop.seconds_left})
     try:
-        return train_alone(request._replace(config=config), order.out, resume=order.resume, overwrite=order.overwrite)
+        return train_alone(request._replace(config=config), task.out, resume=task.resume, overwrite=task.overwrite)
     except RunInterrupted as error:
         raise _interruption(group, "the time limit" if stop.is_set else "a signal", error.exit_status) from None
 
 
-def _side_by_side(orders: Sequence[Order], trainers: Trainers, stop: StopRequest, group: Group) -> list[dict[str, Any]]:
-    waiting, results, busy = list(reversed(orders)), {}, dict[Trainer, Order]()
-    failure: Exception | None = None
-    with trainers, stop, progress("training", len(orders), " seeds") as bar:
-        while busy or (waiting and not (failure or stop.is_set)):
-            for trainer in trainers.all:
-                if trainer in busy and (failure or stop.is_set):
-                    trainer.interrupt()
-                elif trainer not in busy and waiting and not (failure or stop.is_set):
-                    busy[trainer] = waiting.pop()
-                    trainer.train(busy[trainer])
-            for trainer, (kind, fields) in trainers.events(0.2):
-                if (order := busy.pop(trainer, None)) and kind == FINISHED:
-                    results[order.out] = dict(fields)
-                    log.info("%s is finished.", order.out)
-                    bar.update()
-                elif order and kind == FAILED and fields["status"] < 128:
-                    problem = InputError if fields["status"] == InputError.exit_status else RunError
-                    failure = failure or problem(f"{order.out}: {fields['message']}")
-                elif order:  # A scheduler's signal can reach a trainer first.
-                    stop.signal = stop.signal or (None if failure or stop.is_set else fields["status"] - 128)
-    if len(results) < len(orders):
-        raise failure or _interruption(group, stop.cause, stop.exit_status)
-    return [results[order.out] for order in orders]
+class _SeedRunner(Workload):
+    """Trains the seeds side by side. When one fails or a stop is requested, the others save checkpoints and stop."""
+
+    def __init__(self, tasks: Sequence[Task], stop: StopRequest, group: Group) -> None:
+        self._tasks, self._waiting, self._stop, self._group = tasks, iter(tasks), stop, group
+        self._results: dict[Path, dict[str, Any]] = {}
+        self._failure: Exception | None = None
+
+    def run(self, pool: TrainerPool) -> list[dict[str, Any]]:
+        with self._stop, progress("training", len(self._tasks), " seeds") as self._bar:
+            schedule(self, pool)
+        if len(self._results) < len(self._tasks):
+            raise self._failure or _interruption(self._group, self._stop.cause, self._stop.exit_status)
+        return [self._results[task.out] for task in self._tasks]
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._failure is not None or self._stop.is_set
+
+    def next_task(self) -> Task | None:
+        return None if self._is_stopping else next(self._waiting, None)
+
+    def on_end(self, task: Task, outcome: Message) -> None:
+        if outcome.kind == FINISHED:
+            self._results[task.out] = dict(outcome.fields)
+            log.info("%s is finished.", task.out)
+            self._bar.update()
+        elif (status := outcome.fields["status"]) < 128:
+            error = InputError if status == InputError.exit_status else RunError
+            self._failure = self._failure or error(f"{task.out}: {outcome.fields['message']}")
+        elif not self._is_stopping:  # A signal to the whole job, as from Slurm, can reach a trainer first.
+            self._stop.signal = status - 128
+
+    def poll(self) -> Action:
+        return Action.INTERRUPT if self._is_stopping else Action.CONTINUE
 
 
-def _joined(group: Group, members: list[dict[str, Any]], config: Config) -> dict[str, Any]:
+def _ensemble_of(group: Group, members: list[dict[str, Any]], config: Config) -> dict[str, Any]:
     """An ensemble of these very models is kept, with whatever was fitted to it."""
-    path, steps = group.path / _ENSEMBLE, [[Path(own["run"]).name, own["steps"]] for own in members]
+    path, steps = group.path / _ENSEMBLE, [[Path(member["run"]).name, member["steps"]] for member in members]
     is_current = group.fields["run"] and group.fields["steps"] == steps and RunFolder(path).is_run()
     if is_current and (old := finished_results(RunFolder.open(path))):
         return old | {"run": str(path)}
-    results = ensemble([own["run"] for own in members], path, overwrite=True, device=first_device(config))
+    results = ensemble([member["run"] for member in members], path, overwrite=True, device=first_device(config))
     group.record(run=None)  # That also removes the old one's report.
     group.record(run=_ENSEMBLE, steps=steps)
     return results
@@ -187,6 +199,6 @@ def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:
     """By split and metric. The spread is the sample's standard deviation."""
     splits = [split for split in ("valid", "test") if members[0][split]]
     return {
-        name: {split: {key: of(own[split][key] for own in members) for key in METRICS} for split in splits}
-        for name, of in (("mean", statistics.fmean), ("spread", statistics.stdev))
+        name: {split: {key: statistic(member[split][key] for member in members) for key in METRICS} for split in splits}
+        for name, statistic in (("mean", statistics.fmean), ("spread", statistics.stdev))
     }

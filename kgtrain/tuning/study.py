@@ -1,4 +1,4 @@
-"""The trials of a search, kept in Optuna's journal. Optuna also suggests points, and says which trials are weak."""
+"""The trials of a search, kept in Optuna's journal. Optuna also suggests points, and says which trials lag."""
 
 import math
 import os
@@ -13,26 +13,29 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import TrialState
 
 from kgtrain.runs.integrity import reading
-from kgtrain.tuning.space import Point
+from kgtrain.tuning.space import Point, Scale
 
 JOURNAL = "journal.log"
 RUNNING, COMPLETE, PRUNED, FAILED, STOPPED = "running", "complete", "pruned", "failed", "stopped"
-# A trial reports at tenths of its length. A good one with a high rate or penalty often lags in the first few.
-_STAGES, _FIRST_JUDGED_STAGE, _FIRST_JUDGED_TRIAL = 10, 4, 4
+# Trials are compared at tenths of their length. A good one with a high rate or penalty often lags in the first few.
+_STAGES, _WARM_UP_STAGES = 10, 4
+_TRIALS_BEFORE_PRUNING = 4
 
 
 @dataclass
-class Trial:
+class TrialRecord:
+    """The journal stores all but the handle by name, so a search on disk depends on these names."""
+
     number: int
     settings: dict[str, Any]  # the values of those that vary
     point: Point
-    size: list[float]
+    size: list[float]  # a `Scale`
     work: float  # in nominal seconds
     started: float  # seconds into the search, over all its attempts
     probe: list[Any] | None = None  # the key and the value that it tries on the best point so far
     state: str = RUNNING
     seconds: float = 0.0
-    valid: dict[str, Any] | None = None  # at its best
+    valid: dict[str, Any] | None = None  # the metrics of its best validation
     problem: str | None = None
     handle: optuna.Trial | None = field(default=None, repr=False)
 
@@ -40,14 +43,18 @@ class Trial:
     def mrr(self) -> float:
         return self.valid["mrr"] if self.valid else -math.inf
 
+    @property
+    def scale(self) -> Scale:
+        return Scale(*self.size)
+
     def as_json(self) -> dict[str, Any]:
         mrr = self.valid and self.valid["mrr"]
         names = "number", "state", "started", "seconds", "settings", "problem"
         return {name: getattr(self, name) for name in names} | {"mrr": mrr}
 
 
-class _HeldAlready(JournalFileOpenLock):
-    """The folder's own lock keeps others out, and a kill does not leave that behind."""
+class _NoLock(JournalFileOpenLock):
+    """The folder's lock keeps other searches out already. Optuna's lock is a file, which a kill would leave behind."""
 
     def acquire(self) -> bool:
         return True
@@ -64,29 +71,35 @@ class Study:
             if content:
                 os.truncate(path, content.rfind(b"\n") + 1)  # A kill may have cut the last line short.
             self._study = optuna.create_study(
-                storage=JournalStorage(JournalFileBackend(str(path), _HeldAlready(str(path)))),
+                storage=JournalStorage(JournalFileBackend(str(path), _NoLock(str(path)))),
                 # A resumed search must not draw the same numbers again.
                 sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=(seed + len(content)) % 2**32),
-                pruner=optuna.pruners.MedianPruner(_FIRST_JUDGED_TRIAL, _FIRST_JUDGED_STAGE),
+                pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, _WARM_UP_STAGES),
                 study_name="kgtrain",
                 direction="maximize",
                 load_if_exists=True,
             )
-            self.trials: list[Trial] = []
+            self.trials: list[TrialRecord] = []
             for stored in self._study.get_trials(deepcopy=False):
                 if "trial" in stored.user_attrs:
-                    self.trials.append(trial := Trial(**stored.user_attrs["trial"]))
-                    trial.state = trial.state if stored.state.is_finished() and trial.state != RUNNING else STOPPED
+                    self.trials.append(trial := TrialRecord(**stored.user_attrs["trial"]))
+                    if trial.state == RUNNING or not stored.state.is_finished():
+                        trial.state = STOPPED
                 if stored.state == TrialState.RUNNING:
                     self._study.tell(stored.number, state=TrialState.FAIL)
+                elif stored.state == TrialState.WAITING:
+                    # The search was killed inside `ask`. The next call would get this point in place of its own.
+                    self.drop(self._study.ask())
 
     @property
-    def leader(self) -> Trial | None:
-        """Of equal ones, the first."""
-        return max((trial for trial in self.trials if trial.state == COMPLETE), key=lambda own: own.mrr, default=None)
+    def best(self) -> TrialRecord | None:
+        """The complete trial with the highest MRR. Of equal ones, the first."""
+        return max(
+            (trial for trial in self.trials if trial.state == COMPLETE), key=lambda trial: trial.mrr, default=None
+        )
 
     def ask(self, point: Point | None) -> optuna.Trial:
-        """For this point, or else for one of the sampler's."""
+        """Open a trial at this point, or else at one that the sampler chooses."""
         if point is not None:
             self._study.enqueue_trial(point)
         return self._study.ask(self._distributions)
@@ -94,11 +107,11 @@ class Study:
     def drop(self, handle: optuna.Trial) -> None:
         self._study.tell(handle, state=TrialState.FAIL)
 
-    def begin(self, trial: Trial) -> None:
+    def begin(self, trial: TrialRecord) -> None:
         self.trials.append(trial)
         self._store(trial)
 
-    def is_weak(self, trial: Trial, mrr: float, share_done: float) -> bool:
+    def lags(self, trial: TrialRecord, mrr: float, share_done: float) -> bool:
         """Whether it lags behind half of the finished trials, as they were at this share of their length."""
         assert trial.handle is not None
         stage = round(_STAGES * share_done)
@@ -106,27 +119,29 @@ class Study:
             trial.handle.report(mrr, stage)
         return stage < _STAGES and trial.handle.should_prune()
 
-    def end(self, trial: Trial, state: str) -> None:
+    def end(self, trial: TrialRecord, state: str) -> None:
         assert trial.handle is not None
         trial.state = state
         self._store(trial)
         if state == COMPLETE:
             self._study.tell(trial.handle, trial.mrr)
-        else:  # The sampler learns to avoid what is pruned, and would never hear of a failure.
+        else:  # A failure is told as pruned, because the sampler avoids pruned points and ignores failed ones.
             self._study.tell(trial.handle, state=TrialState.FAIL if state == STOPPED else TrialState.PRUNED)
 
-    def _store(self, trial: Trial) -> None:
+    def _store(self, trial: TrialRecord) -> None:
         assert trial.handle is not None
         trial.handle.set_user_attr("trial", {name: value for name, value in vars(trial).items() if name != "handle"})
 
 
-def importances(trials: list[Trial]) -> dict[str, float]:
+def importances(trials: list[TrialRecord]) -> dict[str, float]:
     """By setting, how far its values in the best quarter of the trials differ from those in all. They add up to 1."""
     trials = [trial for trial in trials if trial.valid and trial.state in (COMPLETE, PRUNED)]
-    columns = {key: [trial.settings[key] for trial in trials] for key in (trials[0].settings if trials else ())}
-    distributions = {key: _covering(values) for key, values in columns.items() if len(set(values)) > 1}
+    if len(trials) < 5:
+        return {}
+    columns = {key: [trial.settings[key] for trial in trials] for key in trials[0].settings}
+    distributions = {key: _distribution_covering(values) for key, values in columns.items() if len(set(values)) > 1}
     mrrs = sorted(trial.mrr for trial in trials)
-    if len(trials) < 5 or not distributions or mrrs[0] == mrrs[-max(2, math.ceil(len(trials) / 4))]:
+    if not distributions or mrrs[0] == mrrs[-max(2, math.ceil(len(trials) / 4))]:
         return {}
     study = optuna.create_study(direction="maximize")
     for trial in trials:
@@ -136,7 +151,7 @@ def importances(trials: list[Trial]) -> dict[str, float]:
     return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
-def _covering(values: list[Any]) -> BaseDistribution:
+def _distribution_covering(values: list[Any]) -> BaseDistribution:
     if all(type(value) in (int, float) for value in values):
         return FloatDistribution(min(values), max(values), log=min(values) > 0)
     return CategoricalDistribution(list(dict.fromkeys(values)))

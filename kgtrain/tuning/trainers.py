@@ -26,12 +26,14 @@ from kgtrain.training.needs import needs
 from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import make_plan
 
-# The events that a trainer sends, besides those of its run's log.
+# The kinds of message that a trainer sends. During a trial, it also sends each event of the run's log.
 READY, FINISHED, FAILED = "ready", "finished", "failed"
-_DISMISS = "dismiss"
+_PRUNE = "prune"
 
 
-class Order(NamedTuple):
+class Task(NamedTuple):
+    """One run to train. A trial reports its events, can be pruned, and is not ranked at the end."""
+
     config: Config
     out: Path
     is_trial: bool = False
@@ -39,70 +41,73 @@ class Order(NamedTuple):
     overwrite: bool = False
 
 
-class Event(NamedTuple):
+class Message(NamedTuple):
     kind: str
     fields: Mapping[str, Any]
 
 
-class Dismissed(RunError):
-    """It has no message, which tells it from a failure."""
+class Pruned(RunError):
+    """Ends a trial early. It has no message, which tells it from a failure."""
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     """Where one trainer works."""
 
     cores: int
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # its `parallel.devices` and `parallel.workers`
 
 
-def places_for(config: Config, graph: KnowledgeGraph, most: int) -> list[Place]:
+def slots_for(config: Config, graph: KnowledgeGraph, most: int) -> list[Slot]:
     """One for each GPU, or else for each core, as far as the memory goes. A run with several workers needs more."""
     parallel, gpus = config.parallel, gpus_of(config)
-    devices: list[Any] = [gpus[start : start + parallel.workers] for start in range(0, len(gpus), parallel.workers)]
-    devices = devices or ["cpu"] * max(1, usable_cores() // (parallel.workers * parallel.threads + parallel.updaters))
-    every = [{"parallel.devices": own, "parallel.workers": parallel.workers} for own in devices]
+    choices: list[Any]
+    if gpus:
+        choices = [gpus[start : start + parallel.workers] for start in range(0, len(gpus), parallel.workers)]
+    else:
+        choices = ["cpu"] * max(1, usable_cores() // (parallel.workers * parallel.threads + parallel.updaters))
+    every = [{"parallel.devices": devices, "parallel.workers": parallel.workers} for devices in choices]
     plan = make_plan(config.updated(every[0]), graph)
     count = max(1, min(most, len(every), usable_memory() // needs(plan.config, plan.model, graph).memory))
-    return [Place(max(1, usable_cores() // count), settings) for settings in every[:count]]
+    return [Slot(max(1, usable_cores() // count), settings) for settings in every[:count]]
 
 
 @dataclass
-class _Job:
+class _TrainerJob:
     graph: KnowledgeGraph  # without its training triples
     train: Tensor
     cores: int
-    model: type[Model]  # Unpickling it imports a user's own.
+    model: type[Model]  # Unpickling it imports the module of a user's model.
 
     def serve(self, control: Connection) -> None:
         limit_cores(self.cores)
         log.setLevel(logging.ERROR)  # The parent has given the warnings on the graph and the settings.
         graph = self.graph.with_train(self.train.numpy())
 
-        def referee(kind: str, fields: Mapping[str, Any]) -> None:
-            control.send(Event(kind, fields))
-            if control.poll() and control.recv() == _DISMISS:
-                raise Dismissed
+        def report(kind: str, fields: Mapping[str, Any]) -> None:
+            control.send(Message(kind, fields))
+            if control.poll() and control.recv() == _PRUNE:
+                raise Pruned
 
-        control.send(Event(READY, {}))
+        control.send(Message(READY, {}))
         while True:
-            if not isinstance(order := control.recv(), Order):
-                continue  # It was meant for a run that had ended by then.
-            request = Request(order.config, None, False, graph, referee if order.is_trial else None)
+            if not isinstance(task := control.recv(), Task):
+                continue  # A request to prune a trial that had ended by then.
+            request = Request(task.config, None, False, graph, report if task.is_trial else None)
             try:
-                result = train_alone(request, order.out, resume=order.resume, overwrite=order.overwrite)
-                control.send(Event(FINISHED, result))
+                result = train_alone(request, task.out, resume=task.resume, overwrite=task.overwrite)
+                control.send(Message(FINISHED, result))
             except Exception as error:
                 if (message := describe_failure(error)) is None:
                     raise
-                control.send(Event(FAILED, {"message": message, "status": getattr(error, "exit_status", 1)}))
+                control.send(Message(FAILED, {"message": message, "status": getattr(error, "exit_status", 1)}))
 
 
 class Trainer:
-    """Its death ends only the run that it has."""
+    """A process that trains one task after another. If it dies, only its current task fails."""
 
-    def __init__(self, job: _Job, place: Place, memory: SharedMemory) -> None:
-        self._job, self.place, self._memory = job, place, memory
-        self.has_gpu = place.settings["parallel.devices"] != "cpu"
+    def __init__(self, job: _TrainerJob, slot: Slot, memory: SharedMemory) -> None:
+        self._job, self.slot, self._memory = job, slot, memory
+        self.has_gpu = slot.settings["parallel.devices"] != "cpu"
         self.start()
 
     def start(self) -> None:
@@ -110,56 +115,60 @@ class Trainer:
         self.child = self._supervisor.start("the training process", self._job, [], 1)
 
     def connect(self) -> None:
-        """It waits for the process to start."""
+        """Wait for the process to start."""
         self._supervisor.wait_until_ready()
 
     def stop(self) -> None:
         self._supervisor.close()
 
-    def train(self, order: Order) -> None:
-        self._send(order._replace(config=order.config.updated(self.place.settings)))
+    def train(self, task: Task) -> None:
+        self._send(task._replace(config=task.config.updated(self.slot.settings)))
 
-    def dismiss(self) -> None:
+    def prune(self) -> None:
         """End its trial at the next event."""
-        self._send(_DISMISS)
+        self._send(_PRUNE)
 
     def interrupt(self) -> None:
         """Have it save a checkpoint and stop. It ignores this while it is not training, so call it again and again."""
         self.child.process.send_signal(signal.SIGTERM)
 
     def _send(self, message: object) -> None:
-        with suppress(OSError):  # It is dead, which the next `events` reports.
+        with suppress(OSError):  # It is dead, which the next `messages` reports.
             self.child.control.send(message)
 
 
-class Trainers(ExitStack):
-    def __init__(self, config: Config, graph: KnowledgeGraph, places: list[Place]) -> None:
-        super().__init__()
-        memory, self.all = self.enter_context(SharedMemory()), list[Trainer]()
-        train, bare = memory.share(torch.from_numpy(graph.train)), graph.with_train(no_triples())
-        for place in places:
-            self.all.append(Trainer(_Job(bare, train, place.cores, model_class(config.model.name)), place, memory))
-            self.callback(self.all[-1].stop)
+class TrainerPool(ExitStack):
+    """A trainer for each slot. Leaving the block kills them all."""
 
-    def __enter__(self) -> "Trainers":
+    def __init__(self, config: Config, graph: KnowledgeGraph, slots: list[Slot]) -> None:
+        super().__init__()
+        memory, self.trainers = self.enter_context(SharedMemory()), list[Trainer]()
+        train, without_train = memory.share(torch.from_numpy(graph.train)), graph.with_train(no_triples())
+        for slot in slots:
+            self.trainers.append(
+                Trainer(_TrainerJob(without_train, train, slot.cores, model_class(config.model.name)), slot, memory)
+            )
+            self.callback(self.trainers[-1].stop)
+
+    def __enter__(self) -> "TrainerPool":
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            for trainer in self.all:
+            for trainer in self.trainers:
                 trainer.connect()
             on_failure.pop_all()
         return self
 
-    def events(self, timeout: float) -> Iterator[tuple[Trainer, Event]]:
-        """Those that have come, or come within the time. A process that has died is replaced."""
-        ready = wait([trainer.child.control for trainer in self.all], timeout)
-        for trainer in [trainer for trainer in self.all if trainer.child.control in ready]:
+    def messages(self, timeout: float) -> Iterator[tuple[Trainer, Message]]:
+        """Those that have come, or come within `timeout` seconds. A process that has died is replaced."""
+        ready = wait([trainer.child.control for trainer in self.trainers], timeout)
+        for trainer in [trainer for trainer in self.trainers if trainer.child.control in ready]:
             try:
-                event, is_lost = receive(trainer.child), False
+                message, is_lost = receive(trainer.child), False
             except RunError as error:
-                event, is_lost = Event(FAILED, {"message": str(error), "status": 1}), True
+                message, is_lost = Message(FAILED, {"message": str(error), "status": 1}), True
             # After a failure, a GPU's context may be spoilt or its memory still held.
-            if is_lost or (event.kind == FAILED and event.fields["message"] and trainer.has_gpu):
+            if is_lost or (message.kind == FAILED and message.fields["message"] and trainer.has_gpu):
                 trainer.stop()
                 trainer.start()
                 trainer.connect()
-            yield trainer, event
+            yield trainer, message
