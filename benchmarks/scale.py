@@ -61,7 +61,8 @@ def reading() -> None:
         finished = run([python, "-c", script], 1, DGLBACKEND="pytorch")
         return float(finished.out.split()[-1]), finished.peak_bytes
 
-    imports = "from kgtrain.config.schema import DataConfig as C\nfrom kgtrain.data import reading\nfrom kgtrain.kg import splitting"
+    imports = "from kgtrain.config.schema import DataConfig as C\nfrom kgtrain.data import reading"
+    imports += "\nfrom kgtrain.kg import splitting"
     ours = min(timed(sys.executable, imports, f"reading.read_graph(C(path='{file}'))") for _ in range(2))
     their_work = f"get_dataset('.', 'big', 'raw_udd_hrt', '\\t', ['{file}'])"
     theirs = timed(peer("DGLKE_ENV", "python"), "from dglke.dataloader import get_dataset", their_work)
