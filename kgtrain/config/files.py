@@ -20,7 +20,8 @@ from kgtrain.files import PathLike
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 8
-_NAMES = {"data.path": DATA_SET_NAMES, "data.nodes": (SAMPLE,)}
+# Values that name a built-in data set, and not a path, unless such a path exists.
+_BUILT_IN_NAMES = {"data.path": DATA_SET_NAMES, "data.nodes": (SAMPLE,)}
 
 
 def load_config(
@@ -42,18 +43,21 @@ def _load(file: PathLike | None, overrides: Sequence[str], data: PathLike | None
     config = Config()
     if file is not None:
         values, origins = _read_file(Path(file))
-        config = _layered(config, _anchored(values, Path(file).absolute().parent), origins, ranges)
+        config = _layered(config, _with_absolute_paths(values, Path(file).absolute().parent), origins, ranges)
     values = _parse_overrides(overrides)
     if data is not None:
-        for key in (key for key in tagged(Tag.INPUT) if values.get(key)):
+        for key in filter(values.get, tagged(Tag.INPUT)):
             log.warning("%s is ignored, because --data replaces every input. Use data.train instead of --data.", key)
         values = {key: value for key, value in values.items() if key not in tagged(Tag.INPUT)}
         values["data.path"] = str(data)
-    return _layered(config, _anchored(values, Path.cwd()), dict.fromkeys(values, "command line"), ranges)
+    return _layered(config, _with_absolute_paths(values, Path.cwd()), dict.fromkeys(values, "command line"), ranges)
 
 
 def _layered(config: Config, values: dict[str, Any], origins: Mapping[str, str], ranges: Ranges | None) -> Config:
-    """With `ranges`, those among the values go there. A later layer's value replaces a range, and the reverse."""
+    """`config` with one more layer of values. Those that are ranges go into `ranges`, if that is given.
+
+    A later layer's value replaces an earlier range, and the reverse.
+    """
     if ranges is not None:
         searched = parse_ranges({key: value for key, value in values.items() if is_searched(key, value)}, origins)
         for key in values:
@@ -87,22 +91,22 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def _with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """The same values with relative paths made absolute against `base`."""
 
-    def anchor(key: str, text: str) -> str:
+    def absolute(key: str, text: str) -> str:
         path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on an unknown ~user
-        if text.lower() in _NAMES.get(key, ()) and not (base / path).exists():
+        if text.lower() in _BUILT_IN_NAMES.get(key, ()) and not (base / path).exists():
             return text.lower()
         # A folder named `run[1]` must not turn into a pattern when the rest of the path is one.
         is_pattern = glob.has_magic(text) and not (base / path).exists()
         return str((Path(glob.escape(str(base))) if is_pattern else base) / path)
 
-    anchored = dict(values)
+    resolved = dict(values)
     for key in tagged(Tag.PATH):
         if value := values.get(key):
-            anchored[key] = [anchor(key, item) for item in value] if isinstance(value, list) else anchor(key, value)
-    return anchored
+            resolved[key] = [absolute(key, item) for item in value] if isinstance(value, list) else absolute(key, value)
+    return resolved
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -110,7 +114,9 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     root = _compose(path, _read_bytes(path))
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for key, node, where in _entries(path, root, "") if root and not _is_null(root) else ():
+    if root is None or _is_null(root):
+        return values, origins
+    for key, node, where in _entries(path, root, ""):
         if key in origins:
             raise InputError(f"{where}: {key} is given twice; the first is at {origins[key]}. Keep one.")
         origins[key] = where

@@ -34,7 +34,7 @@ def is_searched(key: str, value: object) -> bool:
 
 
 def parse_ranges(written: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Ranges:
-    """Each value is checked and converted as the setting's own would be. A tuple counts as a range."""
+    """Each value is checked and converted as a plain value of that setting would be. A tuple counts as a range."""
     ranges: Ranges = {}
     for key, value in written.items():
         where = (origins or {}).get(key, "ranges")

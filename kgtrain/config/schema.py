@@ -347,7 +347,7 @@ class ParallelConfig(Section):
 
     @property
     def shards(self) -> int:
-        """Into how many each table is divided."""
+        """The number of shards that each table is divided into."""
         return self.ranks * self.workers if self.is_sharded else 1
 
 
@@ -443,8 +443,9 @@ class Config(Section):
         for key, value in changes.items():
             if key not in KEYS:
                 raise InputError(f"{origins.get(key, 'settings')}: {unknown_key(key)}")
-            for alternative in _ALTERNATIVES.get(key, ()) if value else ():
-                values.pop(alternative, None)
+            if value:
+                for alternative in _ALTERNATIVES.get(key, ()):
+                    values.pop(alternative, None)
         sections: dict[str, dict[str, Any]] = {}
         for key, value in {**values, **changes}.items():
             if value is not None:

@@ -27,7 +27,7 @@ class Growth(NamedTuple):
 
 
 def read_additions(old: KnowledgeGraph, config: DataConfig, given: Mapping[str, Triples] | None) -> KnowledgeGraph:
-    """The input as it is, since a table of nodes need not list the old entities again."""
+    """The input, unsplit and without its table of nodes, which need not list the old entities again."""
     defaults = {key.removeprefix("data."): KEYS[key].default for key in tagged(Tag.ENTITY_DETAILS)}
     return read_graph(
         config.model_copy(update=defaults | {"split": None}), given, keeps_types=has_typed_names(old)
@@ -50,7 +50,7 @@ def _old_ids(old: KnowledgeGraph, names: pa.LargeStringArray, config: DataConfig
 
 
 def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> tuple[KnowledgeGraph, np.ndarray]:
-    """The new triples in the ids of the old graph, whose names are followed by the new ones. And which those are."""
+    """The new triples in the old graph's ids, which new names extend, and a mask of `new.entities` that are new."""
     found = _old_ids(old, new.entities, config)
     entity_ids, entities = _appended(old.entities, new.entities, found)
     relation_ids, relations = _appended(old.relations, new.relations, find_ids(new.relations, old.relations))
@@ -69,8 +69,10 @@ def grow(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Growth
     joined, is_fresh = _renumbered(old, new, config)
     triples, others = joined.train, np.concatenate([joined.valid, joined.test])
     held_out = np.concatenate([old.valid, old.test])
-    if strange := int((~occur_in(others, held_out)).sum()):
-        log.warning("%s of the input left out, since the run keeps its own.", counted(strange, "valid or test triple"))
+    if unmatched := int((~occur_in(others, held_out)).sum()):
+        log.warning(
+            "%s of the input left out, since the run keeps its own.", counted(unmatched, "valid or test triple")
+        )
     is_known = occur_in(triples, old.train)
     is_held_out = _would_leak(triples, old, config) & ~is_known
     is_added = ~(is_known | is_held_out)
@@ -82,7 +84,7 @@ def grow(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Growth
         np.array(old.valid),
         np.array(old.test),
         _weights(old, new, is_added),
-        *_descriptions(old, new, is_fresh, config),
+        *_types_and_labels(old, new, is_fresh, config),
     )
     masks = {"added": is_added, "known": is_known, "held_out": is_held_out}
     return Growth(graph, {"kept": len(old.train), **{name: int(mask.sum()) for name, mask in masks.items()}})
@@ -137,7 +139,7 @@ def _weights(old: KnowledgeGraph, new: KnowledgeGraph, is_added: np.ndarray) -> 
     return np.concatenate([old.weights, new.weights[is_added]])
 
 
-def _descriptions(
+def _types_and_labels(
     old: KnowledgeGraph, new: KnowledgeGraph, is_fresh: np.ndarray, config: DataConfig
 ) -> tuple[EntityTypes | None, pa.Array | None]:
     """The types and the labels of all entities. An old entity keeps what it has."""
@@ -162,7 +164,6 @@ def _descriptions(
             listed_types = listed_labels = None
         types = types if listed_types is None else listed_types.of_each
         labels = labels if listed_labels is None else listed_labels
-    blanks = pa.nulls(len(fresh), pa.large_string()).fill_null("")
     if old.types is not None and types is None and len(fresh):
         raise InputError(
             f"the run's entities have types, and the new ones have none, such as {fresh[0].as_py()!r}. "
@@ -170,12 +171,13 @@ def _descriptions(
         )
     if old.types is None and types is not None:
         log.warning("the run's entities have no types, so those of the new ones are not used.")
-    old_labels = pa.nulls(len(old.entities), pa.large_string()).fill_null("") if old.labels is None else old.labels
-    return (
-        None
-        if old.types is None
-        else EntityTypes.of(pa.concat_arrays([old.types.of_each, blanks if types is None else types])),
-        None
-        if old.labels is None and labels is None
-        else pa.concat_arrays([old_labels, blanks if labels is None else labels]),
-    )
+    all_types = all_labels = None
+    if old.types is not None:
+        all_types = EntityTypes.of(pa.concat_arrays([old.types.of_each, _or_blanks(types, len(fresh))]))
+    if old.labels is not None or labels is not None:
+        all_labels = pa.concat_arrays([_or_blanks(old.labels, len(old.entities)), _or_blanks(labels, len(fresh))])
+    return all_types, all_labels
+
+
+def _or_blanks(texts: pa.Array | None, count: int) -> pa.Array:
+    return pa.nulls(count, pa.large_string()).fill_null("") if texts is None else texts

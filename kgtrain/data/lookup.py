@@ -26,7 +26,7 @@ from kgtrain.kg.index import GraphScan
 
 _CHOICES_SHOWN = 30
 _REMEDY = "Correct the spelling, or pass --skip-unknown to go on without."
-_SHORTLIST = 2000
+_MOST_NAMES_FOR_DIFFLIB = 2000
 _NAMES_WITH_MATCHES = 20
 
 
@@ -43,11 +43,11 @@ class CandidateLists(NamedTuple):
 def close_matches(wrong: str, names: pa.LargeStringArray) -> list[str]:
     """difflib is slow, so among many names it sees only those that share the most fragments with the wrong one."""
     wanted = wrong.lower()[:200]
-    if len(names) > _SHORTLIST:
+    if len(names) > _MOST_NAMES_FOR_DIFFLIB:
         lowered, starts = pc.utf8_lower(names), range(0, max(1, len(wanted) - 2), 1 + len(wanted) // 12)
         shared = sum(pc.match_substring(lowered, wanted[n : n + 3]).to_numpy(False).astype(int) for n in starts)
         nearness = 100 * shared - np.abs(pc.utf8_length(names).to_numpy() - len(wrong)).clip(max=99)
-        names = names.take(np.argpartition(-nearness, _SHORTLIST)[:_SHORTLIST])
+        names = names.take(np.argpartition(-nearness, _MOST_NAMES_FOR_DIFFLIB)[:_MOST_NAMES_FOR_DIFFLIB])
     spellings = {name.lower(): name for name in names.to_pylist()}
     containing = sorted((name for name in spellings if wanted and wanted in name), key=len)
     close = difflib.get_close_matches(wanted, list(spellings), n=3, cutoff=0.6)
@@ -107,16 +107,16 @@ class NameLookup:
         return ids
 
     def entity_ids(self, names: pa.LargeStringArray) -> np.ndarray:
-        """Like `ids`, for a caller to whom an unknown name is no fault."""
+        """Like `ids`, but an unknown name is not noted for `check`."""
         ids, labels = self._index.named(names), self._graph.labels
         if labels is None or not len(missing := np.flatnonzero(ids < 0)):
             return ids
         wanted = names.take(missing)
         owners = self._index.labelled(wanted)
         owners = owners[pc.not_equal(labels.take(owners), "").to_numpy(zero_copy_only=False)]
-        if pc.count_distinct(theirs := labels.take(owners)).as_py() < len(owners):
-            raise self._ambiguity(owners, theirs)
-        ids[missing] = np.append(owners, -1)[find_ids(wanted, theirs)]
+        if pc.count_distinct(their_labels := labels.take(owners)).as_py() < len(owners):
+            raise self._ambiguity(owners, their_labels)
+        ids[missing] = np.append(owners, -1)[find_ids(wanted, their_labels)]
         return ids
 
     def _ambiguity(self, owners: np.ndarray, labels: pa.LargeStringArray) -> InputError:
@@ -134,7 +134,7 @@ class NameLookup:
         return InputError(f"{counted(len(lines), 'ambiguous label')}:\n  {listing}\nGive the entity's id instead.")
 
     def distinct_ids(self, kind: str, names: str | Sequence[str]) -> np.ndarray:
-        """The known ones, each at its first place."""
+        """The ids of the known names, in their order and without repeats."""
         ids = self.ids(kind, [names] if isinstance(names, str) else list(names))
         return np.fromiter(dict.fromkeys(ids[ids >= 0].tolist()), np.int64)
 
@@ -146,7 +146,7 @@ class NameLookup:
         return np.sort(ids)
 
     def triples(self, triples: Triples, config: DataConfig, **purpose: bool) -> FoundTriples:
-        """Those of a file, a table or a list, in their order, less those with an unknown name."""
+        """The triples of a file, a table or a list, in their order, less those with an unknown name."""
         rows, report = read_triples(triples, config, **purpose)
         batches = list(rows)
         columns = [pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3)]

@@ -38,7 +38,7 @@ class Adjacency(NamedTuple):
         return len(self.first_group) - 1
 
     def answers(self, queries: Queries) -> KnownAnswers:
-        """Those that the training triples give."""
+        """The answers that the training triples give to these queries."""
         ranges = np.empty((2, len(queries.anchors)), np.int64)
         _find_edges(self, queries.anchors, steps_of(queries), ranges)
         sets = np.arange(len(queries.anchors))
@@ -69,6 +69,7 @@ def _sort_each(starts: ndarray, edges: ndarray) -> None:
 def _group_edges(
     starts: ndarray, edges: ndarray, first_group: ndarray, steps: ndarray, first_edge: ndarray, neighbours: ndarray
 ) -> int:
+    """Fill an `Adjacency`'s arrays from sorted lists of `step << 32 | neighbour`. Gives the number of groups."""
     groups = count = 0
     for entity in range(len(first_group) - 1):
         last = -1
@@ -92,7 +93,7 @@ def edges_by(graph: Adjacency, entity: int, step: int) -> tuple[int, int]:
     left = graph.first_group[entity + 1] - group
     if not left:
         return 0, 0
-    while left > 1:  # A binary search without a branch to mispredict. Walks spend most of their time here.
+    while left > 1:  # Walks spend most of their time in this binary search, so it has no branch to mispredict.
         half = left >> 1
         group += half * (graph.steps[np.uint64(group + half)] <= step)
         left -= half

@@ -19,22 +19,23 @@ from kgtrain.kg.known import Queries
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.top import TypeFilter, best_of_each
 
+# How many of a query's candidates are the vectors' best, and how many more the rules add.
 BY_VECTORS, BY_RULES = 100, 50
 _AMONG_CANDIDATES = ("log-probability", "margin to the best", "rank")
 FEATURES = (
     *PATH_FEATURES,
     *NEIGHBOUR_FEATURES,
     "vectors: score",
-    *(f"{judge}: {what}" for judge in ("vectors", "rules") for what in _AMONG_CANDIDATES),
+    *(f"{source}: {what}" for source in ("vectors", "rules") for what in _AMONG_CANDIDATES),
 )
 _NEIGHBOURS, _SCORE = len(PATH_FEATURES), FEATURES.index("vectors: score")
-_QUERIES_FOR_A_THREAD = 32
+_QUERIES_PER_TASK = 32
 # Features are kept in float16.
-_LARGEST = 6e4
+_LARGEST_FEATURE = 6e4
 
 
 class Candidates(NamedTuple):
-    """Of n queries, with C places each."""
+    """The candidates of n queries. Each query has a list of C places."""
 
     entities: ndarray  # (n, C) with -1 in an empty place
     features: ndarray  # (n, C, features) float16
@@ -46,7 +47,7 @@ class CandidateFinder:
     ) -> None:
         self.graph, self.adjacency = graph, adjacency
         self._vectors, self._rules, self._scope = vectors, rules, scope
-        self._kinds, self._fits = _fitting_kinds(graph)
+        self._kinds, self._fits = _answer_kinds(graph)
         entities = adjacency.entities
         self._memory = PerThread(
             lambda: (
@@ -69,35 +70,37 @@ class CandidateFinder:
                 entities[cells], features[(*cells, _SCORE)] = hits.candidates, hits.scores
 
         def describe(start: int) -> None:
-            part = slice(start, start + _QUERIES_FOR_A_THREAD)
+            part = slice(start, start + _QUERIES_PER_TASK)
             self._describe(queries.take(part), entities[part], features[part])
 
-        for _ in on_all_cores(describe, range(0, len(entities), _QUERIES_FOR_A_THREAD)):
+        for _ in on_all_cores(describe, range(0, len(entities), _QUERIES_PER_TASK)):
             pass
         rows, places = np.nonzero(entities[:, BY_VECTORS:] >= 0)
         cells = rows, BY_VECTORS + places
         features[(*cells, _SCORE)] = scorer.score_cells(queries, rows, entities[cells])
-        judges = features[..., _SCORE], features[..., LONG_WEIGHT] + features[..., PRIOR]
-        features[..., _SCORE + 1 :] = np.concatenate([_compared(scores, entities >= 0) for scores in judges], axis=2)
+        by_source = features[..., _SCORE], features[..., LONG_WEIGHT] + features[..., PRIOR]
+        features[..., _SCORE + 1 :] = np.concatenate(
+            [_relative_scores(scores, entities >= 0) for scores in by_source], axis=2
+        )
         if self._scope.shortest > 1:
             features[..., _NEIGHBOURS + np.array(LINK_FEATURES)] = 0
-        return Candidates(entities, features.clip(-_LARGEST, _LARGEST, out=features).astype(np.float16))
+        return Candidates(entities, features.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE, out=features).astype(np.float16))
 
     def _describe(self, queries: Queries, entities: ndarray, features: ndarray) -> None:
         walk, reached, places, random_walk = self._memory.get()
         asked = zip(queries.anchors.tolist(), steps_of(queries).tolist(), strict=True)
         for (anchor, step), candidates, out in zip(asked, entities, features, strict=True):
-            if own := self._rules.get(step):
-                rules = own.tree, own.weights, own.lengths, own.confidences, own.band_confidences
+            if rules := self._rules.get(step):
+                arrays = rules.tree, rules.weights, rules.lengths, rules.confidences, rules.band_confidences
                 types, memory = (self._kinds, self._fits[step % 2, step // 2]), (walk, reached, places)
-                describe_by_rules(self.adjacency, rules, (anchor, step), types, memory, candidates, BY_VECTORS, out)
+                describe_by_rules(self.adjacency, arrays, (anchor, step), types, memory, candidates, BY_VECTORS, out)
             describe_by_neighbours(
                 self.adjacency, self._vectors, (anchor, step), (random_walk, places), candidates, out[:, _NEIGHBOURS:]
             )
 
 
-def _fitting_kinds(graph: KnowledgeGraph) -> tuple[ndarray, ndarray]:
-    """Each entity's kind, and (2, relations, kinds) whether that can be the answer of a tail and of a head query.
+def _answer_kinds(graph: KnowledgeGraph) -> tuple[ndarray, ndarray]:
+    """Each entity's kind, and (2, relations, kinds) whether a kind can answer a tail query, and a head query.
 
     The kinds are the types, and one more that never fits. It has the entities that are only in held-out triples.
     """
@@ -108,8 +111,8 @@ def _fitting_kinds(graph: KnowledgeGraph) -> tuple[ndarray, ndarray]:
     return np.where(graph.degrees > 0, kinds, fits.shape[2]).astype(np.int32), np.pad(fits, ((0, 0), (0, 0), (0, 1)))
 
 
-def _compared(scores: ndarray, is_filled: ndarray) -> ndarray:
-    """(n, C, 3) how each of (n, C) scores stands among its query's. Equal scores stand alike."""
+def _relative_scores(scores: ndarray, is_filled: ndarray) -> ndarray:
+    """(n, C, 3) the log-probability, margin and log rank of (n, C) scores within their query. Ties share a rank."""
     scores = np.where(is_filled, scores.astype(np.float64), -1e300)
     margins = scores - scores.max(1, keepdims=True)
     log_probabilities = margins - np.log(np.exp(margins).sum(1, keepdims=True))

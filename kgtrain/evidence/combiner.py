@@ -20,24 +20,24 @@ from kgtrain.evidence.optimiser import AdamW
 from kgtrain.machine import usable_cores
 
 FOLDS = 5
-_BATCH, _RATE, _DECAY, _LEAST_STEPS, _WARM_UP_STEPS = 64, 0.01, 0.01, 100, 20
+_BATCH, _RATE, _DECAY, _LEAST_UPDATES, _WARM_UP_UPDATES = 64, 0.01, 0.01, 100, 20
 _FEW_ANSWERS = 1000
-# The loss levels off for an answer that is far down its list, as the reciprocal rank does. Where answers are few, it
-# levels off later, because each has to count.
-_PATIENCE, _PATIENCE_WITH_FEW = 0.3, 0.1
+# The loss is the generalised cross-entropy (1 - p^q) / q, with this power q. Like the reciprocal rank, it levels off
+# for an answer that is far down its list. Where answers are few, it levels off later, because each has to count.
+_LOSS_POWER, _LOSS_POWER_WITH_FEW = 0.3, 0.1
 # Fitting starts from an even mix of the vectors and the rules, which few triples cannot lead far astray.
-_FIRST_WEIGHTS = {"vectors: margin to the best": 0.5, "rules: margin to the best": 0.5}
-# Few answers would not teach these either.
-_FIRST_WEIGHTS_WITH_FEW = _FIRST_WEIGHTS | {
+_INITIAL_WEIGHTS = {"vectors: margin to the best": 0.5, "rules: margin to the best": 0.5}
+# These features help on most graphs, and a few answers are not enough to learn that.
+_INITIAL_WEIGHTS_WITH_FEW = _INITIAL_WEIGHTS | {
     "best confidence of a longer path": 0.5,
     "best likeness to the known answers": 1.0,
     "mean likeness to the known answers": 2.0,
 }
 # A relation's own weights learn at this share of the rate.
 _STEP_SHARE = 0.3
-OUT_OF_THE_RACE = -1e9
-# A step is small, so threads wait for each other often. On a busy machine that costs more than a short fit can gain.
-_STEPS_FOR_A_THREAD, _MOST_THREADS = 1000, 4
+MASKED_SCORE = -1e9
+# An update is small, so threads often wait for each other. On a busy machine, a short fit loses by having them.
+_UPDATES_PER_THREAD, _MOST_THREADS = 1000, 4
 
 
 class Capacity(NamedTuple):
@@ -45,7 +45,7 @@ class Capacity(NamedTuple):
     epochs: float
 
 
-class Examples(NamedTuple):
+class CombinerExamples(NamedTuple):
     """Answers that are among their query's candidates."""
 
     features: ndarray  # (queries, C, features)
@@ -84,16 +84,16 @@ class Combiner(NamedTuple):
         return scores + hidden @ torch.block_diag(*self.outer).T
 
     def with_steps(self, old_steps: ndarray) -> "Combiner":
-        """For a graph whose steps were these, or -1, in the graph that it was fitted on."""
+        """The combiner for another graph. `old_steps` has each of its steps' number in the fitted graph, or -1."""
         rows = torch.tensor([0, *np.where(old_steps + 1 < len(self.step_linear), old_steps + 1, 0)])
         return self._replace(step_linear=self.step_linear[rows], step_biases=self.step_biases[rows])
 
 
-def _untrained(examples: Examples, hidden: int, generator: torch.Generator) -> Combiner:
+def _untrained(examples: CombinerExamples, hidden: int, generator: torch.Generator) -> Combiner:
     every = max(1, len(examples.queries) // 2000)
     sample = torch.from_numpy(examples.features[examples.queries[::every]][examples.competes[::every]]).float()
     deviations, rows = sample.std(0, correction=0).clamp(min=0.05), int(examples.steps.max()) + 2 if hidden else 1
-    weights = _FIRST_WEIGHTS_WITH_FEW if examples.are_few else _FIRST_WEIGHTS
+    weights = _INITIAL_WEIGHTS_WITH_FEW if examples.are_few else _INITIAL_WEIGHTS
     first = torch.tensor([weights.get(name, 0.0) for name in FEATURES]) * deviations
 
     def uniform(*shape: int, bound: float) -> Tensor:
@@ -111,25 +111,25 @@ def _untrained(examples: Examples, hidden: int, generator: torch.Generator) -> C
     )
 
 
-def fit_combiner(examples: Examples, capacity: Capacity, deadline: float) -> Combiner:
-    """All members learn side by side from the same batches. The rate falls to 0 by the last step or the deadline."""
+def fit_combiner(examples: CombinerExamples, capacity: Capacity, deadline: float) -> Combiner:
+    """All members learn side by side from the same batches. The rate falls to 0 by the last update or the deadline."""
     generator, started = torch.Generator().manual_seed(0), time.monotonic()
     combiner = _untrained(examples, capacity.hidden, generator)
     optimiser = AdamW(combiner[2:] if capacity.hidden else [combiner.linear], _DECAY)
     features, steps, queries, places, competes, folds = map(torch.from_numpy, examples)
-    patience = _PATIENCE_WITH_FEW if examples.are_few else _PATIENCE
-    total = max(_LEAST_STEPS, math.ceil(capacity.epochs * len(queries) / _BATCH))
-    cores = min(usable_cores(), _MOST_THREADS, 1 + total // _STEPS_FOR_A_THREAD)
+    power = _LOSS_POWER_WITH_FEW if examples.are_few else _LOSS_POWER
+    total = max(_LEAST_UPDATES, math.ceil(capacity.epochs * len(queries) / _BATCH))
+    cores = min(usable_cores(), _MOST_THREADS, 1 + total // _UPDATES_PER_THREAD)
     with progress("fitting the combiner", total, " steps", delay=1) as bar, torch.enable_grad(), threads(cores):
         for number in range(total):
             done = max(number / total, (time.monotonic() - started) / max(1e-9, deadline - started))
             if done >= 1:
                 break
-            rate = _RATE * min(1, (number + 1) / _WARM_UP_STEPS) * (1 - done)
+            rate = _RATE * min(1, (number + 1) / _WARM_UP_UPDATES) * (1 - done)
             batch = torch.randint(len(queries), (_BATCH,), generator=generator)
             scores = combiner.scores(features[queries[batch]], steps[queries[batch]]).mT
-            scores = scores.masked_fill(~competes[batch, None], OUT_OF_THE_RACE).log_softmax(2)
-            losses = -torch.expm1(patience * scores[torch.arange(_BATCH), :, places[batch]]) / patience
+            scores = scores.masked_fill(~competes[batch, None], MASKED_SCORE).log_softmax(2)
+            losses = -torch.expm1(power * scores[torch.arange(_BATCH), :, places[batch]]) / power
             optimiser.step((losses * (folds[batch, None] != torch.arange(FOLDS))).mean(), rate)
             bar.update()
     return Combiner(*(each.detach() for each in combiner))

@@ -8,18 +8,19 @@ from numpy import ndarray
 from kgtrain.evidence.adjacency import Adjacency, degree, spread_position
 from kgtrain.jit import helper, kernel
 
+# A *half path* leads from one of the two entities towards the other, and a *level* is the range of those of one length.
 # The columns of a half path: where it ends, its last step, the half path that it extends, and the next with that end.
 _END, _STEP, _BEFORE, _SAME_END = range(4)
 
 
 class Meeting(NamedTuple):
-    """The memory for one search at a time, and the paths that it found."""
+    """The buffers of one bidirectional search at a time, and the paths that it found."""
 
     halves: ndarray  # (2, room, 4) from the start, and from the end
     first_at: ndarray  # (entities,) a half path that ends there, or -1
     steps: ndarray  # (most, longest) of each path, padded with -1
     stops: ndarray  # (most, longest + 1) its entities
-    breadth: int  # half paths of one length
+    breadth: int  # the most half paths of one length
 
     @classmethod
     def room_for(cls, entities: int, longest: int, breadth: int, paths: int) -> "Meeting":
@@ -60,11 +61,8 @@ def _extend(graph: Adjacency, half: ndarray, level: tuple[int, int], breadth: in
             while graph.first_edge[group + 1] <= edge:
                 group += 1
             if not _visits(half, path, graph.neighbours[edge]):
-                half[count, _END], half[count, _STEP], half[count, _BEFORE] = (
-                    graph.neighbours[edge],
-                    graph.steps[group],
-                    path,
-                )
+                half[count, _END], half[count, _STEP] = graph.neighbours[edge], graph.steps[group]
+                half[count, _BEFORE] = path
                 count += 1
     return level[1], count
 
@@ -117,10 +115,12 @@ def _list_paths(
 @kernel
 def connect(graph: Adjacency, start: int, end: int, meeting: Meeting) -> tuple[int, bool]:
     """List paths in `meeting`, shortest first. Gives their number, and whether these are all that there are."""
+    if start == end:
+        return 0, True
     from_start, from_end = meeting.halves[0], meeting.halves[1]
     from_start[0, _END], from_start[0, _BEFORE], from_end[0, _END], from_end[0, _BEFORE] = start, -1, end, -1
     forward, backward, taken, count, is_whole = (0, 1), (0, 1), 0, 0, True
-    for _ in range(meeting.steps.shape[1] if start != end else 0):
+    for _ in range(meeting.steps.shape[1]):
         widths = _width(graph, from_start, forward, 2**62), _width(graph, from_end, backward, 2**62)
         is_whole &= min(widths) <= meeting.breadth
         if widths[0] <= widths[1]:

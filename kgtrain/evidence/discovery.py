@@ -10,7 +10,7 @@ from kgtrain.evidence.connections import Meeting, connect, directness
 from kgtrain.evidence.scope import Scope
 from kgtrain.jit import helper, kernel
 
-# A rule that joins the ends of only one triple is that triple's own story.
+# A rule that joins the ends of only one triple may be a coincidence.
 LEAST_SUPPORT = 2
 _BREADTH, _PATHS_OF_A_LENGTH, _MOST_SEEN = 4000, 300, 2**17
 
@@ -42,7 +42,10 @@ def _hash(steps: ndarray) -> uint64:
 
 @partial(kernel, _nrt=True)
 def _collect(graph: Adjacency, pairs: ndarray, meeting: Meeting) -> tuple[ndarray, ndarray, ndarray]:
-    """Each rule that joins some pair, how many it joins, and its merit. A pair adds up to 1, for direct paths."""
+    """Each rule that joins some pair, how many it joins, and its merit.
+
+    The merit sums the directness of the rule's paths, with at most 1 from each pair.
+    """
     room = min(_MOST_SEEN, len(pairs) * len(meeting.steps))
     rules, last_pair = np.empty((room, meeting.steps.shape[1]), np.int32), np.full(room, -1)
     supports, merits, from_pair = np.zeros(room, np.int64), np.zeros(room), np.zeros(room)

@@ -11,7 +11,7 @@ from numpy import ndarray
 from kgtrain.console import counted, log, progress
 from kgtrain.evidence.adjacency import Adjacency, steps_of
 from kgtrain.evidence.candidates import BY_RULES, BY_VECTORS, FEATURES, CandidateFinder, Candidates
-from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, Examples, fit_combiner
+from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, CombinerExamples, fit_combiner
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.reranker import Reranker, folds_of, member_scores, shortlists_of
 from kgtrain.evidence.scope import Scope
@@ -120,7 +120,7 @@ class _HeldOut:
         is_known = known.contains(listed[:, None], entities[listed].clip(0))
         competes = (entities[listed] >= 0) & (~is_known | (entities[listed] == answers[listed, None]))
         folds = np.tile(folds_of(graph, triples), 2)[listed]
-        self.examples = Examples(self._candidates.features, self._steps, rows[listed], places, competes, folds)
+        self.examples = CombinerExamples(self._candidates.features, self._steps, rows[listed], places, competes, folds)
         # An entity that is only in test triples must not compete either.
         is_seen = graph.degrees > 0
         is_seen[graph.valid[:, [HEAD, TAIL]]] = True

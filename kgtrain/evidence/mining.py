@@ -14,13 +14,13 @@ from kgtrain.evidence.rules import Rules
 from kgtrain.evidence.scope import Scope
 from kgtrain.evidence.threads import PerThread, on_all_cores
 from kgtrain.evidence.walking import Tree, Walk
-from kgtrain.evidence.weighing import Learner, Reached, study
+from kgtrain.evidence.weighing import Learner, Reached, count_and_learn
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 
 _EPOCHS = 3
 _LEAST_CONFIDENCE = 0.001
 _ANCHORS_AT_ONCE = 16
-# For a rule that is only shown, and not ranked by.
+# Rules that only explain a prediction need no weights, and so get smaller budgets than those that re-rank.
 _WORK_TO_SHOW_ALL, _WORK_TO_SHOW_A_FEW, _PAIRS_TO_SHOW = 2e7, 2e5, 500
 
 
@@ -38,7 +38,7 @@ class Miner:
         )
 
     def mine_all(self, deadline: float) -> dict[int, Rules]:
-        """By step. When the time is up, the rarest relations are left with fewer tries or with no rules."""
+        """The rules by step. When the time is up, the rarest relations are left with fewer tries or with no rules."""
         counts, found, self._deadline = self._graph.relation_counts, {}, deadline
         relations = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
         with progress("finding rules", len(relations), " relations") as bar:
@@ -48,7 +48,7 @@ class Miner:
                 bar.update()
 
         def weighed(step: int) -> Rules:
-            return _useful(self._study(step, promising[step], self._work[step // 2], _EPOCHS))
+            return _useful_rules(self._weigh(step, promising[step], self._work[step // 2], _EPOCHS))
 
         with progress("weighing rules", len(promising), " steps") as bar:
             for step, useful in zip(promising, on_all_cores(weighed, list(promising)), strict=True):
@@ -57,13 +57,15 @@ class Miner:
         return found
 
     def mine_to_show(self, step: int) -> Rules:
-        """Quickly, and with no weights."""
+        """The rules of one step, mined quickly and without weights, for an explanation."""
         rules = self._promising(step // 2, _PAIRS_TO_SHOW)
-        return _useful(self._study(step, reversed_rules(rules) if step % 2 else rules, _WORK_TO_SHOW_ALL, epochs=0))
+        return _useful_rules(
+            self._weigh(step, reversed_rules(rules) if step % 2 else rules, _WORK_TO_SHOW_ALL, epochs=0)
+        )
 
     def measure(self, step: int, rules: ndarray) -> Rules:
         """The counts of a few (rules, longest) steps."""
-        return self._study(step, rules, _WORK_TO_SHOW_A_FEW, epochs=0)
+        return self._weigh(step, rules, _WORK_TO_SHOW_A_FEW, epochs=0)
 
     @cached_property
     def _by_relation(self) -> list[ndarray]:
@@ -83,17 +85,21 @@ class Miner:
             self._anchors[step] = np.random.default_rng(step).permutation(np.unique(ends)).astype(np.int64)
         return self._anchors[step]
 
-    def _study(self, step: int, rules: ndarray, work: float, epochs: int) -> Rules:
-        """Count in one pass over the anchors, and learn in so many, as far as the work goes."""
+    def _weigh(self, step: int, rules: ndarray, work: float, epochs: int) -> Rules:
+        """Count the hits in one pass over the anchors, and learn weights in `epochs` passes, until `work` is spent."""
         tree, learner, anchors = Tree.of(rules), Learner.of(len(rules)), self._anchors_of(step)
-        for epoch in range(max(1, epochs) if len(rules) else 0):
+        if not len(rules):
+            return Rules(rules, learner.counts, learner.weights)
+        for epoch in range(max(1, epochs)):
             for start in range(0, len(anchors), _ANCHORS_AT_ONCE):
                 if work <= 0 or time.monotonic() >= self._deadline:
                     break
                 some = anchors[start : start + _ANCHORS_AT_ONCE]
-                work -= study(self._adjacency, tree, step, some, self._memory.get(), learner, epoch == 0, epochs > 0)
+                work -= count_and_learn(
+                    self._adjacency, tree, step, some, self._memory.get(), learner, epoch == 0, epochs > 0
+                )
         return Rules(rules, learner.counts, learner.weights)
 
 
-def _useful(rules: Rules) -> Rules:
+def _useful_rules(rules: Rules) -> Rules:
     return rules.take((rules.supports >= LEAST_SUPPORT) & (rules.confidences >= _LEAST_CONFIDENCE))

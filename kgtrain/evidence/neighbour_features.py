@@ -1,4 +1,4 @@
-"""What a candidate's place in the graph says, whatever the relations: its degrees, its likeness and its nearness."""
+"""Features of a candidate that need no rules: its degrees, cosines between vectors, and random walks to it."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,16 @@ from kgtrain.evidence.adjacency import Adjacency, all_edges, count_by, degree, e
 from kgtrain.evidence.path_features import set_places
 from kgtrain.jit import helper, kernel
 
-_STANDING = ("edges", "edges of the asked step", "has none of those", "edges of the opposite step", "kinds of step")
+_DEGREE_FEATURES = (
+    "edges",
+    "edges of the asked step",
+    "has none of those",
+    "edges of the opposite step",
+    "kinds of step",
+)
 _WALK_STEPS = 5
 NEIGHBOUR_FEATURES = (
-    *(f"{end}: {what}" for end in ("anchor", "candidate") for what in _STANDING),
+    *(f"{end}: {what}" for end in ("anchor", "candidate") for what in _DEGREE_FEATURES),
     "is the anchor",
     "likeness to the anchor",
     *(
@@ -23,17 +29,18 @@ NEIGHBOUR_FEATURES = (
     "common neighbours",
     *(f"chance that a random walk is there after step {steps}" for steps in range(1, _WALK_STEPS + 1)),
 )
-_CANDIDATE, _IS_ANCHOR = len(_STANDING), 2 * len(_STANDING)
+_CANDIDATE, _IS_ANCHOR = len(_DEGREE_FEATURES), 2 * len(_DEGREE_FEATURES)
 _LIKENESS, _COMMON, _WALKS = _IS_ANCHOR + 1, _IS_ANCHOR + 6, _IS_ANCHOR + 7
 # Each of these shows whether the candidate is the anchor's neighbour, since a longer walk can step there and come back.
 LINK_FEATURES = (_WALKS, *range(_WALKS + 2, _WALKS + _WALK_STEPS))
 _MOST_COMPARED = 16
-# A walk takes no edge with less of a chance. That bounds the work of each of its steps.
+# A walk skips the edges that it would take with a smaller chance than this.
+# That bounds the work of each of its steps.
 _LEAST_EARLY_CHANCE, _LEAST_CHANCE = 1e-5, 1e-4
 
 
 class RandomWalk(NamedTuple):
-    """The memory for where a walk is now, and for where it goes next."""
+    """Buffers for where a walk is now, and for where it goes next."""
 
     chances: ndarray  # (2, entities) all 0 between walks
     listed: ndarray  # (2, entities)
@@ -54,7 +61,7 @@ def _cosine(left: ndarray, right: ndarray) -> float32:
 
 
 @helper
-def _note_likeness(graph: Adjacency, vectors: ndarray, entity: int, others: tuple[int, int], out: ndarray) -> None:
+def _write_cosines(graph: Adjacency, vectors: ndarray, entity: int, others: tuple[int, int], out: ndarray) -> None:
     """The best and the mean cosine between an entity and the ends of some edges."""
     size = others[1] - others[0]
     taken = min(size, _MOST_COMPARED)
@@ -67,14 +74,14 @@ def _note_likeness(graph: Adjacency, vectors: ndarray, entity: int, others: tupl
 
 
 @helper
-def _note_standing(graph: Adjacency, entity: int, step: int, out: ndarray) -> None:
+def _write_degrees(graph: Adjacency, entity: int, step: int, out: ndarray) -> None:
     asked, kinds = count_by(graph, entity, step), graph.first_group[entity + 1] - graph.first_group[entity]
     out[0], out[1], out[2] = np.log1p(degree(graph, entity)), np.log1p(asked), asked == 0
     out[3], out[4] = np.log1p(count_by(graph, entity, step ^ 1)), np.log1p(kinds)
 
 
 @helper
-def _note_nearness(graph: Adjacency, anchor: int, walk: RandomWalk, places: ndarray, features: ndarray) -> None:
+def _write_walk_chances(graph: Adjacency, anchor: int, walk: RandomWalk, places: ndarray, features: ndarray) -> None:
     walk.chances[0, anchor], walk.listed[0, 0], count = 1, anchor, 1
     for taken in range(_WALK_STEPS + 1):
         now, then, following = walk.chances[taken % 2], walk.chances[1 - taken % 2], 0
@@ -105,17 +112,17 @@ def describe_by_neighbours(
     candidates: ndarray,
     features: ndarray,
 ) -> None:
-    """Fill the (C, features) zeros of the (C,) candidates."""
+    """Write the features of the (C,) candidates into a (C, features) array of zeros."""
     (anchor, step), (walk, places) = query, memory
     set_places(places, candidates, True)
-    _note_nearness(graph, anchor, walk, places, features)
+    _write_walk_chances(graph, anchor, walk, places, features)
     set_places(places, candidates, False)
     for place in range(len(candidates)):
-        candidate, own = candidates[place], features[place]
+        candidate, row = candidates[place], features[place]
         if candidate >= 0:
-            _note_standing(graph, anchor, step, own)
-            _note_standing(graph, candidate, step ^ 1, own[_CANDIDATE:])
-            own[_IS_ANCHOR], own[_COMMON] = candidate == anchor, np.log1p(own[_COMMON])
-            own[_LIKENESS] = _cosine(vectors[anchor], vectors[candidate])
-            _note_likeness(graph, vectors, candidate, edges_by(graph, anchor, step), own[_LIKENESS + 1 :])
-            _note_likeness(graph, vectors, anchor, edges_by(graph, candidate, step ^ 1), own[_LIKENESS + 3 :])
+            _write_degrees(graph, anchor, step, row)
+            _write_degrees(graph, candidate, step ^ 1, row[_CANDIDATE:])
+            row[_IS_ANCHOR], row[_COMMON] = candidate == anchor, np.log1p(row[_COMMON])
+            row[_LIKENESS] = _cosine(vectors[anchor], vectors[candidate])
+            _write_cosines(graph, vectors, candidate, edges_by(graph, anchor, step), row[_LIKENESS + 1 :])
+            _write_cosines(graph, vectors, anchor, edges_by(graph, candidate, step ^ 1), row[_LIKENESS + 3 :])

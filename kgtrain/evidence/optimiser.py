@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-_USUAL: dict[str, Any] = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "maximize": False}
+_ADAM_OPTIONS: dict[str, Any] = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "maximize": False}
 
 
 class AdamW:
@@ -19,4 +19,4 @@ class AdamW:
     def step(self, loss: Tensor, rate: float) -> None:
         state = self._weights, list(torch.autograd.grad(loss, self._weights)), self._means, self._squares
         with torch.no_grad():
-            adamw(*state, [], self._steps, fused=True, lr=rate, weight_decay=self._decay, **_USUAL)
+            adamw(*state, [], self._steps, fused=True, lr=rate, weight_decay=self._decay, **_ADAM_OPTIONS)

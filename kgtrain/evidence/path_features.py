@@ -1,4 +1,4 @@
-"""What the rules say of a query's candidates. They also add candidates of their own."""
+"""The features that rules give a query's candidates. The rules also add candidates that the vectors have missed."""
 
 import numpy as np
 from numpy import float32, ndarray
@@ -17,11 +17,11 @@ PATH_FEATURES = (
     "weight of the longer rules",
     "prior",
 )
-_LONGEST, _EACH = len(_LENGTHS), len(_OF_A_LENGTH)
-_BEST_THREE = _LONGEST * _EACH
+_LONGEST, _FEATURES_PER_LENGTH = len(_LENGTHS), len(_OF_A_LENGTH)
+_BEST_THREE = _LONGEST * _FEATURES_PER_LENGTH
 SHORT_WEIGHT, LONG_WEIGHT, PRIOR = range(_BEST_THREE + 3, _BEST_THREE + 6)
 _NO_PLACE, _RULED_OUT = -1, -2
-# Confidences span orders of magnitude, and count from about the inverse of this.
+# Confidences span orders of magnitude, so a feature is log(1 + this * confidence).
 _SCALE = float32(300)
 
 
@@ -41,15 +41,16 @@ def _add_best(reached: Reached, count: int, places: ndarray, kinds: ndarray, fit
 
 
 @helper
-def _note_arrival(features: ndarray, length: int, confidence: float, of_band: float, paths: int, weight: float) -> None:
-    own = features[(min(_LONGEST, length) - 1) * _EACH :]
-    own[0], own[1] = max(own[0], confidence), max(own[1], of_band)
-    own[2] += of_band
-    own[3] += confidence * paths
-    own[4] += 1 / _SCALE
+def _add_arrival(features: ndarray, length: int, confidence: float, of_band: float, paths: int, weight: float) -> None:
+    of_length = features[(min(_LONGEST, length) - 1) * _FEATURES_PER_LENGTH :]
+    of_length[0], of_length[1] = max(of_length[0], confidence), max(of_length[1], of_band)
+    of_length[2] += of_band
+    of_length[3] += confidence * paths
+    of_length[4] += 1 / _SCALE
     features[SHORT_WEIGHT if length == 1 else LONG_WEIGHT] += weight
-    for place in range(_BEST_THREE, _BEST_THREE + 3 * (length > 1)):
-        features[place], of_band = max(features[place], of_band), min(features[place], of_band)
+    if length > 1:
+        for place in range(_BEST_THREE, _BEST_THREE + 3):
+            features[place], of_band = max(features[place], of_band), min(features[place], of_band)
 
 
 @kernel
@@ -63,7 +64,10 @@ def describe_by_rules(
     given: int,
     features: ndarray,
 ) -> None:
-    """Fill the (C,) candidates after the `given` ones, and their (C, features) zeros. An empty place holds -1."""
+    """Add candidates after the first `given` of the (C,) list, in which an empty place holds -1.
+
+    The features of all are written into a (C, features) array of zeros.
+    """
     (tree, weights, lengths, confidences, band_confidences), (anchor, step) = rules, query
     walk, reached, places = memory
     first, stop = edges_by(graph, anchor, step)
@@ -78,13 +82,13 @@ def describe_by_rules(
         rule, place = walk.rules[arrival], places[walk.entities[arrival]]
         if place >= 0:
             of_band, weight = band_confidences[rule, band(walk.shares[arrival])], vote(weights, walk, arrival)
-            _note_arrival(features[place], lengths[rule], confidences[rule], of_band, walk.paths[arrival], weight)
+            _add_arrival(features[place], lengths[rule], confidences[rule], of_band, walk.paths[arrival], weight)
     for place in range(len(candidates)):
         if candidates[place] >= 0:
-            own = features[place]
-            own[PRIOR] = weights.priors[prior_for(count_by(graph, candidates[place], step ^ 1))]
+            row = features[place]
+            row[PRIOR] = weights.priors[prior_for(count_by(graph, candidates[place], step ^ 1))]
             for column in range(SHORT_WEIGHT):
-                own[column] = np.log1p(_SCALE * own[column]) if own[column] else 0
+                row[column] = np.log1p(_SCALE * row[column]) if row[column] else 0
     set_places(places, candidates, False)
     for answer in graph.neighbours[first:stop]:
         places[answer] = _NO_PLACE

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from kgtrain.evidence.adjacency import steps_of
 from kgtrain.evidence.candidates import CandidateFinder, Candidates
-from kgtrain.evidence.combiner import FOLDS, OUT_OF_THE_RACE, Combiner
+from kgtrain.evidence.combiner import FOLDS, MASKED_SCORE, Combiner
 from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
 from kgtrain.evidence.scope import Scope
 from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph
@@ -69,7 +69,7 @@ def member_scores(combiner: Combiner, candidates: Candidates, steps: ndarray) ->
 def shortlists_of(entities: ndarray, scores: ndarray) -> Shortlists:
     """From (n, C) candidates and their scores, which become log-probabilities."""
     is_filled = entities >= 0
-    scores = torch.from_numpy(np.where(is_filled, scores, OUT_OF_THE_RACE)).double().log_softmax(1).numpy()
+    scores = torch.from_numpy(np.where(is_filled, scores, MASKED_SCORE)).double().log_softmax(1).numpy()
     rounded = scores[is_filled].round(_DIGITS) + 0.0  # The sum turns -0 into 0.
     return Shortlists.of(np.nonzero(is_filled)[0], entities[is_filled], rounded)
 

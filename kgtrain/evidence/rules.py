@@ -10,13 +10,13 @@ from numpy import ndarray
 from kgtrain.evidence.walking import Tree
 from kgtrain.evidence.weighing import BANDS, PRIORS, WEIGHTS, Weights
 
-# As many tries that fail are added to each rule's own, so that a rule with few tries is not trusted.
-CAUTION = 5
+# Smoothing: this many failed tries are added to each rule's count, so that a rule with few tries is not trusted.
+_PSEUDO_COUNT = 5
 
 
 @dataclass(frozen=True)
 class Rules:
-    """Those of one step."""
+    """The rules that predict one step: a relation, asked from one side."""
 
     steps: ndarray  # (rules, longest) int32, padded with -1
     counts: ndarray  # (rules, BANDS, 2) tries and hits
@@ -41,12 +41,14 @@ class Rules:
 
     @cached_property
     def confidences(self) -> ndarray:
-        return self.supports / (self.tries + CAUTION)
+        return self.supports / (self.tries + _PSEUDO_COUNT)
 
     @cached_property
     def band_confidences(self) -> ndarray:
         """(rules, BANDS) A band with few tries has about the confidence of its whole rule."""
-        return (self.counts[:, :, 1] + CAUTION * self.confidences[:, None]) / (self.counts[:, :, 0] + CAUTION)
+        return (self.counts[:, :, 1] + _PSEUDO_COUNT * self.confidences[:, None]) / (
+            self.counts[:, :, 0] + _PSEUDO_COUNT
+        )
 
     @cached_property
     def lengths(self) -> ndarray:
@@ -58,7 +60,7 @@ class Rules:
 
     @cached_property
     def numbers(self) -> dict[bytes, int]:
-        """By the bytes of their steps."""
+        """Each rule's position, by the bytes of its steps."""
         return {steps.tobytes(): number for number, steps in enumerate(self.steps)}
 
 

@@ -24,12 +24,12 @@ def on_all_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> I
 
 
 class PerThread(threading.local, Generic[Result]):
-    """Memory that each thread makes for itself when it first asks for it."""
+    """A value, such as a buffer, that each thread makes for itself when it first asks for it."""
 
     def __init__(self, make: Callable[[], Result]) -> None:
         self._make = make
 
     def get(self) -> Result:
-        if "own" not in vars(self):
-            self.own = self._make()
-        return self.own
+        if "value" not in vars(self):
+            self.value = self._make()
+        return self.value

@@ -10,7 +10,7 @@ from kgtrain.jit import helper, kernel
 
 
 class Tree(NamedTuple):
-    """Rules by their common beginnings, in depth-first order."""
+    """A prefix tree of rules, in depth-first order."""
 
     depths: ndarray  # (nodes,) from 1
     steps: ndarray  # (nodes,)
@@ -29,11 +29,11 @@ class Tree(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The memory for one walk at a time, and its *arrivals*: each is a rule with an entity that it leads to."""
+    """The buffers of one walk at a time, and its *arrivals*: each is a rule with an entity that it leads to."""
 
     ends: ndarray  # (longest + 1, breadth) of the paths of each length
-    befores: ndarray  # the same shape: the shorter path that each extends
-    chances: ndarray  # the same shape: that a random walk along the rule takes this path
+    parents: ndarray  # the same shape: the shorter path that each extends
+    chances: ndarray  # the same shape: the chance that a random walk along the rule takes this path
     sizes: ndarray  # (longest + 1,) how many paths there are
     arrival_at: ndarray  # (entities,) the last arrival there
     rules: ndarray  # (room,) of each arrival
@@ -47,7 +47,7 @@ class Walk(NamedTuple):
         levels, room = (longest + 1, breadth), rules * min(breadth, entities)
         return cls(
             ends=np.empty(levels, np.int32),
-            befores=np.empty(levels, np.int32),
+            parents=np.empty(levels, np.int32),
             chances=np.empty(levels, np.float32),
             sizes=np.zeros(longest + 1, np.int64),
             arrival_at=np.zeros(entities, np.int32),
@@ -61,7 +61,7 @@ class Walk(NamedTuple):
 @helper
 def _visits(walk: Walk, depth: int, path: int, entity: int) -> bool:
     while depth >= 0 and walk.ends[depth, path] != entity:
-        depth, path = depth - 1, walk.befores[depth, path]
+        depth, path = depth - 1, walk.parents[depth, path]
     return depth >= 0
 
 
@@ -69,7 +69,7 @@ def _visits(walk: Walk, depth: int, path: int, entity: int) -> bool:
 def _advance(graph: Adjacency, walk: Walk, depth: int, step: int) -> None:
     """Extend the paths of the depth before. Each may fill an equal share of the room that the others have left."""
     count, breadth, before = 0, walk.ends.shape[1], walk.sizes[depth - 1]
-    ends, befores, chances = walk.ends[depth], walk.befores[depth], walk.chances[depth]
+    ends, parents, chances = walk.ends[depth], walk.parents[depth], walk.chances[depth]
     for path in range(before):
         first, stop = edges_by(graph, walk.ends[depth - 1, path], step)
         size = stop - first
@@ -79,7 +79,7 @@ def _advance(graph: Adjacency, walk: Walk, depth: int, step: int) -> None:
             for number in range(taken):
                 entity = graph.neighbours[first + spread_position(number, taken, size, path + walk.ends[0, 0])]
                 if not _visits(walk, depth - 1, path, entity):
-                    ends[count], befores[count], chances[count] = entity, path, chance
+                    ends[count], parents[count], chances[count] = entity, path, chance
                     count += 1
     walk.sizes[depth] = count
 
@@ -96,7 +96,9 @@ def follow(graph: Adjacency, tree: Tree, anchor: int, walk: Walk) -> tuple[int, 
         depth, first = tree.depths[node], count
         _advance(graph, walk, depth, tree.steps[node])
         work += 1 + walk.sizes[depth - 1] + walk.sizes[depth]
-        for path in range(walk.sizes[depth] if tree.rules[node] >= 0 else 0):
+        if tree.rules[node] < 0:
+            continue
+        for path in range(walk.sizes[depth]):
             entity = walk.ends[depth, path]
             arrival = walk.arrival_at[entity]
             if not (first <= arrival < count and walk.entities[arrival] == entity):

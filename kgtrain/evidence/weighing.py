@@ -21,8 +21,8 @@ _ANY, _PATHS = BANDS, BANDS + 1
 WEIGHTS = BANDS + 2
 # An entity's *prior* depends on how often it answers the step already: 0, 1 or 2 times, and then by powers of two.
 PRIORS = 12
-_RATE, _PRIOR_RATE, _FIRST_SQUARES = 0.1, 0.5, 0.3
-_UNREACHED = 100.0  # what the entities that no rule reaches add to the softmax's sum
+_RATE, _PRIOR_RATE, _INITIAL_ACCUMULATOR = 0.1, 0.5, 0.3
+_UNREACHED = 100.0  # what the entities that no rule reaches add to the softmax's denominator
 _IS_ANSWER, _IS_REACHED = 1, 2
 
 
@@ -36,7 +36,7 @@ class Weights(NamedTuple):
 
 
 class Reached(NamedTuple):
-    """The memory for the entities that one walk reaches."""
+    """Buffers for the entities that one walk reaches."""
 
     marks: ndarray  # (entities,) all 0 between walks
     values: ndarray  # (entities,)
@@ -56,7 +56,7 @@ class Learner(NamedTuple):
 
     @classmethod
     def of(cls, rules: int) -> "Learner":
-        weights, squares, gradients = (Weights.full(rules, value) for value in (0, _FIRST_SQUARES, 0))
+        weights, squares, gradients = (Weights.full(rules, value) for value in (0, _INITIAL_ACCUMULATOR, 0))
         return cls(np.zeros((rules, BANDS, 2), np.int64), weights, squares, gradients)
 
 
@@ -76,8 +76,12 @@ def prior_for(times: int) -> int:
 @helper
 def vote(weights: Weights, walk: Walk, arrival: int) -> float32:
     """What an arrival adds to its entity's score."""
-    own, paths = weights.rules[walk.rules[arrival]], float32(walk.paths[arrival])
-    return own[_ANY] + own[band(walk.shares[arrival])] + (own[_PATHS] * np.log(paths) if paths > 1 else float32(0))
+    of_rule, paths = weights.rules[walk.rules[arrival]], float32(walk.paths[arrival])
+    return (
+        of_rule[_ANY]
+        + of_rule[band(walk.shares[arrival])]
+        + (of_rule[_PATHS] * np.log(paths) if paths > 1 else float32(0))
+    )
 
 
 @kernel
@@ -98,7 +102,10 @@ def score_reached(graph: Adjacency, step: int, walk: Walk, arrivals: int, weight
 
 @helper
 def _take_softmax_gradients(reached: Reached, count: int, weight: float) -> None:
-    """Replace the scores. Each answer competes with the wrong entities, and not with the other answers."""
+    """Replace each score by its gradient.
+
+    Each answer competes with the wrong entities, and not with the other answers.
+    """
     wrong, pull = _UNREACHED, 0.0
     for entity in reached.listed[:count]:
         reached.values[entity] = np.exp(min(float32(60), reached.values[entity]))
@@ -127,17 +134,17 @@ def _learn_from(walk: Walk, arrivals: int, reached: Reached, count: int, learner
     _adagrad(weights.priors, squares.priors, gradients.priors, _PRIOR_RATE)
     for arrival in range(arrivals):
         rule, gradient = walk.rules[arrival], reached.values[walk.entities[arrival]]
-        own = gradients.rules[rule]
-        own[_ANY] += gradient
-        own[band(walk.shares[arrival])] += gradient
+        of_rule = gradients.rules[rule]
+        of_rule[_ANY] += gradient
+        of_rule[band(walk.shares[arrival])] += gradient
         if walk.paths[arrival] > 1:
-            own[_PATHS] += gradient * np.log(float32(walk.paths[arrival]))
+            of_rule[_PATHS] += gradient * np.log(float32(walk.paths[arrival]))
         if arrival + 1 == arrivals or walk.rules[arrival + 1] != rule:
-            _adagrad(weights.rules[rule], squares.rules[rule], own, _RATE)
+            _adagrad(weights.rules[rule], squares.rules[rule], of_rule, _RATE)
 
 
 @kernel
-def study(
+def count_and_learn(
     graph: Adjacency,
     tree: Tree,
     step: int,
@@ -159,9 +166,9 @@ def study(
             is_hit = reached.marks[walk.entities[arrival]]
             hits += is_hit
             if counts:
-                own = learner.counts[walk.rules[arrival], band(walk.shares[arrival])]
-                own[0] += 1
-                own[1] += is_hit
+                tries_and_hits = learner.counts[walk.rules[arrival], band(walk.shares[arrival])]
+                tries_and_hits[0] += 1
+                tries_and_hits[1] += is_hit
         if learns and hits:
             count = score_reached(graph, step, walk, arrivals, learner.weights, reached)
             _take_softmax_gradients(reached, count, (stop - first) ** -0.5)

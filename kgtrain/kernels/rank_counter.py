@@ -7,7 +7,7 @@ from kgtrain.kernels.reference import Kernels
 from kgtrain.kernels.types import Band
 
 # Added to a known answer's score. Unlike overwriting it, that keeps a NaN or an infinity visible.
-OUT_OF_THE_RACE = -2e38
+MASKED_SCORE = -2e38
 
 
 class RankCounter:
@@ -31,7 +31,7 @@ class RankCounter:
         """Count a contiguous block of scores, whose first cell is at (row, column). May overwrite them."""
         rows, columns = slice(row, row + scores.shape[0]), slice(column, column + scores.shape[1])
         known = self._known_cells(self.origins[rows] + column, scores.shape[1])
-        scores.view(-1).index_add_(0, known, scores.new_full((1,), OUT_OF_THE_RACE).expand(len(known)))
+        scores.view(-1).index_add_(0, known, scores.new_full((1,), MASKED_SCORE).expand(len(known)))
         parts = zip(self.band, (rows, rows, rows, columns, rows, columns), strict=True)
         counts, cells = self.kernels.count_ahead(scores, Band(*(part[which] for part, which in parts)))
         self.counts[rows].add_(counts)

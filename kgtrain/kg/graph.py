@@ -16,7 +16,7 @@ from kgtrain.errors import InputError, suggestion
 SPLITS = ("train", "valid", "test")
 HEAD, RELATION, TAIL = range(3)
 ROLES = ("head", "relation", "tail")
-KINDS = ("entity", "relation", "entity")  # of the names in those columns
+KINDS = ("entity", "relation", "entity")  # what the ids in each of those columns name
 # Work over all triples goes in pieces of this many, so that its temporaries stay small.
 TRIPLES_PER_PIECE = 2**18
 
@@ -37,7 +37,7 @@ def find_ids(wanted: pa.LargeStringArray, names: pa.LargeStringArray) -> np.ndar
     """(n,) the position of each wanted name in the distinct `names`, or -1."""
     if 8 * len(wanted) > len(names):
         return pc.index_in(wanted, names).fill_null(-1).to_numpy().astype(np.int64)
-    # The hash table is built over the few, and the many only pass by it.
+    # Hashing all of `names` would cost more than the lookup, so they are first narrowed to those that are wanted.
     present = pc.indices_nonzero(pc.is_in(names, wanted)).cast(pa.int64())
     return present.take(pc.index_in(wanted, names.take(present))).fill_null(-1).to_numpy().copy()
 
@@ -100,13 +100,13 @@ class KnowledgeGraph:
         return np.flatnonzero(types.ids == types.names.index(name))
 
     def with_train(self, train: np.ndarray) -> "KnowledgeGraph":
-        """The same graph, with its training triples at another address. What is cached stays valid."""
+        """The same graph, with a copy of its training triples, as in shared memory. What is cached stays valid."""
         moved = copy.copy(self)
         vars(moved)["train"] = train
         return moved
 
     def in_memory(self) -> "KnowledgeGraph":
-        """For training, which reads at random and may not use read-only files."""
+        """With the training triples out of their mapped files. Training reads at random, from writable arrays."""
         return replace(self, train=self.train.copy(), weights=None if self.weights is None else self.weights.copy())
 
     @cached_property

@@ -17,7 +17,7 @@ _FEW_NAMES = 200
 
 
 class GraphScan:
-    """Each question takes a pass over the graph, and no memory. That suits a command, which asks only once."""
+    """Each lookup takes a pass over the graph, and no memory. That suits a command, which asks only once."""
 
     def __init__(self, graph: KnowledgeGraph) -> None:
         self.graph = graph

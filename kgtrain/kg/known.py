@@ -42,7 +42,7 @@ class Queries(NamedTuple):
         return _keys(*self)
 
     def distinct(self) -> tuple["Queries", np.ndarray]:
-        """Each once, in the order of their keys, and the position of each query among those."""
+        """The distinct queries in the order of their keys, and the position of each query among those."""
         _, firsts, positions = np.unique(self.keys, return_index=True, return_inverse=True)
         return self.take(firsts), positions
 
@@ -79,7 +79,7 @@ class KnownAnswers:
 
     @classmethod
     def only(cls, answers: np.ndarray) -> "KnownAnswers":
-        """Each query's own answer and no other."""
+        """For each query, its one given answer."""
         sets = np.arange(len(answers))
         return cls(sets, sets << 32 | answers)
 
@@ -135,6 +135,6 @@ class KnownAnswers:
 
 
 def sorted_distinct(values: np.ndarray) -> np.ndarray:
-    """`np.unique`, by sorting in place: many times faster than its hash table on large integer arrays."""
+    """`np.unique`, by sorting in place: on large integer arrays, that is much faster than its hash table."""
     values.sort()
     return values[np.concatenate([np.ones(min(1, len(values)), bool), values[1:] != values[:-1]])]

@@ -35,7 +35,7 @@ class Inheritance:
         self._plan, self._sources, self.counts, self.leaked = plan, sources, counts, leaked
 
     def frozen(self) -> dict[str, np.ndarray]:
-        """(rows,) masks by table."""
+        """By table, a (rows,) mask of the rows that `init.freeze` keeps from changing."""
         names = {"none": (), "entities": ("entity",), "all": self._sources}[self._plan.config.init.freeze]
         return {name: self._sources[name].rows >= 0 for name in names}
 
@@ -49,7 +49,7 @@ class Inheritance:
             yield block
 
     def accumulators(self, table: str) -> Iterator[Tensor]:
-        """Without a history, Adagrad's first step would move each value by the whole rate, and so erase it."""
+        """Blocks of Adagrad's sums. From zero, its first step would move each value by the whole rate, erasing it."""
         if (source := self._sources.get(table)) is None:
             return
         count, width, sums, *_ = self._plan.placements[table]
@@ -76,6 +76,10 @@ def report_drift(origin: Snapshot, model: Snapshot) -> dict[str, Any]:
         cosines.append(torch.cosine_similarity(now, before))
         moved, size = moved + float((now - before).square().sum()), size + float(before.square().sum())
         start += len(blocks[0])
-    every, distance = torch.cat(cosines), (moved / size) ** 0.5 if size else 0.0
-    drift = {"mean_cosine": float(every.mean()), "least_cosine": float(every.min()), "relative_distance": distance}
+    all_cosines, distance = torch.cat(cosines), (moved / size) ** 0.5 if size else 0.0
+    drift = {
+        "mean_cosine": float(all_cosines.mean()),
+        "least_cosine": float(all_cosines.min()),
+        "relative_distance": distance,
+    }
     return {**origin.state, "drift": drift}

@@ -30,8 +30,9 @@ from kgtrain.training.inheritance import Inheritance, Source
 from kgtrain.training.plan import Plan
 from kgtrain.training.recipe import build_model
 
+# A warm start trains for this share of a fresh run's epochs.
 _SHARE_OF_EPOCHS = 0.25
-# An update trains for this many times its share of new triples, of a fresh run's epochs.
+# An update's share of those epochs is this multiple of the share of its triples that are new.
 _EPOCHS_PER_NEW_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.125
 
 
@@ -50,19 +51,23 @@ class OldRun(NamedTuple):
         folder.check_trainable()
         config, graph, is_imported = folder.config(), folder.graph(), "imported" in folder.manifest
         names = list((model := build_model(config)).tables)
-        snapshot, sums = saved_model(folder, model, graph), {}
+        snapshot, accumulators = saved_model(folder, model, graph), {}
         weights = dict(zip(names, snapshot.load(map(snapshot.trained_name, names)).values(), strict=True))
         try:
             if last := checkpoints(folder).newest():
                 last.check_shapes(model, graph)
-                sums = dict(zip(names, last.load(f"{name}.accumulators" for name in names).values(), strict=True))
+                accumulators = dict(
+                    zip(names, last.load(f"{name}.accumulators" for name in names).values(), strict=True)
+                )
             elif not is_imported:
                 log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
         except DamagedRunError as error:
             raise InputError(f"{error.problem} Restore that checkpoint, or remove it to start without it.") from None
         epochs = None if is_imported else _fresh_epochs(folder, config, graph)
         attached = [each.name for each in ATTACHMENTS if each.name in folder.manifest]
-        return cls(config, graph, is_imported, epochs, weights, sums, attached, folder.manifest.get("leaked", {}))
+        return cls(
+            config, graph, is_imported, epochs, weights, accumulators, attached, folder.manifest.get("leaked", {})
+        )
 
 
 def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
@@ -81,9 +86,10 @@ class WarmStart:
         if init.run and out and out.resolve().is_relative_to(Path(init.run).resolve()):
             raise InputError(f"--out {out} would change the run that this one starts from. Choose another folder.")
         self._run = RunFolder.read(init.run, OldRun.of) if init.run else None
-        for name in self._run.attachments if self._run else ():
-            command = "rerank" if name == RERANKER.name else "calibrate"
-            log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
+        if self._run:
+            for name in self._run.attachments:
+                command = "rerank" if name == RERANKER.name else "calibrate"
+                log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
         self._triple_counts: dict[str, int] | None = None
 
@@ -99,15 +105,18 @@ class WarmStart:
         if self._run:
             old, is_imported = self._run.config.flat(), self._run.is_imported
             # An imported model says what its rows mean, but nothing of how to train them here.
-            keys = ("model.", "encoder.name") if is_imported else tagged(Tag.RECIPE)
-            recipe = {key: value for key, value in old.items() if key.startswith(keys) and key != "negatives.typed"}
+            if is_imported:
+                recipe = {key: value for key, value in old.items() if key.startswith("model.") or key == "encoder.name"}
+            else:
+                recipe = self._run.config.settings_tagged(Tag.RECIPE)
+                del recipe["negatives.typed"]  # `keep_descriptions` restores it if the new graph gets the old types.
             if given.init.graph:
                 recipe |= self._kept_by_an_update(now)
             else:
                 for key, default in Config().settings_tagged(Tag.SPLIT).items():
                     if key not in now and old[key] != default:
                         log.warning("the old run had %s=%s. To split in the same way, give it again.", key, old[key])
-            # All entities may not suit another graph, or the new machine.
+            # Scoring against all entities may cost too much on another graph or machine.
             if old["negatives.count"] == "all" and not given.init.graph:
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
             gives_types = given.data.types or given.data.type_separator or given.data.nodes
@@ -125,20 +134,20 @@ class WarmStart:
 
     def _kept_by_an_update(self, now: Mapping[str, Any]) -> dict[str, Any]:
         assert self._run is not None
-        old, usual = self._run.config.flat(), Config().flat()
+        old, defaults = self._run.config.flat(), Config().flat()
         if changed := [key for key in tagged(Tag.SPLIT) if now.get(key, old[key]) != old[key]]:
             raise InputError(f"an update keeps the run's held-out triples, so {changed[0]} cannot be set.")
         # The rest of `data` says how the run's files are read, and how they were split.
         inputs = (*tagged(Tag.INPUT), "data.split")
         kept = {
-            key: old[key] for key in old if key.startswith("data.") and key not in inputs and old[key] != usual[key]
+            key: old[key] for key in old if key.startswith("data.") and key not in inputs and old[key] != defaults[key]
         }
         for group in (tagged(Tag.ENTITY_DETAILS), tagged(Tag.COLUMNS)):
             if any(map(now.get, group)):  # One that is given replaces the others of its group.
                 kept = {key: value for key, value in kept.items() if key not in group}
         silent = {*tagged(Tag.SPLIT), *now}
-        if said := [f"{key}={value}" for key, value in kept.items() if key not in silent]:
-            log.info("The new triples are read as the run's were, with %s.", " and ".join(said))
+        if announced := [f"{key}={value}" for key, value in kept.items() if key not in silent]:
+            log.info("The new triples are read as the run's were, with %s.", " and ".join(announced))
         if self._run.is_imported:
             return kept
         return kept | self._run.config.settings_tagged(Tag.KEPT_BY_UPDATE)
@@ -154,8 +163,8 @@ class WarmStart:
             share = _EPOCHS_PER_NEW_SHARE * self._triple_counts["added"] / len(graph.train)
             epochs = self._run.fresh_epochs * min(1, max(_LEAST_SHARE_OF_EPOCHS, share))
             settings = settings.updated({"train.epochs": float(f"{epochs:.2g}")})
-            has_own_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
-            if share < _SHARE_OF_EPOCHS and len(graph.valid) and not (has_own_period or settings.train.patience):
+            has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
+            if share < _SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
                 # In so short a run, the usual five validations would take as long as the training.
                 settings = settings.updated({"eval.every": settings.train.epochs})
         return settings, graph
@@ -187,11 +196,13 @@ class WarmStart:
             )
         if not (self._run.is_imported or settings.negatives.anchors):
             kept |= {"negatives.typed": old.negatives.typed}
-        kept |= {} if self._run.is_imported else {"eval.typed": old.eval.typed}
+        if not self._run.is_imported:
+            kept["eval.typed"] = old.eval.typed
         given = settings.flat(given_only=True)
         return settings.updated({key: kept[key] for key in kept if key not in given}), graph
 
     def match(self, plan: Plan) -> Inheritance:
+        """Find the old row, if any, of each row of the planned run."""
         graph, run, vectors = plan.graph, self._run, self._vectors
         old_names: pa.Array = run.graph.entities if run else vectors and vectors.names_for(graph.entities)
         entities = find_ids(graph.entities, old_names)
@@ -225,11 +236,13 @@ def _sources(plan: Plan, run: OldRun, alignment: Alignment) -> dict[str, Source]
         Index.RELATION: alignment.relations,
         Index.DIRECTED_RELATION: alignment.directed_relations,
     }
-    # A gradient is a mean over the batch, so its square goes with the batch's size.
+    # A gradient is a mean over the batch, so its square goes with the inverse square of the batch size.
     scale = (run.config.train.batch_size / plan.config.train.batch_size) ** 2
-    sums = {name: each if scale == 1 else each * scale for name, each in run.accumulators.items()}
+    accumulators = {name: each if scale == 1 else each * scale for name, each in run.accumulators.items()}
     return {
-        name: Source(old_rows.get(table.indexed_by, np.arange(table.fixed_rows)), run.weights[name], sums.get(name))
+        name: Source(
+            old_rows.get(table.indexed_by, np.arange(table.fixed_rows)), run.weights[name], accumulators.get(name)
+        )
         for name, table in plan.model.tables.items()
     }
 

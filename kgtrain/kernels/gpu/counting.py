@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kgtrain.kernels.gpu.lookup import Launcher
-from kgtrain.kernels.rank_counter import OUT_OF_THE_RACE, RankCounter
+from kgtrain.kernels.rank_counter import MASKED_SCORE, RankCounter
 
-_OUT_OF_THE_RACE = tl.constexpr(OUT_OF_THE_RACE)
+_MASKED_SCORE = tl.constexpr(MASKED_SCORE)
 _INFINITY = tl.constexpr(float("inf"))
 _BLOCK = 1024
 
@@ -55,7 +55,7 @@ def count(
     while entry < stop:
         is_known = entry + lanes < stop
         targets = own + (tl.load(known + entry + lanes, mask=is_known, other=0) - origin)
-        tl.store(targets, tl.load(targets, mask=is_known, other=0.0) + _OUT_OF_THE_RACE, mask=is_known)
+        tl.store(targets, tl.load(targets, mask=is_known, other=0.0) + _MASKED_SCORE, mask=is_known)
         entry += BLOCK
     tl.debug_barrier()  # Other threads of this program read those cells next.
 
