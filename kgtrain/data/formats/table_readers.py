@@ -164,7 +164,7 @@ def is_parquet(stream: BufferedReader) -> bool:
 def _read_parquet(stream: BufferedReader, report: FileReport, chooser: ColumnChooser) -> ColumnBatches:
     report.detected["format"] = "parquet"
     try:
-        file = pq.ParquetFile(stream)
+        file = pq.ParquetFile(stream, page_checksum_verification=True)
         stored = file.schema_arrow.names
         partitions = _partitions(report.path, stored)
         names = [*stored, *partitions]

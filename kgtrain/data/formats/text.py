@@ -4,13 +4,16 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from bz2 import BZ2Decompressor
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader
+from lzma import LZMADecompressor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from xopen import xopen
 
 from kgtrain.console import progress
@@ -24,9 +27,8 @@ _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
-    "zstd": rb"\x28\xb5\x2f\xfd",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame.
 }
-_XOPEN_FORMATS: dict[str, Any] = {"gzip": "gz", "bz2": "bz2", "xz": "xz", "zstd": "zst"}
 FIRST_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 
 
@@ -77,13 +79,48 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
         yield stream
 
 
+class _JoinedStreams(io.RawIOBase):
+    """The streams of an xz or bz2 file. The standard readers end in silence at padding or damage between two."""
+
+    def __init__(self, raw: BufferedReader, new_decompressor: Callable[[], Any]) -> None:
+        self._raw, self._new_decompressor, self._decompressor = raw, new_decompressor, new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            compressed = b""
+            if self._decompressor.eof:
+                compressed = self._decompressor.unused_data
+                while not (compressed := compressed.lstrip(b"\0")):
+                    if not (compressed := self._raw.read(BLOCK_BYTES)):
+                        return 0
+                self._decompressor = self._new_decompressor()
+            elif self._decompressor.needs_input and not (compressed := self._raw.read(BLOCK_BYTES)):
+                raise EOFError("it ends in the middle of a stream")
+            if data := self._decompressor.decompress(compressed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+
+def _decompressed(raw: BufferedReader, compression: str | None) -> IO[bytes]:
+    if compression == "gzip":
+        return xopen(raw, "rb", threads=0, format="gz")
+    if compression == "zstd":
+        return pa.CompressedInputStream(raw, "zstd")
+    if compression:
+        return BufferedReader(_JoinedStreams(raw, LZMADecompressor if compression == "xz" else BZ2Decompressor))
+    return raw
+
+
 class TextFile:
     """Reads once, from start to end, so that a pipe works too."""
 
     def __init__(self, path: Path, raw: BufferedReader, encoding: str | None) -> None:
         self.path, self._raw = path, raw
         self.compression = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, raw.peek(10))), None)
-        self._stream = xopen(raw, "rb", threads=0, format=_XOPEN_FORMATS[self.compression]) if self.compression else raw
+        self._stream = _decompressed(raw, self.compression)
         self._start = start = self._read()
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or start[257:263] in (b"ustar\0", b"ustar "):
             raise InputError(f"{path} is an archive or a workbook. Unpack it, or save the sheet as CSV.")

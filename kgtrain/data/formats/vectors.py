@@ -65,7 +65,7 @@ def read_vectors(path: Path) -> NamedVectors:
 def _read_file(path: Path) -> NamedVectors:
     with opened(path) as stream:
         if is_parquet(stream):
-            return _from_columns(pq.ParquetFile(stream).read())
+            return _from_columns(pq.ParquetFile(stream, page_checksum_verification=True).read())
         blocks = TextFile(path, stream, None).blocks()
         first = next(blocks, TextBlock(b"", 1))
         if re.match(OUTPUT_VECTORS.encode(), first.data):
