@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.entity_details import EntityDetails, describe_entities
+from kgtrain.data.float_ids import merge_float_ids
 from kgtrain.data.formats.layouts import has_optional_types, without_types
 from kgtrain.data.formats.report import FileReport, note_reading
 from kgtrain.data.formats.triples import Triples, check_truth_is_found
@@ -41,6 +42,8 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     else:
         inputs, is_unsplit, found_maps = _given_inputs(given), set(given) == {"train"}, None
     numbered = read_in_fitting_order(inputs, config, found_maps)
+    if config.ids is not False:
+        numbered = merge_float_ids(numbered)
     splits, weights, found_names, details, reports = numbered if keeps_types else _with_plain_names(numbered, config)
     every_report = [report for files in reports.values() for report in files]
     note_reading(every_report)

@@ -53,7 +53,7 @@ _SUFFIXES = ("id", "name", "entity", "node", "type", "label", "uri", "nodeid")
 _INITIALS = ("hrt", "spo")
 _WEIGHTS = ("weight", "edgeweight", "importance", "edgeimportance")
 NEGATIONS = ("negated", "negatedboolean", "isnegated", "predicatemodifier")
-_INDEXES = ("", "index", "unnamed0", "indexlevel0")
+_INDEX = re.compile(r"|index|unnamed0|indexlevel\d+")
 _MEASURE = re.compile(
     ".*(score|weight|confidence|probability|similarity|distance|correlation|pvalue|rating|timestamp|frequency)"
     "|prob|conf|count|strength|cost|time|date|year"
@@ -206,7 +206,7 @@ def is_weight(name: str) -> bool:
 
 
 def is_index(name: str) -> bool:
-    return normalized(name) in _INDEXES
+    return bool(_INDEX.fullmatch(normalized(name)))
 
 
 def is_negation(name: str) -> bool:

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.formats.delimited import read_delimited
-from kgtrain.data.formats.layouts import known_roles
+from kgtrain.data.formats.layouts import best_matches, is_index, known_roles
 from kgtrain.data.formats.report import FileReport
 from kgtrain.data.formats.table import ColumnBatch, ColumnBatches, ColumnChooser, TableHeader, repeated
 from kgtrain.data.formats.text import (
@@ -109,12 +109,36 @@ def read_table_in_memory(source: Any, report: FileReport, chooser: ColumnChooser
             f"cannot read this {type(source).__name__} as a table: {'; '.join(map(str, error.args))}. "
             "Each column needs a distinct name and values of one type, such as text."
         ) from None
-    # pandas gives its index as the last columns.
-    index = (table.schema.pandas_metadata or {}).get("index_columns", ())
-    table = table.drop_columns([name for name in index if name in table.column_names])
+    table = _with_wanted_index(table, chooser)
     chosen = _TypedTable(TableHeader.of(table.column_names, report.path), report, chooser)
     for batch in table.to_batches(BATCH_ROWS):
         yield chosen.checked({position: batch[position] for position in chosen.positions})
+
+
+def _pandas_index(schema: pa.Schema) -> list[Any]:
+    """The levels of a frame's index: the name of a column, which stands last, or a description of a range."""
+    return (schema.pandas_metadata or {}).get("index_columns", [])
+
+
+def _with_wanted_index(table: pa.Table, chooser: ColumnChooser) -> pa.Table:
+    """An index that has a name is a column like any other, unless the others make a whole row without it."""
+    levels = _pandas_index(table.schema)
+    rest = table.drop_columns([level for level in levels if level in table.column_names])
+    named = {}
+    for level in levels:
+        if isinstance(level, dict):
+            numbers = np.arange(level["start"], level["stop"], level["step"])
+            if level["name"] is not None and len(numbers) == len(table):
+                named[str(level["name"])] = pa.array(numbers)
+        elif level in table.column_names and not is_index(level):
+            named[level] = table[level]
+    roles, roles_with_index = chooser.known_roles(rest.column_names), chooser.known_roles([*named, *rest.column_names])
+    if rest.num_columns < chooser.least_fields:
+        return pa.table([*named.values(), *rest.columns], names=[*named, *rest.column_names])
+    is_head_named = best_matches(rest.column_names, "head")
+    if roles_with_index > roles or (roles and not is_head_named) or named.keys() & set(chooser.named_columns):
+        return pa.table([*rest.columns, *named.values()], names=[*rest.column_names, *named])
+    return rest
 
 
 class _TypedTable:
@@ -132,7 +156,7 @@ class _TypedTable:
         """The table's next rows, checked. Without `place`, a message counts the rows from 1."""
         first, columns = self._rows + 1, {position: _without_views(values) for position, values in columns.items()}
         batch = ColumnBatch(columns, place or (lambda row: f"{self._report.path}, row {first + row}"))
-        texts = {position: batch.text(position) for position in self.required.values()}
+        texts = {position: self._names(batch, position) for position in self.required.values()}
         for position, names in texts.items():
             if (row := pc.index(names, "").as_py()) >= 0:
                 raise InputError(f"{batch.place(row)}: {self._header.name(position)} is empty. Mend or remove the row.")
@@ -145,6 +169,25 @@ class _TypedTable:
             )
         self._rows += len(sizes)
         return batch._replace(columns=columns | texts)
+
+    def _names(self, batch: ColumnBatch, position: int) -> pa.LargeStringArray:
+        """A whole number has one name whatever its column's type. Arrow would write `1e+15` or `12.00`."""
+        texts, values = batch.text(position), batch.columns[position]
+        if pa.types.is_dictionary(values.type) and pa.types.is_floating(values.type.value_type):
+            values = values.dictionary_decode()
+        if pa.types.is_decimal(values.type):
+            return pc.replace_substring_regex(texts, r"\.0+$", "")
+        if not pa.types.is_floating(values.type):
+            return texts
+        numbers = values.to_numpy(zero_copy_only=False)
+        if len(rounded := np.flatnonzero(np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1))):
+            raise InputError(
+                f"{batch.place(int(rounded[0]))}: {self._header.name(position)} holds {texts[rounded[0]].as_py()} as a "
+                "float, which is too large to keep all its digits. Store the ids as integers or text."
+            )
+        is_whole = numbers == np.floor(numbers)
+        integers = pa.array(np.where(is_whole, numbers, 0).astype(np.int64))
+        return pc.if_else(is_whole, integers.cast(pa.large_string()), texts)
 
 
 def _without_views(values: pa.Array) -> pa.Array:
@@ -166,6 +209,9 @@ def _read_parquet(stream: BufferedReader, report: FileReport, chooser: ColumnCho
     try:
         file = pq.ParquetFile(stream, page_checksum_verification=True)
         stored = file.schema_arrow.names
+        if len(stored) == chooser.least_fields:  # A frame's index is then one of the ends, and pandas stores it last.
+            index = _pandas_index(file.schema_arrow)
+            stored.sort(key=lambda name: is_index(name) or name not in index)
         partitions = _partitions(report.path, stored)
         names = [*stored, *partitions]
         chosen = _TypedTable(TableHeader.of(names, report.path), report, chooser)
