@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import log
-from kgtrain.data.formats.layouts import DIRECTIONS, PLAIN, are_numbered, best_matches, normalized
+from kgtrain.data.formats.layouts import DIRECTIONS, PLAIN, are_numbered, best_matches, known_roles, normalized
 from kgtrain.data.formats.report import FileReport
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import RELATION, KnowledgeGraph
@@ -44,6 +44,19 @@ def check_relations(graph: KnowledgeGraph, report: FileReport, config: DataConfi
         f"{report.path}: the header is {', '.join(header):.200}, and {name!r} holds {found}, which are no relations. "
         f"Set data.relation to a name for a list of pairs, {remedy}. data.columns can insist on this reading."
     )
+
+
+def check_header(graph: KnowledgeGraph, report: FileReport, config: DataConfig) -> None:
+    """Refuse a header such as `source, feeds, target` if `feeds` is a relation, since it may well be a triple."""
+    header = report.detected.get("header") or []
+    if config.header is not None or report.detected.get("format") != "delimited" or len(header) != 3:
+        return
+    is_named = header[1] in config.columns
+    if known_roles(header) == 2 and not is_named and pc.index(graph.relations, header[1]).as_py() >= 0:
+        raise InputError(
+            f"{report.path} starts with {', '.join(header):.200}, which looks like a header, but {header[1]!r:.60} "
+            "is a relation too. Set data.header to true or false."
+        )
 
 
 def warn_of_unknown_header(graph: KnowledgeGraph, report: FileReport, config: DataConfig) -> None:

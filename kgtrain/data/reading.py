@@ -16,7 +16,7 @@ from kgtrain.data.formats.layouts import has_optional_types, without_types
 from kgtrain.data.formats.report import FileReport, note_reading
 from kgtrain.data.formats.triples import Triples, check_truth_is_found
 from kgtrain.data.id_maps import apply_maps, read_in_fitting_order
-from kgtrain.data.misreadings import check_relations, warn_of_unknown_header
+from kgtrain.data.misreadings import check_header, check_relations, warn_of_unknown_header
 from kgtrain.data.numbering import Inputs, Numbered
 from kgtrain.data.sources import expand, find_sources
 from kgtrain.errors import InputError, check_choice
@@ -58,6 +58,8 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     if mapped := apply_maps(splits, found_names, found_maps, config):
         found_names, details = mapped, EntityDetails()
     graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights)
+    for report in every_report:
+        check_header(graph, report, config)
     check_relations(graph, every_report[0], config)
     warn_of_unknown_header(graph, every_report[0], config)
     return Reading(_described(graph, details, config), reports, duplicates, is_unsplit)

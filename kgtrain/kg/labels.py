@@ -14,6 +14,7 @@ class Labels:
 
     def __init__(self, graph: KnowledgeGraph, given: Mapping[str, str] | None = None) -> None:
         self.graph = graph
+        given = given and {name: label for name, label in given.items() if label}
         self._given = None if given is None else (names_array(list(given)), names_array(list(given.values())))
 
     def of_triples(self, table: pa.Table, triples: np.ndarray) -> pa.Table:

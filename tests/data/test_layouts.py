@@ -90,6 +90,9 @@ def test_two_layouts_that_fit_are_refused_until_one_is_chosen():
         ("head,interaction,tail,label\na,r,b,1\na,r,c,0\n", r"marks of true and false.*data\.truth=label"),
         ("predicate,object,negated\nr,b,false\n", "needs a head"),
         ("source,target,type,label\na,b,directed,r\n", r"data\.layout=gephi"),
+        ("a b\nb c d\nc a b d\nd a b c e\n", "adjacency list"),
+        ("a,r,b\nb,r,c,since,May\n", r"qualifiers.*data\.columns=1,2,3"),
+        ("a,r,b,since,May\n", r"qualifiers.*data\.columns=1,2,3"),
         ("format-version: 1.4\n[Term]\n", "OBO"),
         ('<?xml version="1.0"?>\n<rdf:RDF>\n', "RDF/XML"),
         ('[\n  {"head": "a", "relation": "r", "tail": "b"}\n]\n', "one object on each line"),
@@ -363,3 +366,32 @@ def test_ids_that_never_repeat_across_types_keep_their_names(cli):
         model = kgtrain.load("run")
         assert (sorted(model.entities), model.types and set(model.types)) == (names.split(), types)
         assert len(model.score("edges.csv")) == 2
+
+
+def test_a_first_triple_with_the_words_of_a_header():
+    triples = [("source", "feeds", "target"), ("target", "feeds", "sea"), ("rain", "fills", "source")]
+    assert read(write_tsv("all.tsv", triples)) == triples
+    path = write_tsv("unclear.tsv", triples[:2])
+    with pytest.raises(InputError, match=r"'feeds' is a relation too.*data\.header"):
+        read(path)
+    assert (read(path, "data.header=false"), read(path, "data.header=true")) == (triples[:2], triples[1:2])
+    assert read(write_tsv("header.tsv", [("source", "relation", "target"), *triples])) == triples
+
+
+def test_the_note_counts_the_false_rows():
+    result = reading(saved("a\tr\tb\t1\na\tr\tc\t-1\na\tr\td\t1\n"), "data.truth=4")
+    assert result.reports["train"][0].counts == {"rows marked false left out (data.truth)": 1}
+
+
+@pytest.mark.parametrize("form", ["tsv", "parquet"])
+def test_two_columns_that_differ_in_a_word_for_from_and_to(form):
+    assert read(stored(rows_of("src_key relation dst_key", from_date="May", to_date="June"), form)) == TRIPLES
+    with pytest.raises(InputError, match=r"data\.columns"):
+        read(stored(rows_of("drug relation gene", from_date="May", to_date="June"), form))
+
+
+def test_recboles_users_are_not_its_items():
+    path = saved("user_id:token\titem_id:token\trating:float\n3\t3\t5\n")
+    assert read(path, "data.relation=rated") == [("user::3", "rated", "item::3")]
+    with pytest.raises(InputError, match=r"data\.relation"):
+        read(path)

@@ -41,6 +41,7 @@ def test_known_headers_in_any_format(form, names, others):
     ("content", "overrides", "expected"),
     [
         ("Id,Label\n7,Seven\n", [], ("Seven", None)),
+        ('id,name\n7," "\n', [], ("", None)),
         ("id,name\n7,a\tb\n3,c\n", [], ("a\tb", None)),
         ("Nodes of May\n\nid;type\n7;a\n3;a\n007;b\n", [], (None, "a")),
         ('id\tname\tkind\n7\t"S"\t"a"\n3\t"T"\t"a"\n"007"\t"B"\t"b"\n', [], ("S", "a")),

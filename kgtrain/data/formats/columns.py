@@ -143,7 +143,7 @@ def _well_known_columns(
         raise InputError(
             f"{header.where}: a triple needs a head, a relation and a tail, and this has {count} columns"
             f"{f' ({header.described})' if header.names else ''}. If the separator was missed, set data.delimiter. "
-            f"{_PAIRS_REMEDY}"
+            f"{_PAIRS_REMEDY}{header.hint}"
         )
     has_tie = any(len(columns) > 1 for columns in named.values())
     if has_tie or len(taken) < len(roles) < count or _may_be_provenance(header, named, free):
@@ -183,4 +183,5 @@ def _ambiguous(config: DataConfig, header: TableHeader) -> InputError:
     return InputError(
         f"{header.where}: {header.described}, so which are the {roles} is ambiguous. Set data.columns, such as "
         f"data.columns={example}, and data.weight if one holds weights, or data.truth if one marks rows as false."
+        f"{header.hint}"
     )

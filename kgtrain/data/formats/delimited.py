@@ -5,7 +5,7 @@ pyarrow then parses each regular block. Any other block is mended or refused row
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -125,6 +125,24 @@ def _is_numbering(rows: list[TextRow]) -> bool:
     return not first[0] or not (has_numbers if first[0] == "0" else is_reused)
 
 
+def _recurs_as_data(row: TextRow, below: list[TextRow]) -> bool:
+    """Whether a row such as `source, feeds, target` is a triple, since other triples have all its names."""
+    names = {field for other in below if other.fields != row.fields for field in other.fields}
+    return len(row.fields) == 3 and names.issuperset(row.fields)
+
+
+def _shape_hint(widths: Collection[int]) -> str:
+    """What a file without a header may be, if its rows have these numbers of fields."""
+    if min(widths) >= 3 and max(widths) > 3 and all(width % 2 for width in widths):
+        return " If pairs of qualifiers follow the triples, as in WD50K, data.columns=1,2,3 leaves them out."
+    if len(widths) > 3:
+        return (
+            " If this is an adjacency list, with a node and its neighbours on each line, "
+            "write one pair on each line instead, and set data.relation."
+        )
+    return ""
+
+
 def _find_header(path: Path, rows: list[TextRow], config: DataConfig, chooser: ColumnChooser) -> int | None:
     """The position of the header in `rows`, if there is one. What stands above it is a title."""
     if config.header is False:
@@ -138,6 +156,8 @@ def _find_header(path: Path, rows: list[TextRow], config: DataConfig, chooser: C
         # In a file of one line, `h r t` is a triple and no header.
         roles = 0 if len(rows) == 1 and max(map(len, row.fields)) == 1 else chooser.known_roles(row.fields)
         if not (is_named or roles >= 2 or (config.header and is_full)):
+            continue
+        if roles == 2 and not (is_named or config.header) and _recurs_as_data(row, rows[position + 1 :]):
             continue
         widths = {len(other.fields) for other in rows[position : position + 2]}
         above = [other for other in rows[:position] if len(other.fields) in widths and all(other.fields[-3:])]
@@ -177,7 +197,8 @@ def _detect_dialect(path: Path, text: str, line: int, config: DataConfig, choose
     width = len(names) or width
     used = {column for row in data if len(row.fields) == width for column, field in enumerate(row.fields) if field}
     used = set(range(width)) if len(used) < least else used | {column for column, name in enumerate(names) if name}
-    columns = TableHeader(names, sorted(used), f"{path}, line {(header or rows[0]).line}")
+    where = f"{path}, line {(header or rows[0]).line}"
+    columns = TableHeader(names, sorted(used), where, "" if header else _shape_hint(widths))
     return Dialect(delimiter, quoting, header, header.line + 1 if header else line + bool(hint), width, columns)
 
 
@@ -309,7 +330,7 @@ class _Parser:
             )
         else:
             return fields
-        raise InputError(f"{self.report.path}, line {row.line}: {problem}.")
+        raise InputError(f"{self.report.path}, line {row.line}: {problem}.{dialect.columns.hint}")
 
     def _holds_rows(self, field: str) -> bool:
         least = self.dialect.width if self.dialect.quoting == "needed" else max(2, self.dialect.width - 1)

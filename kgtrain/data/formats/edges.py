@@ -163,9 +163,7 @@ class EdgeReader:
     def _wanted_rows(self, batch: ColumnBatch, truth: "_TruthFilter") -> ColumnBatch:
         if (is_false := truth.false_rows(batch)) is None or (is_kept := is_false == self._wants_false).all():
             return batch
-        self._report.count(
-            f"rows marked {str(not self._wants_false).lower()} left out (data.truth)", int((~is_kept).sum())
-        )
+        self._report.count(f"rows marked {str(self._wants_false).lower()} left out (data.truth)", int((~is_kept).sum()))
         kept = np.flatnonzero(is_kept)
         columns = {position: values.take(kept) for position, values in batch.columns.items()}
         return ColumnBatch(columns, lambda row: batch.place(int(kept[row])))

@@ -105,6 +105,7 @@ EDGE_LAYOUTS = (
     KnownLayout("primekg", _triple("x_index", "relation", "y_index"), _types("x_type", "y_type") | _labels("x", "y")),
     KnownLayout("primekg", _triple("x_id", "relation", "y_id") | _types("x_type", "y_type"), _labels("x", "y"), True),
     KnownLayout("recbole", _triple("head_id:token", "relation_id:token", "tail_id:token")),
+    KnownLayout("recbole", _ends("user_id:token", "item_id:token"), ids_are_per_type=True),
     # Only in Gephi's capitals, since elsewhere the `type` beside `source` and `target` is the relation.
     KnownLayout(
         "gephi", _triple("(?-i:Source)", "relation(ship)? predicate label|kind", "target") | {"direction": "type"}
@@ -170,9 +171,9 @@ def find_layout(header: TableHeader, wanted: str | None) -> LayoutMatch | None:
 
 
 def id_space(name: str) -> str | None:
-    """Neo4j's `:START_ID(Person)` holds ids that are distinct only among the persons."""
-    match = re.search(r":(?:start_|end_)?id\((.+?)\)", name, re.IGNORECASE)
-    return match[1] if match else None
+    """Neo4j's `:START_ID(Person)` holds ids that are distinct only among the persons. So does `user_id:token`."""
+    match = re.search(r":(?:start_|end_)?id\((.+?)\)|^(user|item)_id:token$", name, re.IGNORECASE)
+    return match[1] or match[2].lower() if match else None
 
 
 def typed_names(types: pa.LargeStringArray, ids: pa.LargeStringArray) -> pa.LargeStringArray:
@@ -237,10 +238,24 @@ def best_matches(names: Sequence[str], role: str) -> list[int]:
     return []
 
 
+def _mirrored_pairs(keys: list[str]) -> list[tuple[int, int]]:
+    """Columns such as `src_key` and `dst_key`. Those such as `from_date` and `to_date` describe an edge instead."""
+    pairs = []
+    for tail_word, head_word in {**_OPPOSITES, "tail": "head", "object": "subject"}.items():
+        for tail, key in enumerate(keys):
+            rest = key.removeprefix(tail_word)
+            is_name = rest != key and rest != "type" and not is_measure(rest) and tail_word != "end"
+            if is_name and head_word + rest in keys:
+                pairs.append((keys.index(head_word + rest), tail))
+    return pairs
+
+
 def role_matches(names: Sequence[str]) -> dict[str, list[int]]:
     """The best matches of each role. A `source` is provenance where another column mirrors the tail's name."""
     found = {role: best_matches(names, role) for role in ROLES}
     keys = list(map(normalized, names))
+    if found["relation"] and not (found["head"] or found["tail"]) and len(pairs := _mirrored_pairs(keys)) == 1:
+        found["head"], found["tail"] = [pairs[0][0]], [pairs[0][1]]
     if len(found["tail"]) == 1 and all(keys[column].startswith("source") for column in found["head"]):
         tail = keys[found["tail"][0]]
         mirrors = [head + tail.removeprefix(word) for word, head in _OPPOSITES.items() if tail.startswith(word)]
@@ -250,4 +265,4 @@ def role_matches(names: Sequence[str]) -> dict[str, list[int]]:
 
 def known_roles(names: Sequence[str]) -> int:
     """How many of head, relation and tail these name."""
-    return 3 if matches(EDGE_LAYOUTS, names) else sum(bool(best_matches(names, role)) for role in ROLES)
+    return 3 if matches(EDGE_LAYOUTS, names) else sum(map(bool, role_matches(names).values()))

@@ -105,6 +105,8 @@ class _NodeChooser:
 
     def texts(self, batch: ColumnBatch) -> dict[str, pa.LargeStringArray]:
         texts = {role: batch.text(column) for role, column in self.columns.items() if role != "type"}
+        if "label" in texts:  # One of nothing but white space would be shown as an empty name.
+            texts["label"] = pc.if_else(pc.utf8_is_space(texts["label"]), "", texts["label"])
         if "type" in self.columns:
             texts["type"] = self._first_types(batch, self.columns["type"])
         return texts

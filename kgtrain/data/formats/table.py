@@ -13,6 +13,7 @@ class TableHeader(NamedTuple):
     names: Sequence[str]  # none, for a file without a header
     used: Sequence[int]  # the positions, from 0, of the columns that hold anything
     where: str
+    hint: str = ""  # a sentence for a refusal, on what else the file may be
 
     @classmethod
     def of(cls, names: Sequence[str], where: object) -> "TableHeader":
