@@ -12,7 +12,7 @@ _WORD = re.compile(rf"(?<![a-z])({'|'.join(_WORDS)})(?![a-z])")
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?")
 _TABLE_SUFFIXES = {".tsv", ".csv", ".txt", ".nt", ".parquet", ".gz", ".bz2", ".zst", ".xz"}
 # These count only where there is none of the above, since they often hold an ontology or metadata.
-_OTHER_SUFFIXES = {".jsonl", ".ndjson", ".nq", ".ttl", ".trig", ".kg", ".tab"}
+_OTHER_SUFFIXES = {".jsonl", ".ndjson", ".nq", ".ttl", ".trig", ".jsonld", ".kg", ".tab"}
 _DATA_SUFFIXES = _TABLE_SUFFIXES | _OTHER_SUFFIXES
 
 
@@ -38,7 +38,15 @@ def split_files(entries: list[Path]) -> dict[str, list[Path]]:
         by_split["valid"] = [entry for entry in entries if _stem(entry) == "val" and _may_be_data(entry)]
     for split, found in by_split.items():
         _check_is_one(found, split)
+    if by_split["train"]:  # Rule learners keep most of the training triples in facts.txt.
+        facts = by_split["train"][0].name.lower().replace("train", "facts", 1)
+        by_split["train"] += [entry for entry in entries if entry.name.lower() == facts]
     return by_split
+
+
+def inference_graphs(entries: list[Path]) -> list[Path]:
+    """An inductive benchmark tests on a second graph, whose entities the training graph lacks."""
+    return [entry for entry in entries if re.fullmatch(r"(.*[_-])?inference([_-]graph)?", _stem(entry))]
 
 
 def _family(entries: list[Path]) -> dict[str, list[Path]] | None:

@@ -10,20 +10,23 @@ from kgtrain.console import log
 from kgtrain.data.dglke_names import COUNTED_MAPS
 from kgtrain.data.formats.lists import IdMap, are_all_ids, read_id_map, read_lines
 from kgtrain.data.numbering import Inputs, Numbered, read_numbered
+from kgtrain.data.sources import MapFiles
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, find_ids, pieces
 
-_Maps = tuple[Path, Path] | None  # of entities and of relations
+_COLUMNS = (HEAD, TAIL), (RELATION,)  # that hold entities, and relations
 
 
-def read_in_fitting_order(inputs: Inputs, config: DataConfig, maps: _Maps) -> Numbered:
+def read_in_fitting_order(inputs: Inputs, config: DataConfig, maps: MapFiles | None) -> Numbered:
     """Beside DGL-KE's counted maps, ids are head, tail, relation, unless only head, relation, tail fits the maps."""
-    if not maps or maps[0].name != COUNTED_MAPS[0] or config.columns or not _starts_with_ids(inputs, config):
+    entity_map, relation_map = maps or (None, None)
+    is_counted = entity_map is not None and entity_map.name == COUNTED_MAPS[0]
+    if not (is_counted and relation_map) or config.columns or not _starts_with_ids(inputs, config):
         return read_numbered(inputs, config)
     numbered = read_numbered(inputs, config.model_copy(update={"columns": ("htr",)}))
     if config.ids is False or not all(map(are_all_ids, numbered.names)):
         return numbered
-    relations = read_id_map(Path(config.relations or maps[1]), config.encoding)
+    relations = read_id_map(Path(config.relations or relation_map), config.encoding)
     if (relations.positions(numbered.names[1]) >= 0).all():
         return numbered
     other = read_numbered(inputs, config.model_copy(update={"columns": ("hrt",)}))
@@ -36,50 +39,52 @@ def _starts_with_ids(inputs: Inputs, config: DataConfig) -> bool:
 
 
 def apply_maps(
-    splits: dict[str, np.ndarray], found: tuple[pa.Array, pa.Array], found_maps: _Maps, config: DataConfig
+    splits: dict[str, np.ndarray], found: tuple[pa.Array, pa.Array], found_maps: MapFiles | None, config: DataConfig
 ) -> tuple[pa.Array, pa.Array] | None:
     """Renumber the triples in place, and give the maps' names. Maps that no setting names apply only to ids."""
+    paths: MapFiles = found_maps or (None, None)
+    hold_ids = found_maps and all(are_all_ids(texts) for texts, path in zip(found, paths, strict=True) if path)
     if config.entities and config.relations:
         paths = Path(config.entities), Path(config.relations)
-    elif found_maps and config.ids is not False and all(map(are_all_ids, found[::-1])):
-        paths = found_maps
-    elif config.ids:
+    elif config.ids and not hold_ids:
         raise InputError("data.ids needs triples of whole numbers, and the maps data.entities and data.relations.")
-    else:
+    elif config.ids is False or not hold_ids:
         if found_maps:
-            log.info("Ignored %s and %s, since the triples hold names.", *(path.name for path in found_maps))
+            log.info("Ignored %s, since the triples hold names.", _listed(paths))
         return None
-    maps = read_id_map(paths[0], config.encoding), read_id_map(paths[1], config.encoding)
-    _renumber(splits, found, paths, maps, config.ids)
-    log.info("Names and ids are those of %s and %s.", *(path.name for path in paths))
-    return maps[0].names, maps[1].names
+    maps = {kind: (path, read_id_map(path, config.encoding)) for kind, path in enumerate(paths) if path}
+    _renumber(splits, found, maps, config.ids)
+    log.info("Names and ids are those of %s.", _listed(paths))
+    entities, relations = (maps[kind][1].names if kind in maps else texts for kind, texts in enumerate(found))
+    return entities, relations
+
+
+def _listed(paths: MapFiles) -> str:
+    return " and ".join(path.name for path in paths if path)
 
 
 def _renumber(
     splits: dict[str, np.ndarray],
-    found: tuple[pa.LargeStringArray, pa.LargeStringArray],
-    paths: tuple[Path, Path],
-    maps: tuple[IdMap, IdMap],
+    found: tuple[pa.Array, pa.Array],
+    maps: dict[int, tuple[Path, IdMap]],
     are_ids: bool | None,
 ) -> None:
-    """Each pair is for entities and for relations. `found` has the texts that stand in the triples."""
-    by_id = [id_map.positions(texts) for texts, id_map in zip(found, maps, strict=True)]
-    by_name = [find_ids(texts, id_map.names) for texts, id_map in zip(found, maps, strict=True)]
+    """`found` has the texts in the triples. Like `maps`, it has the entities at 0 and the relations at 1."""
+    by_id = [id_map.positions(found[kind]) for kind, (_, id_map) in maps.items()]
+    by_name = [find_ids(found[kind], id_map.names) for kind, (_, id_map) in maps.items()]
     if are_ids is None:
         id_share, name_share = (np.mean(np.concatenate(reading) >= 0) for reading in (by_id, by_name))
         if id_share == name_share == 1 and not all(map(np.array_equal, by_id, by_name)):
-            raise InputError(
-                f"the triples could hold the ids or the names of {paths[0]}. Set data.ids to true or false."
-            )
+            path = maps[min(maps)][0]
+            raise InputError(f"the triples could hold the ids or the names of {path}. Set data.ids to true or false.")
         are_ids = bool(id_share >= name_share)
-    entities, relations = by_id if are_ids else by_name
-    for ids, texts, path, id_map in zip((entities, relations), found, paths, maps, strict=True):
+    for ids, (kind, (path, id_map)) in zip(by_id if are_ids else by_name, maps.items(), strict=True):
         if (ids < 0).any():
             expected = f"an id from {id_map.ids[0]} to {id_map.ids[-1]} of" if are_ids else "a name in"
             raise InputError(
-                f"the triples hold {texts[int(np.argmin(ids))].as_py()!r}, which is not {expected} {path}. "
+                f"the triples hold {found[kind][int(np.argmin(ids))].as_py()!r}, which is not {expected} {path}. "
                 "Check data.columns, data.ids and that the map belongs to these triples."
             )
-    for piece in (piece for triples in splits.values() for piece in pieces(triples)):
-        for column, ids in ((HEAD, entities), (RELATION, relations), (TAIL, entities)):
-            piece[:, column] = ids[piece[:, column]]
+        for piece in (piece for triples in splits.values() for piece in pieces(triples)):
+            for column in _COLUMNS[kind]:
+                piece[:, column] = ids[piece[:, column]]

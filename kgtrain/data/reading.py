@@ -56,7 +56,8 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     if given and any(pc.index(names, "").as_py() >= 0 for names in found_names):
         raise InputError("a triple has an empty name. Mend or remove it.")
     if mapped := apply_maps(splits, found_names, found_maps, config):
-        found_names, details = mapped, EntityDetails()
+        # Types and labels from the edges go by the old numbering of the entities.
+        found_names, details = mapped, details if mapped[0] is found_names[0] else EntityDetails()
     graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights)
     for report in every_report:
         check_header(graph, report, config)

@@ -8,15 +8,19 @@ from kgtrain.config.schema import DATA_SET_NAMES, DataConfig
 from kgtrain.console import log
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.downloads import data_set_folder
-from kgtrain.data.folders import node_tables, parts_of_one_table, split_files
+from kgtrain.data.folders import inference_graphs, node_tables, parts_of_one_table, split_files
+from kgtrain.data.formats.table_readers import header_file
 from kgtrain.errors import InputError, suggestion
 from kgtrain.kg.graph import SPLITS
+
+MapFiles = tuple[Path | None, Path | None]  # of entities and of relations
+_LIBKGE_MAPS = "entity_ids.del", "relation_ids.del"
 
 
 class Sources(NamedTuple):
     files: dict[str, list[Path]]
     is_unsplit: bool = False  # one body of triples, which nobody has called the training set
-    found_maps: tuple[Path, Path] | None = None
+    found_maps: MapFiles | None = None
 
 
 def find_sources(config: DataConfig) -> Sources:
@@ -46,7 +50,8 @@ def expand(pattern: str, key: str) -> list[Path]:
     path = Path(pattern)
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     if files := [file for match in matches for file in (_parts(match) if match.is_dir() else [match])]:
-        return list(dict.fromkeys(files))
+        headers = set(map(header_file, files))
+        return [file for file in dict.fromkeys(files) if file not in headers]
     if matches or glob.has_magic(pattern):
         raise InputError(f"{key}: no file matches {pattern}. Check the path.")
     neighbours = [entry.name for entry in path.parent.glob("*")]
@@ -64,13 +69,25 @@ def _parts(folder: Path) -> list[Path]:
     return [file for entry in _visible(folder) for file in (_parts(entry) if entry.is_dir() else [entry])]
 
 
+def _find_maps(folder: Path) -> MapFiles | None:
+    """Both maps of one layout, or else either. A lone `entities.tsv` is more likely a node table, and is no map."""
+    for names in (BUILT_IN_MAPS, WRITTEN_MAPS, COUNTED_MAPS, _LIBKGE_MAPS):
+        if all((folder / name).is_file() for name in names):
+            return folder / names[0], folder / names[1]
+    for names in (BUILT_IN_MAPS, COUNTED_MAPS, _LIBKGE_MAPS):
+        entities, relations = (folder / name if (folder / name).is_file() else None for name in names)
+        if entities or relations:
+            return entities, relations
+    return None
+
+
 def _in_folder(folder: Path, config: DataConfig) -> Sources:
     entries = _visible(folder)
-    pairs = ((folder / names[0], folder / names[1]) for names in (BUILT_IN_MAPS, WRITTEN_MAPS, COUNTED_MAPS))
-    maps = next((pair for pair in pairs if all(path.is_file() for path in pair)), None)
+    maps = _find_maps(folder)
+    side_files = [*filter(None, maps or ()), *filter(None, map(header_file, entries))]
     given_nodes = [entry for entry in entries if config.nodes and entry.resolve() == Path(config.nodes).resolve()]
     nodes = given_nodes or node_tables(entries)
-    others = [entry for entry in entries if entry not in (*(maps or ()), *nodes)] or entries
+    others = [entry for entry in entries if entry not in (*side_files, *nodes)] or entries
     by_split = split_files(others)
     is_unsplit = not any(by_split.values())
     if is_unsplit:
@@ -81,9 +98,17 @@ def _in_folder(folder: Path, config: DataConfig) -> Sources:
             f"{folder} has no file named train, such as train.tsv; it holds {found}. "
             "Pass one file or a glob as --data, or set data.train, data.valid and data.test."
         )
-    used = {*(entry for chosen in by_split.values() for entry in chosen), *(maps or ()), *given_nodes}
+    used = {*(entry for chosen in by_split.values() for entry in chosen), *side_files, *given_nodes}
     if ignored := [entry.name for entry in entries if entry not in used and entry.suffix != ".md"]:
         log.info("Ignored in %s: %s%s", folder, ", ".join(ignored[:8]), (" and others" if len(ignored) > 8 else ""))
+    if facts := [entry for entry in by_split["train"][1:] if entry.name.lower().startswith("facts.")]:
+        log.info("%s is read as training triples too. To leave it out, name the files with data.train.", facts[0].name)
+    if (inference := inference_graphs(entries)) and inference[0] not in used:
+        log.warning(
+            "%s looks like an inductive benchmark: %s is a second graph, with other entities. It is not read, and "
+            "nor are its held-out triples, since a model can only rank entities that it was trained on.",
+            *(folder, inference[0].name),
+        )
     if nodes and nodes[0] not in used and not config.nodes:
         log.info("To use the labels and types in %s, set data.nodes=%s", nodes[0].name, nodes[0])
     files = {split: _expand_all(tuple(map(str, chosen)), "data.path") for split, chosen in by_split.items()}

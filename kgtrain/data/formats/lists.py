@@ -93,11 +93,14 @@ def _readings(lines: list[str], delimiter: str) -> list[IdMap]:
     id_first = [parts[0].strip() for parts in firsts], [parts[2].strip() for parts in firsts]
     id_last = [parts[2].strip() for parts in lasts], [parts[0].strip() for parts in lasts]
     pairs = sorted((id_first, id_last), key=lambda pair: pair[0] != list(map(str, range(len(lines)))))
+    if delimiter == "\t" and all(line.count("\t") > 1 for line in lines):  # A temporal graph has dates after the id.
+        leading = [line.split("\t", 2) for line in lines]
+        pairs.append(([fields[1].strip() for fields in leading], [fields[0].strip() for fields in leading]))
     return [reading for ids, names in pairs if (reading := _in_id_order(ids, names))]
 
 
 def _has_id(fields: list[str]) -> bool:
-    return fields[0].isdecimal() or fields[-1].isdecimal()
+    return any(field.isdecimal() for field in (*fields[:2], fields[-1]))
 
 
 def _best_reading(lines: list[str], path: Path) -> IdMap:

@@ -5,7 +5,7 @@ The content of a file decides, not its name.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from itertools import chain, takewhile
@@ -21,8 +21,9 @@ import pyarrow.parquet as pq
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.formats.delimited import read_delimited
 from kgtrain.data.formats.layouts import best_matches, is_index, known_roles
+from kgtrain.data.formats.lists import read_lines
 from kgtrain.data.formats.report import FileReport
-from kgtrain.data.formats.table import ColumnBatch, ColumnBatches, ColumnChooser, TableHeader, repeated
+from kgtrain.data.formats.table import ColumnBatch, ColumnBatches, ColumnChooser, ColumnSelection, TableHeader, repeated
 from kgtrain.data.formats.text import (
     MAX_LINE_BYTES,
     TextBlock,
@@ -66,6 +67,17 @@ class TextStart(NamedTuple):
         return chain([self.first], self.rest)
 
 
+def header_file(path: Path) -> Path | None:
+    """For neo4j-admin, `edges.csv` or `edges-part1.csv` may have its header in `edges_header.csv`."""
+    stem = re.sub(r"[-_]?(part[-_]?)?\d+$", "", path.name.split(".")[0])
+    for header in (path.parent / f"{stem}{separator}header.csv" for separator in "_-"):
+        if header.is_file() and header.stat().st_size < MAX_LINE_BYTES:
+            lines = header.read_bytes().strip().splitlines()
+            if len(lines) == 1 and re.search(rb"(?i):(start_)?id\b", lines[0]):
+                return header
+    return None
+
+
 @contextmanager
 def open_file(report: FileReport, config: DataConfig) -> Iterator[BufferedReader | TextStart]:
     """The file `report.path`: a stream if it is Parquet, and otherwise its text after `data.skip`."""
@@ -77,7 +89,12 @@ def open_file(report: FileReport, config: DataConfig) -> Iterator[BufferedReader
         report.detected |= {"encoding": file.encoding, "compression": file.compression}
         report.count("lines skipped by data.skip", config.skip)
         blocks = (block for whole in file.blocks() if (block := from_line(whole, config.skip + 1)).data)
-        yield TextStart(next(blocks, TextBlock(b"", 1)), blocks)
+        first = next(blocks, TextBlock(b"", 1))
+        if first.data and (header := header_file(report.path)):
+            report.detected["header_file"] = header.name
+            ((_, names),) = read_lines(header, config.encoding)
+            first = TextBlock(f"{names}\n".encode() + first.data, first.line - 1)
+        yield TextStart(first, blocks)
 
 
 def read_table_file(
@@ -85,6 +102,52 @@ def read_table_file(
 ) -> ColumnBatches:
     if not isinstance(file, TextStart):
         return _read_parquet(file, report, chooser)
+    partitions = {name: value for name, value in _partitions(report.path).items() if known_roles([name])}
+    if partitions and not (config.relation or config.columns):
+        partitioned = _PartitionedChooser(chooser, partitions)
+        return map(partitioned.completed, _read_text(file, config, report, partitioned))
+    return _read_text(file, config, report, chooser)
+
+
+class _PartitionedChooser:
+    """Adds a role that stands in a folder's name, as in `relation=treats/`, to a text file that is a column short."""
+
+    def __init__(self, chooser: ColumnChooser, partitions: dict[str, str]) -> None:
+        self._chooser, self._partitions = chooser, partitions
+        self._added: dict[int, str] = {}  # by position, the value of each column that the file lacks
+        self.least_fields = max(2, chooser.least_fields - len(partitions))
+        self.named_columns, self.keeps_others = chooser.named_columns, chooser.keeps_others
+        self.may_have_bare_header = chooser.may_have_bare_header
+
+    def known_roles(self, fields: Sequence[str]) -> int:
+        return self._chooser.known_roles(fields)
+
+    def choose(self, header: TableHeader) -> ColumnSelection:
+        stored, names = header.width, [*header.names, *[""] * (header.width - len(header.names))]
+        self._added = {}
+        is_short = len(header.used) < self._chooser.least_fields
+        # In `type=x/`, a file with three columns more likely has its relation among them.
+        added = [name for name in self._partitions if name not in names and (is_short or name not in ("type", "label"))]
+        if not added or not (is_short or 0 < known_roles(names) < known_roles([*names, *added])):
+            return self._chooser.choose(header)
+        self._added = {position: self._partitions[name] for position, name in enumerate(added, stored)}
+        selection = self._chooser.choose(header._replace(names=[*names, *added], used=[*header.used, *self._added]))
+        for role, position in selection.required.items():
+            if self._added.get(position) == "":
+                raise InputError(f"{header.where}: the {role} in the folder's name is empty. Mend or remove the file.")
+        return selection._replace(
+            required={role: column for role, column in selection.required.items() if column < stored},
+            optional={role: column for role, column in selection.optional.items() if column < stored},
+            carried=[column for column in selection.carried if column < stored],
+        )
+
+    def completed(self, batch: ColumnBatch) -> ColumnBatch:
+        rows = len(next(iter(batch.columns.values())))
+        added = {position: repeated(value, rows) for position, value in self._added.items()}
+        return batch._replace(columns=batch.columns | added)
+
+
+def _read_text(file: TextStart, config: DataConfig, report: FileReport, chooser: ColumnChooser) -> ColumnBatches:
     if config.delimiter is None:
         line = first_statement(file.first)
         if _is_json(line):
@@ -212,7 +275,9 @@ def _read_parquet(stream: BufferedReader, report: FileReport, chooser: ColumnCho
         if len(stored) == chooser.least_fields:  # A frame's index is then one of the ends, and pandas stores it last.
             index = _pandas_index(file.schema_arrow)
             stored.sort(key=lambda name: is_index(name) or name not in index)
-        partitions = _partitions(report.path, stored)
+        partitions = {name: value for name, value in _partitions(report.path).items() if name not in stored}
+        if len(stored) >= 3 and not known_roles(stored):
+            partitions = {}  # The columns go by their positions, which one more would make ambiguous.
         names = [*stored, *partitions]
         chosen = _TypedTable(TableHeader.of(names, report.path), report, chooser)
         wanted = {position: names[position] for position in chosen.positions}
@@ -224,13 +289,11 @@ def _read_parquet(stream: BufferedReader, report: FileReport, chooser: ColumnCho
         raise InputError(f"cannot read {report.path} as Parquet: {error}. Check the file, and data.columns.") from None
 
 
-def _partitions(path: Path, stored: list[str]) -> dict[str, str]:
-    """The columns that stand only in the names of the folders just above the file, as in `relation=treats/`."""
-    if len(stored) >= 3 and not known_roles(stored):
-        return {}  # The columns go by their positions, which one more would make ambiguous.
+def _partitions(path: Path) -> dict[str, str]:
+    """The columns that stand in the names of the folders just above the file, as in `relation=treats/`."""
     folders = takewhile(lambda name: "=" in name, reversed(path.absolute().parent.parts))
     pairs = reversed([map(unquote, name.split("=", 1)) for name in folders])
-    return {key: "" if value == _NULL_PARTITION else value for key, value in pairs if key not in stored}
+    return {key: "" if value == _NULL_PARTITION else value for key, value in pairs}
 
 
 class _Decimal(float):
