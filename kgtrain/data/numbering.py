@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.edge_details import EdgeDetails
 from kgtrain.data.entity_details import EntityDetails
 from kgtrain.data.formats.edges import ReadOptions
 from kgtrain.data.formats.report import FileReport
-from kgtrain.data.formats.triples import Triples, read_source, report_for
+from kgtrain.data.formats.table import joined
+from kgtrain.data.formats.triples import RDF_FORMATS, Triples, read_source, report_for
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, no_triples
 from kgtrain.kg.name_table import NameTable
@@ -33,28 +35,35 @@ class Numbered(NamedTuple):
 
 def read_numbered(inputs: Inputs, config: DataConfig) -> Numbered:
     """Only the names outlive this call, and not the hash tables that numbered them."""
-    numbering = _Numbering()
+    # Held-out files beside a single training file were cut from one document, and so share its blank nodes.
+    numbering = _Numbering(separates_blank_nodes=len(inputs["train"]) > 1)
     reports = {split: [report_for(source, split) for source in sources] for split, sources in inputs.items()}
     splits, weights = {}, {}
     for split, sources in inputs.items():
-        splits[split], weights[split] = numbering.read(sources, reports[split], config, needs_weight=split == "train")
+        splits[split], weights[split] = numbering.read(sources, reports[split], config, split)
     pa.default_memory_pool().release_unused()
     names = numbering.entities.names(), numbering.relations.names()
     return Numbered(splits, weights["train"], names, numbering.details.details(len(names[0])), reports)
 
 
 class _Numbering:
-    def __init__(self) -> None:
+    def __init__(self, *, separates_blank_nodes: bool) -> None:
+        self._separates_blank_nodes, self._files = separates_blank_nodes, 0
         self.entities, self.relations, self.details = NameTable(), NameTable(), EdgeDetails()
 
     def read(
-        self, sources: list[Triples], reports: list[FileReport], config: DataConfig, *, needs_weight: bool
+        self, sources: list[Triples], reports: list[FileReport], config: DataConfig, split: str
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """The triples of one split, and their weights."""
+        needs_weight = split == "train"
         # A bytearray grows in place, where joining a list of batches would need the memory twice.
         triples, weights, weighted = bytearray(), bytearray(), {}
         for source, report in zip(sources, reports, strict=True):
+            self._files, earlier_entities = self._files + 1, len(self.entities)
             for rows in read_source(source, report, config, ReadOptions(needs_weight)):
+                if self._separates_blank_nodes and report.detected.get("format") in RDF_FORMATS:
+                    heads, tails = (self._renamed(end, earlier_entities, report) for end in (rows.heads, rows.tails))
+                    rows = rows._replace(heads=heads, tails=tails)
                 batch = np.empty((len(rows.heads), 3), np.int32)
                 batch[:, HEAD], batch[:, TAIL] = self.entities.add(rows.heads, rows.tails).T
                 batch[:, RELATION] = self.relations.add(rows.relations)[:, 0]
@@ -77,3 +86,13 @@ class _Numbering:
             raise InputError(f"every weight in {weighted[True]} is 0, so nothing would be learned. Check data.weight.")
         result = np.frombuffer(triples, np.int32).reshape(-1, 3) if triples else no_triples()
         return result, np.frombuffer(weights, np.float32) if weights else None
+
+    def _renamed(self, names: pa.LargeStringArray, earlier_entities: int, report: FileReport) -> pa.LargeStringArray:
+        """A blank node's label holds within its file. One that an earlier file has too gets this file's number."""
+        is_taken = pc.starts_with(names, "_:").to_numpy(zero_copy_only=False)
+        if not is_taken.any():
+            return names
+        ids = self.entities.find(names.filter(is_taken))
+        is_taken[np.flatnonzero(is_taken)] = (ids >= 0) & (ids < earlier_entities)
+        report.count("mentions of blank nodes renamed, as an earlier file has their labels", int(is_taken.sum()))
+        return pc.if_else(is_taken, joined(names, f"@{self._files}"), names)

@@ -66,6 +66,10 @@ class NameTable:
             return self._add(few.dictionary, 1).take(few.indices.to_numpy(), axis=0)
         return self._add(names, len(columns))
 
+    def find(self, names: pa.LargeStringArray) -> ndarray:
+        """(n,) ids, with -1 for a name that has not been added."""
+        return self._find(names, _hashes(names))
+
     def names(self) -> pa.LargeStringArray:
         """A view. Later names go behind it, or into a new array, so it never changes."""
         offsets = self._offsets[: self._count + 1]

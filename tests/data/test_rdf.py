@@ -1,6 +1,7 @@
-"""N-Triples, N-Quads and Turtle."""
+"""N-Triples, N-Quads, Turtle, TriG and JSON-LD."""
 
 import gzip
+import json
 import random
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def test_names_are_as_written_even_beside_what_breaks_the_standard(line, triple)
     assert read(saved(f'<a> <p> "a bad \\escape"@en_GB .\n{line}\n', "graph.nt")) == [triple]
 
 
-def test_blank_nodes_have_repeatable_names_of_their_own_in_each_file():
+def test_blank_nodes_without_labels_have_repeatable_names_in_each_file():
     label = "_:" + "ab" * 16
     for split in ("train", "test"):
         saved(f"@prefix : <#> .\n:{split} :p [ a :c ], {label}, <> .", f"data/{split}.ttl")
@@ -72,6 +73,9 @@ def test_statements_about_triples_are_counted():
         ("graph.nt", "<a> <p> <b> .\n<a> <p\n<c> <d> .\n", "line 2"),
         ("graph.nt", "<a> <p> <b> .\n<a> <p> <c d> .\n", "line 2"),
         ("graph.nt", '<a> <p> <b> .\n<a> <p> "open .\n', "line 2"),
+        ("graph.jsonld", '{"@context": "context.jsonld", "@id": "a"}', "remote @context"),
+        ("graph.jsonld", '{"@id": "a",\n"x:p": }', "line 2: this is not JSON-LD"),
+        ("graph.jsonld", '{"x:p": ' * 50000 + "1" + "}" * 50000, "nested deeper"),
         ("graph.ttl", "<a> <p> <b> .\n\n<a> <p> <c> ;\n  x:p <d> .\n", "line 4.*prefix"),
         ("graph.ttl", "@prefix : <x:> .\n:a :p <b .\n:c :p <d> .\n", "closing"),
         ("graph.ttl", "@prefix : <x:> .\n:a :p " + "<<( :a :p " * 50000 + ":b" + " )>>" * 50000, "nested deeper"),
@@ -88,3 +92,36 @@ def test_refusals(name, content, words):
 def test_names_in_angle_brackets_are_still_text():
     assert read(saved("<a>\t<p>\t<b>\n")) == read(saved("<a> <p> <b> <g> .\n"), "data.columns=1,2,3")
     assert read(saved("<a>\t<p>\t<b>\n")) == [("<a>", "<p>", "<b>")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("graph.trig", "{\n<x:a> <x:p> <x:b> .\n}\n"),
+        ("graph.trig", "GRAPH <x:g> { <x:a> <x:p> <x:b> }\n"),
+        ("graph", 'VERSION "1.2"\n<x:a> <x:p> <x:b> .\n'),
+        ("graph.json", json.dumps({"@context": {"@vocab": "x:"}, "@id": "x:a", "p": [{"@id": "x:b"}, "{["]}, indent=1)),
+        ("graph.jsonld", json.dumps([{"@id": "x:a", "x:p": {"@id": "x:b"}}])),
+    ],
+)
+def test_other_ways_to_start(name, content):
+    assert read(saved(content, name)) == [("x:a", "x:p", "x:b")]
+
+
+def test_json_ld_may_nest_up_to_its_limit():
+    assert len(read(saved('{"x:p": ' * 99 + "{}" + "}" * 99, "graph.jsonld"))) == 99
+
+
+def test_relative_iris_stay_as_written():
+    names = ["x", "../x", "../../x", "/x", "//host/x", "#x", "a/x"]
+    content = f"<a> <p> {', '.join(f'<{name}>' for name in names)} ."
+    assert read(saved(content, "graph.ttl")) == [("a", "p", name) for name in names]
+
+
+def test_a_blank_nodes_label_holds_within_its_file():
+    saved("_:b <p> <x> .\n", "parts/1.nt")
+    saved("_:b <p> <x> .\n_:c <p> _:b .\n", "parts/2.nt")
+    assert read("parts") == [("_:b", "p", "x"), ("_:b@2", "p", "x"), ("_:c", "p", "_:b@2")]
+    saved("_:b <p> <x> .\n", "cut/train.nt")
+    saved("<x> <p> _:b .\n", "cut/test.nt")
+    assert named(reading("cut").graph, "test") == [("x", "p", "_:b")]

@@ -1,4 +1,7 @@
-"""Reading N-Triples, N-Quads, Turtle and TriG with pyoxigraph. A name is the whole IRI, and a literal makes no edge."""
+"""Reading N-Triples, N-Quads, Turtle, TriG and JSON-LD with pyoxigraph. A name is the whole IRI.
+
+A statement about a literal makes no edge.
+"""
 
 import hashlib
 import io
@@ -21,13 +24,18 @@ from kgtrain.kg.graph import names_array
 
 MAX_NESTING = 100
 _NOT_IN_IRI = r"[ \t\r\n<]|^$"
-_DIRECTIVE = re.compile(r"(@prefix|(?i:prefix))\s+[^\s:]*:\s*<|(@base|(?i:base))\s*<[^<>\s]*>\s*\.?$|@version\s")
+_DIRECTIVE = re.compile(
+    r"(@prefix|(?i:prefix))\s+[^\s:]*:\s*<|(@base|(?i:base))\s*<[^<>\s]*>\s*\.?$|@version\s"
+    r"|(?i:version)\s+[\"'][\w.-]+[\"']\s*(#.*)?$"
+)
 # One term of a line. Public dumps break the standard in their literals, blank nodes' labels and backslashes.
 _TERM = re.compile(r'<<\(|<[^>]*+>?|"(?:[^"\\]|\\.)*+(?:"(?:@[\w-]+)?)?|_:(?:#|\.*+[^\s<>.#])++|\s+')
 _STRAY_BACKSLASH = re.compile(r"\\(?!(?:u|U0000)(?![dD][89a-fA-F])[\da-fA-F]{4}|U00(?:0[1-9a-fA-F]|10)[\da-fA-F]{4})")
 _BATCH_STATEMENTS = 2**14
 # The parser needs a base for relative IRIs. It is taken off again, so that no name depends on where the file lies.
-_BASE = "kgtrain:/"
+# It lies some folders deep, so that `<a>`, `<../a>` and `</a>` stay different names.
+_ROOT, _FOLDER, _DEPTH = "kgtrain://base/", "~kgtrain/", 20
+_BASE = _ROOT + _FOLDER * _DEPTH
 # What the parser makes up, at random, for a blank node without a label.
 _MADE_UP = "[0-9a-f]{24,32}"
 
@@ -67,7 +75,7 @@ def is_rdf(line: str, path: Path, config: DataConfig) -> bool:
     quad = _statement(line) if line.startswith(("<", "_:")) and line.count("<<") < 10 else None
     if config.columns:
         return quad is not None and isinstance(quad.graph_name, rdf.DefaultGraph)
-    is_named = _has_suffix(path, ".ttl", ".trig", ".n3") and line.startswith(("<", "_:", "[", "(", "@"))
+    is_named = _has_suffix(path, ".ttl", ".trig", ".n3") and bool(re.match(r"[<\[(@{]|_:|(?i:graph)\s", line))
     return quad is not None or bool(_DIRECTIVE.match(line)) or (is_named and not re.fullmatch(r"(<\S*>\t?){3}", line))
 
 
@@ -164,7 +172,7 @@ def _statement(line: str) -> rdf.Quad | None:
     return quads[0] if len(quads) == 1 else None
 
 
-class _TurtleStream(io.RawIOBase):
+class _DocumentStream(io.RawIOBase):
     """The text as the parser reads it, and the names of its blank nodes."""
 
     def __init__(self, start: list[TextBlock], blocks: Iterator[TextBlock]) -> None:
@@ -190,18 +198,45 @@ class _TurtleStream(io.RawIOBase):
 
 def _read_turtle(blocks: Iterator[TextBlock], report: FileReport) -> TripleBatches:
     report.detected["format"] = "turtle"
+    return _read_document(blocks, report, rdf.RdfFormat.TRIG, "neither an N-Triples statement nor Turtle")
+
+
+def read_json_ld(blocks: Iterator[TextBlock], report: FileReport) -> TripleBatches:
+    report.detected["format"] = "json-ld"
+    return _read_document(_check_json_nesting(blocks, report), report, rdf.RdfFormat.JSON_LD, "not JSON-LD")
+
+
+def _check_json_nesting(blocks: Iterable[TextBlock], report: FileReport) -> Iterator[TextBlock]:
+    """As with triples within triples, the parser would overflow its stack."""
+    depth = 0
+    for block in blocks:
+        for bracket in re.sub(rb'"(?:[^"\\]|\\.)*+"?|[^"\[\]{}]+', b"", block.data):
+            if (depth := depth + (1 if bracket in b"[{" else -1)) > MAX_NESTING:
+                raise InputError(
+                    f"{report.path}: the JSON is nested deeper than the limit of {MAX_NESTING}. Flatten it."
+                )
+        yield block
+
+
+def _read_document(
+    blocks: Iterator[TextBlock], report: FileReport, syntax: rdf.RdfFormat, complaint: str
+) -> TripleBatches:
+    """For a syntax whose statements can span lines."""
     start = list(islice(blocks, 2))  # The first block may be as short as a line.
-    source = _TurtleStream(start, blocks)
-    quads = rdf.parse(source, rdf.RdfFormat.TRIG, base_iri=_BASE, lenient=True)  # type: ignore[arg-type]
+    source = _DocumentStream(start, blocks)
+    quads = rdf.parse(source, syntax, base_iri=_BASE, lenient=True)  # type: ignore[arg-type]
     try:
         while (statements := _Statements(islice(quads, _BATCH_STATEMENTS), source.blank_name)).count:
             statements.names = [_without_base(names, report) for names in statements.names]
             yield statements.rows(report)
     except SyntaxError as error:
+        if "remote context" in error.msg:
+            raise InputError(
+                f"{report.path} has a remote @context, which kgtrain never fetches. Put the context into the file."
+            ) from None
         line, problem = start[0].line + (error.lineno or 1) - 1, error.msg.partition(": ")[2] or error.msg
         raise InputError(
-            f"{report.path}, line {line}: this is neither an N-Triples statement nor "
-            f"Turtle ({problem:.200}). Mend the line, or the one before it."
+            f"{report.path}, line {line}: this is {complaint} ({problem:.200}). Mend the line, or the one before it."
         ) from None
     except MemoryError:
         raise InputError(f"{report.path}: a literal is longer than the limit of 16 MiB, or is never closed.") from None
@@ -210,7 +245,16 @@ def _read_turtle(blocks: Iterator[TextBlock], report: FileReport) -> TripleBatch
 def _without_base(names: pa.LargeStringArray, report: FileReport) -> pa.LargeStringArray:
     if len(broken := names.filter(pc.match_substring_regex(names, r"[\r\n<]"))):
         raise InputError(f"{report.path}: the IRI {broken[0].as_py()!r:.80} lacks its closing `>`. Mend it.")
-    if not pc.any(pc.starts_with(names, _BASE)).as_py():
+    if not pc.any(pc.starts_with(names, "kgtrain://")).as_py():
         return names
-    # `<>` is the document itself.
-    return pc.replace_substring_regex(pc.replace_substring_regex(names, f"^{_BASE}$", "<>"), f"^{_BASE}", "")
+    encoded = names.dictionary_encode()
+    return names_array(list(map(_relative, encoded.dictionary.to_pylist()))).take(encoded.indices)
+
+
+def _relative(iri: str) -> str:
+    if iri.startswith(_BASE):
+        return iri.removeprefix(_BASE) or "<>"  # the document itself
+    if iri.startswith(_ROOT):
+        depth = iri.count(_FOLDER)
+        return ("../" * (_DEPTH - depth) if depth else "/") + iri.removeprefix(_ROOT + _FOLDER * depth)
+    return iri.removeprefix("kgtrain:") if iri.startswith("kgtrain://") else iri

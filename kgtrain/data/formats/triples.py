@@ -24,7 +24,9 @@ from kgtrain.data.formats.text import TextBlock, first_statement, from_line
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 
-_MAY_BE_RDF = re.compile(r"[<\[(@]|_:|prefix\s|base\s*<", re.IGNORECASE)
+_MAY_BE_RDF = re.compile(r'[<\[(@]|\{(?!\s*")|_:|(prefix|version|graph)\s|base\s*<', re.IGNORECASE)
+_JSON_LD = re.compile(rb'[\s\[]*\{\s*"@(context|graph)"\s*:')
+RDF_FORMATS = ("n-triples", "n-quads", "turtle", "json-ld")
 # OpenKE's files have no header: a line with the count, and then ids in the order head, tail, relation.
 _OPENKE_COUNT = re.compile(rb"[ \t]*(\d{1,18})[ \t]*(?:[\r\n]+(?:[ \t]*\d+[ \t]+\d+[ \t]+\d+\s|\Z)|\Z)")
 
@@ -90,12 +92,9 @@ def _read_file(report: FileReport, config: DataConfig, options: ReadOptions) -> 
     with open_file(report, config) as file:
         count = None
         if isinstance(file, TextStart):
-            if config.delimiter is None and _MAY_BE_RDF.match(line := first_statement(file.first)):
-                from kgtrain.data.formats import rdf  # Other files need not pay for the parser's memory.
-
-                if rdf.is_rdf(line, report.path, config):
-                    yield from rdf.read_rdf(file.blocks, report)
-                    return
+            if (statements := _as_rdf(file, report, config)) is not None:
+                yield from statements
+                return
             if (count := _openke_count(file.first, report.path, config)) is not None:
                 file = file._replace(first=from_line(file.first, file.first.line + 1))
             if count is not None or config.layout == OPENKE:
@@ -107,6 +106,19 @@ def _read_file(report: FileReport, config: DataConfig, options: ReadOptions) -> 
         log.warning(
             "%s should have %s by its first line, and has %s.", report.path, counted(count, "row"), report.triples
         )
+
+
+def _as_rdf(file: TextStart, report: FileReport, config: DataConfig) -> TripleBatches | None:
+    """The triples, or None if the file is not RDF."""
+    line = first_statement(file.first)
+    is_json_ld = line and not config.columns and (".jsonld" in report.path.suffixes or _JSON_LD.match(file.first.data))
+    if config.delimiter is not None or not (is_json_ld or _MAY_BE_RDF.match(line)):
+        return None
+    from kgtrain.data.formats import rdf  # Other files need not pay for the parser's memory.
+
+    if is_json_ld:
+        return rdf.read_json_ld(file.blocks, report)
+    return rdf.read_rdf(file.blocks, report) if rdf.is_rdf(line, report.path, config) else None
 
 
 def _openke_count(first: TextBlock, path: Path, config: DataConfig) -> int | None:
