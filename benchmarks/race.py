@@ -11,10 +11,10 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 import kgtrain
-from kgtrain.api.model_parts import ModelParts
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.loading import load_graph
 from kgtrain.devices.choosing import CPU
+from kgtrain.inference.loaded_run import LoadedRun
 
 Points = list[tuple[float, float]]
 
@@ -46,7 +46,7 @@ def _pykeen() -> Points:
         entities = saved["entity"][np.searchsorted(saved["entities"], graph.entities.to_pylist())]
         rows = 2 * np.searchsorted(saved["relations"], graph.relations.to_pylist())[:, None] + [0, 1]
         tables = {"entity": torch.tensor(entities), "relation": torch.tensor(saved["relation"][rows.ravel()])}
-        model = kgtrain.TrainedModel(ModelParts(kgtrain.Config().updated({"model.dim": 200}), graph, tables, CPU))
+        model = kgtrain.TrainedModel(LoadedRun(kgtrain.Config().updated({"model.dim": 200}), graph, tables, CPU))
         for side in ("tail", "head"):  # PyKEEN's own scores show that its rows are read as it means them.
             scores = model.score(saved["sample"].tolist(), side=side)["score"]
             np.testing.assert_allclose(scores, saved[side], rtol=1e-3, atol=1e-3)

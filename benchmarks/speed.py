@@ -282,7 +282,7 @@ def ties() -> None:
             scorer, ranked, bare = Scorer(model, tables | {"entity": entities}, select_kernels(CPU)), [], []
             with threads(1):
                 for _ in range(4):  # They take turns, so that a noisy spell meets both.
-                    ranked += best_times(partial(evaluation.count_ahead, scorer), repeats=1)
+                    ranked += best_times(partial(evaluation.task.count_ahead, scorer), repeats=1)
                     bare.append(_products(1, 2048, len(entities), backward=False, width=width, repeats=1))
             report(f"{name} at {width}, {rows} rows", seconds=min(ranked), over_products=min(ranked) / min(bare))
 

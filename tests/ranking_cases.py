@@ -68,7 +68,7 @@ def compare_with_reference(device):
         assert counted_grid(TritonKernels(device), *arguments) == counted_grid(Kernels(CPU), *arguments)
     for name, seed in (("complex", 3), ("distmult", 0), ("transe_l2", 1), ("transr", 2)):
         model, tables, evaluation, ranks = ranking_case(name, seed, tested=3)
-        counts = evaluation.count_ahead(Scorer(model, tables, TritonKernels(device), SIZES))
+        counts = evaluation.task.count_ahead(Scorer(model, tables, TritonKernels(device), SIZES))
         np.testing.assert_array_equal(evaluation.ranks_from(counts), ranks)
 
 
@@ -102,7 +102,7 @@ def costs():
         scorer = Scorer(model, tables, Launches(CPU), BlockSizes(4, -(-ENTITIES // blocks), 10**6, 1, blocks))
         tally.clear()
         with Calls():
-            evaluation.count_ahead(scorer)
+            evaluation.task.count_ahead(scorer)
         found[blocks] = dict(tally)
     return found
 

@@ -1,1 +1,1 @@
-"""What the commands and the Python API do, put together from the layers below."""
+"""The public functions and `TrainedModel`. They take a caller's arguments, and leave the work to the layers below."""

@@ -1,39 +1,12 @@
-"""`kgtrain train`: from settings and a folder to a planned run, alone or as one of torchrun's ranks."""
+"""`kgtrain train` and `kgtrain update`."""
 
-import shlex
-import signal
-import sys
-import time
 from pathlib import Path
 from typing import Any
 
-from kgtrain.api import resuming
-from kgtrain.api.descriptions import describe_plan
-from kgtrain.api.planning import Data, Request, plan_run
-from kgtrain.api.reranking import NO_VALIDATION, with_reranker
-from kgtrain.api.running import Run
-from kgtrain.checking.first_run import checked, problem_of_rank
-from kgtrain.checking.timing import timed
 from kgtrain.config.schema import Config
-from kgtrain.console import log
-from kgtrain.devices.choosing import check_gpus
-from kgtrain.devices.processor import threads
-from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
 from kgtrain.files import PathLike
-from kgtrain.machine import launch
-from kgtrain.models import model_class
-from kgtrain.parallel.cluster.agreement import agree, check_shared
-from kgtrain.parallel.cluster.owners import follow
-from kgtrain.parallel.cluster.ranks import END, Order, Ranks
-from kgtrain.runs.attachments import made_stale
-from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
-from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.recovery import Remains, finished_results
-from kgtrain.runs.starting import start_run
-from kgtrain.training.needs import check_fit, needs
-from kgtrain.training.placement import gpus_of
-from kgtrain.training.plan import note_ignored_settings
-from kgtrain.training.stopping import StopRequest
+from kgtrain.pipeline.planning import Data, TrainingRequest
+from kgtrain.pipeline.training import train_request
 
 
 def train(
@@ -51,135 +24,12 @@ def train(
     `data` replaces the configured input. It is a path, a table or a list of triples, or a dict of those by split.
     Raises `InputError` for bad settings or data, `RunError` if training fails, and `RunInterrupted` if it is stopped.
     """
-    options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "dry_run": dry_run}
-    request, folder = Request.of(config or Config(), data, rerank), None if out is None else Path(out)
-    if launch().ranks > 1:
-        result = _train_as_rank(request, folder, options)
-    else:
-        check_machine(request.config, may_imagine_ranks=dry_run)
-        result = _train(request, folder, None, [], **options)
-    return with_reranker(result, request.config) if rerank and not (dry_run or launch().rank) else result
-
-
-def train_alone(request: Request, out: Path, *, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
-    """One of a group of runs."""
-    return _train(request, out, None, [], dry_run=False, resume=resume, overwrite=overwrite)
+    request = TrainingRequest.of(config or Config(), data, rerank)
+    folder = None if out is None else Path(out)
+    return train_request(request, folder, resume=resume, overwrite=overwrite, dry_run=dry_run)
 
 
 def update(run: PathLike, data: Data, out: PathLike, config: Config | None = None, **options: bool) -> dict[str, Any]:
     """Add triples to a run's graph, and go on training it in the new folder `out`. The options are those of `train`."""
     config = (config or Config()).updated({"init.run": str(Path(run).absolute()), "init.graph": True})
     return train(config, out, data=data, **options)
-
-
-def check_machine(config: Config, *, may_imagine_ranks: bool = False) -> None:
-    if isinstance(config.parallel.devices, tuple):
-        check_gpus(config.parallel.devices, "parallel.devices")
-    gpus_of(config)  # This raises where the machine's cards cannot be used.
-    model_class(config.model.name)
-    if config.parallel.ranks not in (1, launch().ranks) and not may_imagine_ranks:
-        raise InputError(
-            f"parallel.ranks is {config.parallel.ranks}, but this run has {launch().ranks}. "
-            "Unset it, and start ranks with torchrun."
-        )
-
-
-def _train_as_rank(request: Request, out: Path | None, options: dict[str, Any]) -> dict[str, Any]:
-    """Every rank gives rank 0's result, or raises if that does."""
-    config, problem = request.config, None
-    try:
-        check_machine(config)
-    except InputError as error:
-        problem = str(error)
-    ranks = Ranks(launch(), config.parallel.stall_seconds)
-    try:
-        with ranks.in_step():
-            agents, problem = agree(ranks, config, {"--out": out and str(out), **options}, problem)
-        if ranks.rank:
-            with threads(config.parallel.threads):
-                outcome = follow(ranks, problem_of_rank)
-            if isinstance(outcome, KgtrainError):
-                raise outcome
-            return outcome
-        return _lead(request, out, ranks, agents, options, problem)
-    finally:
-        ranks.close()
-
-
-def _lead(
-    request: Request, out: Path | None, ranks: Ranks, agents: list[str], options: dict[str, Any], problem: str | None
-) -> dict[str, Any]:
-    outcome: dict[str, Any] | KgtrainError
-    try:
-        if problem:
-            raise InputError(problem)
-        if earlier := run_of_launch(out, agents):
-            log.info("torchrun has restarted the ranks of %s.", earlier)
-            out, options = earlier, options | {"resume": True, "overwrite": False}
-        outcome = result = _train(request, out, ranks, agents, **options)
-        return result
-    except BaseException as error:
-        outcome = ReportedElsewhere(
-            f"rank 0: {describe_failure(error) or repr(error)}", getattr(error, "exit_status", 1)
-        )
-        raise
-    finally:
-        if ranks.can_talk:
-            with ranks.in_step():
-                ranks.broadcast(Order(END, (outcome,)))
-
-
-def _train(
-    request: Request, out: Path | None, ranks: Ranks | None, agents: list[str], *, dry_run: bool, **claiming: bool
-) -> dict[str, Any]:
-    config, launched = request.config, time.time()
-    with Claim(out, **claiming) as claim:
-        if (previous := claim.previous) and {*agents} & {*previous.manifest.get("agents", ())}:
-            launched = _first_launch(previous, config)
-        stop = StopRequest(config.train.time_limit_seconds, time.monotonic() - (time.time() - launched))
-        plan, inheritance, fresh_epochs = plan_run(
-            request, previous, out, ranks.size if ranks else config.parallel.ranks
-        )
-        if request.reranks and not len(plan.graph.valid):
-            raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
-        is_extended = previous is not None and resuming.is_extended(plan, previous)
-        if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
-            log.info("%s is finished already.", previous.path)
-            return results | {"run": str(previous.path), "resumed_from_step": results["steps"]}
-        remains = resuming.resumable_remains(plan, previous) if previous else Remains()
-        plan = plan if dry_run else timed(plan)
-        log.info("%s", describe_plan(plan))
-        note_ignored_settings(config, plan)
-        if ranks or plan.config.parallel.ranks == 1:
-            check_fit(plan.config, plan.model, plan.graph, out or DEFAULT_PARENT)
-        if dry_run:
-            need = needs(plan.config, plan.model, plan.graph)._asdict()
-            sizes = {f"{name}_bytes": size for name, size in need.items()}
-            return {"settings": plan.config.model_dump(mode="json"), "steps": plan.total_steps, **sizes}
-
-        plan = checked(plan, ranks)
-        folder = claim.take()
-        if ranks:
-            check_shared(ranks, folder.path)
-        given = (previous.manifest["given"] if previous else {}) | config.flat(given_only=True)
-        fields = {"command": sys.argv, "given": given, "total_steps": plan.total_steps, "agents": agents}
-        if previous:
-            earlier = {"status": "running", "launched": launched, "earlier_settings": previous.config().flat()}
-            folder.take_over(previous.manifest | fields | earlier | made_stale(previous.manifest), plan.config)
-        else:
-            fields |= {"leaked": inheritance.leaked} if inheritance and inheritance.leaked else {}
-            start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
-        log.info("Run folder: %s", folder.path)
-        return Run(plan, folder, stop, inheritance, ranks, remains, request.referee).finish()
-
-
-def _first_launch(run: RunFolder, config: Config) -> float:
-    """For ranks that torchrun has restarted. It does so after any stop, and the time limit is for all attempts."""
-    launched, limit = run.manifest.get("launched", time.time()), config.train.time_limit_seconds
-    if limit and time.time() - launched >= limit and run.manifest["status"] != "finished":
-        raise RunInterrupted(
-            f"train.time_limit_seconds is used up. Continue with --resume --out {shlex.quote(str(run.path))}",
-            128 + signal.SIGTERM,
-            {},
-        )
-    return launched

@@ -19,11 +19,8 @@ def corrupted(graph: KnowledgeGraph, triples: ndarray, side: str) -> ndarray:
 
     A triple is left out if all its draws are known to be true.
     """
-    column, generator, trained = (
-        HEAD if side == "head" else TAIL,
-        np.random.default_rng(0),
-        np.flatnonzero(graph.degrees),
-    )
+    column = HEAD if side == "head" else TAIL
+    generator, trained = np.random.default_rng(0), np.flatnonzero(graph.degrees)
     kinds = np.zeros(len(graph.entities), int) if graph.types is None else graph.types.ids
     pool = trained[np.argsort(kinds[trained], kind="stable")]
     first, stop = (np.searchsorted(kinds[pool], kinds[triples[:, column]], end) for end in ("left", "right"))

@@ -8,32 +8,31 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from kgtrain.calibration.calibration import OddsMap, probabilities
 from kgtrain.calibration.classification import classification
 from kgtrain.calibration.false_triples import corrupted
-from kgtrain.calibration.standing import Gauge
+from kgtrain.calibration.features import FeatureExtractor, ScoreFeatures
+from kgtrain.calibration.odds import OddsMap, probabilities
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
-from kgtrain.ranking.reranking import Reranking
-from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.ranker import Ranker
 
 _FEWEST, _MOST, _FOLDS = 10, 20_000, 5
 
 
-def map_name(side: str, *, reranked: bool) -> str:
-    return f"{'reranked' if reranked else 'vectors'}.{side}"
+def map_name(ranker: Ranker, side: str) -> str:
+    return f"{ranker.name}.{side}"
 
 
 class Calibration(NamedTuple):
-    maps: dict[str, OddsMap]
+    maps: dict[str, OddsMap]  # by `map_name`
     false_triples: ndarray  # (n, 3) those that were given
     summary: dict[str, Any]  # with the base rate, and the file of the re-ranker that it was fitted to
 
     def as_arrays(self) -> dict[str, ndarray]:
         description = json.dumps({"maps": list(self.maps), "summary": self.summary}).encode()
         parts = {
-            f"{name}.{key}": part.numpy() for name, own in self.maps.items() for key, part in own._asdict().items()
+            f"{name}.{key}": part.numpy() for name, odds in self.maps.items() for key, part in odds._asdict().items()
         }
         return {"description": np.frombuffer(description, np.uint8), "false_triples": self.false_triples, **parts}
 
@@ -46,8 +45,25 @@ class Calibration(NamedTuple):
         }
         return cls(maps, arrays["false_triples"], description["summary"])
 
+    def of_ranker(self, ranker: Ranker) -> "Calibration":
+        """Without the maps of other rankers."""
+        names = [map_name(ranker, side) for side in ("tail", "head")]
+        return self._replace(maps={name: self.maps[name] for name in names if name in self.maps})
 
-class Examples:
+    def probabilities(self, ranker: Ranker, side: str, features: ScoreFeatures) -> ndarray:
+        """(n,) for the ranker's scores on that side."""
+        return probabilities(self.maps[map_name(ranker, side)].log_odds(features), self.summary["base_rate"])
+
+
+def describe_base_rate(summary: dict[str, Any]) -> str:
+    others = "like the given false triples" if summary["negatives"] == "given" else "random"
+    return (
+        f"The probabilities assume a base rate of {summary['base_rate']:.3g}: "
+        f"that share of the triples you ask about are true, and the others are {others}."
+    )
+
+
+class CalibrationSet:
     """Validation triples, and false triples that are given or else drawn, as the answers on one side."""
 
     def __init__(self, graph: KnowledgeGraph, given: ndarray | None, side: str) -> None:
@@ -60,20 +76,20 @@ class Examples:
             )
         self.is_true = np.repeat([True, False], [len(true), len(false)])
         self.base_rate = 0.5 if given is None else len(graph.valid) / (len(graph.valid) + len(given))
-        self._triples, self._relations = np.concatenate([true, false]), len(graph.relations)
-        self._queries, self._answers = Queries.one_side(self._triples, side)
+        self._relations = len(graph.relations)
+        self._queries, self._answers = Queries.one_side(np.concatenate([true, false]), side)
 
-    def fit(self, gauge: Gauge, scorer: Scorer, reranking: Reranking | None) -> OddsMap:
-        """A re-ranker has to score them out of fold, since it was fitted on the true ones."""
-        asked = self._queries, self._answers
-        scores = reranking.score_pairs(scorer, *asked, tells_answers=True) if reranking else scorer.score_pairs(*asked)
-        self._standings = gauge.standings(scorer, self._queries, scores, reranked=reranking is not None)
-        return OddsMap.fit(self._standings, self.is_true, self._relations)
+    def features(self, extractor: FeatureExtractor, ranker: Ranker) -> ScoreFeatures:
+        """Out of fold, since the ranker may have been fitted on the true triples."""
+        return extractor.features(ranker, self._queries, ranker.out_of_fold().score(self._queries, self._answers))
 
-    def out_of_fold(self) -> dict[str, Any]:
-        """The metrics of the last `fit`, with each triple's probability from a map that was fitted without it."""
-        folds, log_odds = np.arange(len(self._triples)) % _FOLDS, np.empty(len(self._triples))
+    def fit(self, features: ScoreFeatures) -> OddsMap:
+        return OddsMap.fit(features, self.is_true, self._relations)
+
+    def cross_validated(self, features: ScoreFeatures) -> dict[str, Any]:
+        """The metrics, with each triple's probability from a map that was fitted without it."""
+        folds, log_odds = np.arange(len(self.is_true)) % _FOLDS, np.empty(len(self.is_true))
         for is_left_out in (folds == fold for fold in range(_FOLDS)):
-            fitted = OddsMap.fit(self._standings.take(~is_left_out), self.is_true[~is_left_out], self._relations)
-            log_odds[is_left_out] = fitted.log_odds(self._standings.take(is_left_out))
+            fitted = OddsMap.fit(features.take(~is_left_out), self.is_true[~is_left_out], self._relations)
+            log_odds[is_left_out] = fitted.log_odds(features.take(is_left_out))
         return classification(probabilities(log_odds, float(self.is_true.mean())), self.is_true)

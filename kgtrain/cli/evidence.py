@@ -23,7 +23,7 @@ def rerank(run: str, time_limit: str | None, overrides: tuple[str, ...], as_json
     config = options.section("rerank", (*overrides, *limit))
 
     from kgtrain.api import reranking
-    from kgtrain.api.descriptions import describe_reranker
+    from kgtrain.report.text import describe_reranker
 
     options.show(reranking.rerank(run, config, **how), describe_reranker, as_json)
 
@@ -40,8 +40,8 @@ def rerank(run: str, time_limit: str | None, overrides: tuple[str, ...], as_json
 @options.as_json
 def explain(run: str, device: str, as_json: bool, **question: Any) -> None:
     """Print a triple's rank, and the strongest paths between its ends."""
-    from kgtrain.api.explaining import describe_explanation
     from kgtrain.api.trained_model import load_for_command
+    from kgtrain.report.text import describe_explanation
 
     options.show(load_for_command(run, device).explain(**question), describe_explanation, as_json)
 

@@ -29,7 +29,7 @@ def export(run: str, out: str, **how: Any) -> None:
 @options.device
 def report(run: str, out: str | None, device: str, negatives: str | None) -> None:
     """Write one self-contained HTML page on a run."""
-    from kgtrain.api.reporting import write_report
+    from kgtrain.report.gathering import write_report
 
     print(write_report(run, out, device, negatives))
 

@@ -1,45 +1,35 @@
 """The commands `eval`, `compare` and `calibrate`."""
 
 from collections.abc import Callable
+from dataclasses import Field, fields
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from kgtrain.cli import options
+from kgtrain.inference.options import EvalOptions
 
 if TYPE_CHECKING:
     from kgtrain.config.schema import Config
 
-_PROTOCOL = (
-    click.option("--split", type=click.Choice(["test", "valid", "train"]), default="test", show_default=True),
-    click.option("--triples", metavar="FILE", help="Rank these instead of a split."),
-    click.option("--relation", multiple=True, metavar="NAME", help="Rank only this relation's triples. Repeatable."),
-    click.option("--side", type=click.Choice(["tail", "head", "both"]), help="Ask only for tails, or only for heads."),
-    click.option("--among", metavar="FILE", help="Rank against these entities only, given one on each line."),
-    click.option("--everything", is_flag=True, help="Ignore the relations, side and list that the run validated by."),
-    click.option("--raw", is_flag=True, help="Let other true answers compete, instead of filtering them out."),
-    click.option("--ties", type=click.Choice(["mean", "pessimistic", "optimistic"]), default="mean", show_default=True),
-    click.option("--by", type=click.Choice(["relation", "side"]), multiple=True, help="Add metrics for each of these."),
-    click.option("--typed/--untyped", default=None, help="Rank within the answer's type.  [default: as the run did]"),
-    click.option("--sample", type=click.IntRange(0), default=0, metavar="N", help="Rank a fixed sample of N triples."),
-    click.option(
-        "--sample-candidates", type=click.IntRange(0), default=0, metavar="N", help="Rank against N entities."
-    ),
-    click.option(
-        "--tail-candidates", metavar="FILE", help="Each triple's own candidate tails: .npy, .npz or lines of names."
-    ),
-    click.option("--head-candidates", metavar="FILE", help="The same for heads."),
-    click.option("--negatives", metavar="FILE", help="Also tell the triples from these false ones."),
-    click.option("--baseline/--no-baseline", default=True, show_default=True, help="Also rank by counts alone."),
-    options.rerank,
-    options.skip_unknown,
-    options.device,
-)
+
+def _flag(option: Field) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    how, names = dict(option.metadata), "--" + option.name.replace("_", "-")
+    if (takes := how.pop("takes")) is None:
+        how["is_flag"] = True
+    elif isinstance(takes, str):
+        how |= {"metavar": takes, "type": click.IntRange(0) if option.type is int else str}
+    else:
+        how["type"] = click.Choice(takes)
+    if off := how.pop("off", None):
+        names += f"/{off}"
+    return click.option(names, default=option.default, **how)
 
 
-def _protocol(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_PROTOCOL):
-        command = option(command)
+def _eval_options(command: Callable[..., None]) -> Callable[..., None]:
+    flags = [_flag(option) for option in fields(EvalOptions) if option.metadata]
+    for flag in reversed([*flags, options.rerank, options.skip_unknown, options.device]):
+        command = flag(command)
     return command
 
 
@@ -53,33 +43,34 @@ def _reading(overrides: tuple[str, ...], *files: str | None) -> "Config":
 
 @click.command("eval", cls=options.Command)
 @options.run
-@_protocol
+@_eval_options
 @click.option("--ranks", metavar="FILE", help="Write each query's rank to this new file.")
 @options.as_json
 @options.overrides
-def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], **protocol: Any) -> None:
+def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], **chosen: Any) -> None:
     """Rank held-out triples with a run's best model."""
-    reading = _reading(overrides, protocol["triples"], protocol["negatives"])
+    reading = _reading(overrides, chosen["triples"], chosen["negatives"])
 
-    from kgtrain.api.descriptions import describe_ranking
     from kgtrain.api.trained_model import load_for_command
+    from kgtrain.report.text import describe_ranking
 
-    options.show(load_for_command(run, device).evaluate(reading=reading, **protocol), describe_ranking, as_json)
+    options.show(load_for_command(run, device).evaluate(reading=reading, **chosen), describe_ranking, as_json)
 
 
 @click.command(cls=options.Command)
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-@_protocol
+@_eval_options
 @options.as_json
-def compare(runs: tuple[str, ...], as_json: bool, **protocol: Any) -> None:
+def compare(runs: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Rank the same triples with several runs, and say which differences are more than noise."""
     overrides = tuple(word for word in runs if word.startswith("data.") and "=" in word)
-    reading = _reading(overrides, protocol["triples"], protocol["negatives"])
+    reading = _reading(overrides, chosen["triples"], chosen["negatives"])
 
-    from kgtrain.api import comparing, descriptions
+    from kgtrain.api import comparing
+    from kgtrain.report import text
 
-    result = comparing.compare([run for run in runs if run not in overrides], reading=reading, **protocol)
-    options.show(result, descriptions.describe_comparison, as_json)
+    result = comparing.compare([run for run in runs if run not in overrides], reading=reading, **chosen)
+    options.show(result, text.describe_comparison, as_json)
 
 
 @click.command(cls=options.Command)
@@ -99,9 +90,10 @@ def calibrate(run: str, as_json: bool, overrides: tuple[str, ...], **how: Any) -
     """
     reading = _reading(overrides, how["negatives"])
 
-    from kgtrain.api import calibrating, descriptions
+    from kgtrain.api import calibrating
+    from kgtrain.report import text
 
-    options.show(calibrating.calibrate(run, reading=reading, **how), descriptions.describe_calibration, as_json)
+    options.show(calibrating.calibrate(run, reading=reading, **how), text.describe_calibration, as_json)
 
 
 COMMANDS = [evaluate, compare, calibrate]

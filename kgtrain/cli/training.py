@@ -66,8 +66,9 @@ def update(run: str, file: str, overrides: tuple[str, ...], as_json: bool, **how
 
 
 def _train(config: "Config", as_json: bool, **run: Any) -> None:
-    from kgtrain.api import descriptions, training
+    from kgtrain.api import training
     from kgtrain.machine import launch
+    from kgtrain.report import text
 
     try:
         result = training.train(config, **run)
@@ -76,7 +77,7 @@ def _train(config: "Config", as_json: bool, **run: Any) -> None:
             options.show(interruption.result, str, as_json)
         raise
     if launch().rank == 0:
-        describe = descriptions.describe_dry_run if run["dry_run"] else descriptions.describe_training
+        describe = text.describe_dry_run if run["dry_run"] else text.describe_training
         options.show(result, describe, as_json)
 
 
@@ -116,9 +117,10 @@ def tune(file: str | None, data: str | None, overrides: tuple[str, ...], as_json
 @options.as_json
 def ensemble(as_json: bool, **how: Any) -> None:
     """Join runs of one graph into a run whose score is the mean of theirs."""
-    from kgtrain.api import descriptions, ensembling
+    from kgtrain.api import ensembling
+    from kgtrain.report import text
 
-    options.show(ensembling.ensemble(**how), descriptions.describe_ensemble, as_json)
+    options.show(ensembling.ensemble(**how), text.describe_ensemble, as_json)
 
 
 @click.command(cls=options.Command)

@@ -9,8 +9,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from kgtrain.api.asking import score_triples
-from kgtrain.api.model_parts import ModelParts, computing_on
 from kgtrain.api.trained_model import TrainedModel
 from kgtrain.config.schema import Config
 from kgtrain.data.formats.lists import read_names
@@ -20,11 +18,13 @@ from kgtrain.devices.choosing import device_named
 from kgtrain.dglke import saved
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError, check_choice
+from kgtrain.exporting.dglke_layout import Shape, read_config
 from kgtrain.files import atomic
+from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.kg.graph import KnowledgeGraph, no_triples
+from kgtrain.kg.known import Queries
 from kgtrain.ranking.similarity import SimilarityScorer
 from kgtrain.ranking.top import ANCHOR, Search
-from kgtrain.runs.dglke_layout import Shape, read_config
 from kgtrain.training.recipe import fp32_kernels
 
 _GROUPS = {"all": (), "batch_head": ("head",), "batch_rel": ("relation",), "batch_tail": ("tail",)}
@@ -58,7 +58,8 @@ def _names(flags: Flags, map_flag: str, table: Tensor) -> pa.LargeStringArray:
 def _ids(graph: KnowledgeGraph, kinds: Sequence[str], lists: Sequence[list[str] | None]) -> list[np.ndarray]:
     lookup, sizes = NameLookup(graph), {"entity": len(graph.entities), "relation": len(graph.relations)}
     ids = [
-        np.arange(sizes[kind]) if own is None else lookup.ids(kind, own) for kind, own in zip(kinds, lists, strict=True)
+        np.arange(sizes[kind]) if names is None else lookup.ids(kind, names)
+        for kind, names in zip(kinds, lists, strict=True)
     ]
     lookup.check(_REMEDY)
     return ids
@@ -90,7 +91,7 @@ def predict(flags: Flags) -> None:
     ids = _ids(graph, ("entity", "relation", "entity"), lists)
     if flags.score_func == "none":
         config = config.updated({"model.gamma": 0})  # RotatE's phases keep the scale that they were trained with.
-    model = TrainedModel(ModelParts(config, graph, tables, _device(flags)))
+    model = TrainedModel(LoadedRun(config, graph, tables, _device(flags)))
     if flags.exec_mode == "triplet_wise":
         triples = zip(*(column.to_pylist() for column in graph.names_of(_zipped(flags, ids))), strict=True)
         results: Iterable[pa.Table] = [_best_rows(model.score(triples), flags.topK)]
@@ -120,7 +121,8 @@ def emb_sim(flags: Flags) -> None:
         scorer = SimilarityScorer(vectors, flags.sim_func, fp32_kernels(Config(), device))
         if flags.exec_mode == "pairwise":
             triples = np.insert(_zipped(flags, [left, right]), 1, 0, axis=1)
-            _write(flags, [_best_rows(pairs(left, right, score_triples(scorer, triples, "tail")), flags.topK)])
+            scores = scorer.score_pairs(*Queries.one_side(triples, "tail"))
+            _write(flags, [_best_rows(pairs(left, right, scores), flags.topK)])
         else:
             per = {ANCHOR} if flags.exec_mode == "batch_left" else set()
             search = Search(left, np.zeros(1, int), np.unique(right), False, per, flags.topK)

@@ -18,11 +18,11 @@ from kgtrain.data.formats.lists import are_all_ids, read_map
 from kgtrain.data.lookup import NameLookup
 from kgtrain.data.reading import read_graph
 from kgtrain.errors import DivergedError, InputError
+from kgtrain.exporting.dglke_layout import Shape, read_config
 from kgtrain.files import new_folder
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.graph import KnowledgeGraph, names_array, no_triples
 from kgtrain.runs.arrays import as_tensor, write_arrays
-from kgtrain.runs.dglke_layout import Shape, read_config
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError, map_array
 from kgtrain.runs.snapshots import best_models
@@ -152,5 +152,5 @@ def import_model(folder: Path, out: Path, given: Config) -> dict[str, Any]:
             raise InputError(
                 f"the model in {folder} holds values that are not finite: its training diverged."
             ) from None
-        run.finish(result)
+        run.save_results(result)
     return result

@@ -1,11 +1,13 @@
 """`kgtrain dglke train` and `kgtrain dglke eval`. Results are printed in DGL-KE's words, which scripts look for."""
 
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from kgtrain.api.model_parts import ModelParts
+from torch import Tensor
+
 from kgtrain.api.trained_model import TrainedModel
 from kgtrain.api.training import train as train_run
 from kgtrain.config.schema import Config
@@ -16,11 +18,12 @@ from kgtrain.devices.choosing import device_named
 from kgtrain.dglke import saved, translation
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
+from kgtrain.exporting import dglke_layout
+from kgtrain.exporting.dglke_layout import Shape
+from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import METRICS
-from kgtrain.runs import dglke_layout
 from kgtrain.runs.claim import numbered_folder
-from kgtrain.runs.dglke_layout import Shape
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import saved_model
 from kgtrain.training.recipe import build_model
@@ -36,14 +39,13 @@ def _print_metrics(result: dict[str, Any], line: str) -> None:
         print(line.format(name.upper(), result[name]))
 
 
-def _rank_test(model: TrainedModel, graph: KnowledgeGraph, flags: Flags) -> dict[str, Any]:
+def _rank_test(config: Config, graph: KnowledgeGraph, tables: Mapping[str, Tensor], flags: Flags) -> dict[str, Any]:
+    run = LoadedRun(config, graph, tables, device_named(flags.gpu[0] if flags.gpu[0] >= 0 else "cpu"))
     sample = max(1, int(flags.eval_percent * len(graph.test)))
     candidates = max(0, flags.neg_sample_size_eval)
-    return model.evaluate(raw=flags.no_eval_filter, sample=sample, sample_candidates=candidates, baseline=False)
-
-
-def _device(flags: Flags) -> str | int:
-    return flags.gpu[0] if flags.gpu[0] >= 0 else "cpu"
+    return TrainedModel(run).evaluate(
+        raw=flags.no_eval_filter, sample=sample, sample_candidates=candidates, baseline=False
+    )
 
 
 def train(flags: Flags) -> None:
@@ -80,12 +82,7 @@ def train(flags: Flags) -> None:
             _write_maps_beside_data(flags, graph)
         if flags.test:
             line = "Test average {} : {}" if config.parallel.workers > 1 else "[0]Test average {}: {}"
-            _print_metrics(
-                _rank_test(
-                    TrainedModel(ModelParts(run.config(), graph, tables, device_named(_device(flags)))), graph, flags
-                ),
-                line,
-            )
+            _print_metrics(_rank_test(run.config(), graph, tables, flags), line)
 
 
 def _write_maps_beside_data(flags: Flags, graph: KnowledgeGraph) -> None:
@@ -117,5 +114,5 @@ def evaluate(flags: Flags) -> None:
     beside = Path(flags.data_path, flags.dataset) if flags.format == "built_in" else Path(flags.data_path)
     maps = None if flags.format.startswith("udd") else saved.find_maps(flags.format, folder, beside)
     graph = saved.graph_of(tables, maps, data)
-    result = _rank_test(TrainedModel(ModelParts(config, graph, tables, device_named(_device(flags)))), graph, flags)
+    result = _rank_test(config, graph, tables, flags)
     _print_metrics(result, "Test average {}: {}" if flags.num_proc > 1 else "[0]Test average {}: {}")

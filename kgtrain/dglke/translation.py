@@ -8,8 +8,8 @@ from kgtrain.config.schema import DATA_SET_NAMES, Config
 from kgtrain.console import log
 from kgtrain.dglke.flags import Flags
 from kgtrain.errors import InputError
+from kgtrain.exporting.dglke_layout import Shape
 from kgtrain.kg.graph import SPLITS
-from kgtrain.runs.dglke_layout import Shape
 
 _FORCED_SYNC_INTERVAL = 1000
 _ALWAYS_IGNORED = {
@@ -123,12 +123,12 @@ def training_config(flags: Flags) -> Config:
     }
     settings = shape.settings() | data_settings(flags) | parallel | settings
     config = Config().updated(settings, dict.fromkeys(settings, "the flags, as kgtrain's settings"))
-    own = load_config(None, flags.kgtrain).flat(given_only=True)
-    for key in own:
+    given = load_config(None, flags.kgtrain).flat(given_only=True)
+    for key in given:
         if key.startswith(("model.", "init.")) and key not in (
             "model.init",
             "model.init_distribution",
             "model.dropout",
         ):
             raise InputError(f"--kgtrain cannot set {key}, since DGL-KE's files could not say so. Use `kgtrain train`.")
-    return config.updated(own)
+    return config.updated(given)

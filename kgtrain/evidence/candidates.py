@@ -7,10 +7,10 @@ import numpy as np
 from numpy import ndarray
 
 from kgtrain.evidence.adjacency import Adjacency, steps_of
+from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.neighbour_features import LINK_FEATURES, NEIGHBOUR_FEATURES, RandomWalk, describe_by_neighbours
 from kgtrain.evidence.path_features import LONG_WEIGHT, PATH_FEATURES, PRIOR, describe_by_rules
 from kgtrain.evidence.rules import Rules
-from kgtrain.evidence.scope import Scope
 from kgtrain.evidence.threads import PerThread, on_all_cores
 from kgtrain.evidence.walking import Walk
 from kgtrain.evidence.weighing import Reached
@@ -43,15 +43,20 @@ class Candidates(NamedTuple):
 
 class CandidateFinder:
     def __init__(
-        self, graph: KnowledgeGraph, adjacency: Adjacency, vectors: ndarray, rules: Mapping[int, Rules], scope: Scope
+        self,
+        graph: KnowledgeGraph,
+        adjacency: Adjacency,
+        vectors: ndarray,
+        rules: Mapping[int, Rules],
+        limits: MiningLimits,
     ) -> None:
         self.graph, self.adjacency = graph, adjacency
-        self._vectors, self._rules, self._scope = vectors, rules, scope
+        self._vectors, self._rules, self._limits = vectors, rules, limits
         self._kinds, self._fits = _answer_kinds(graph)
         entities = adjacency.entities
         self._memory = PerThread(
             lambda: (
-                Walk.room_for(entities, scope.longest, scope.fan_out, scope.rules),
+                Walk.room_for(entities, limits.longest, limits.fan_out, limits.rules),
                 Reached.room_for(entities),
                 np.full(entities, -1, np.int32),
                 RandomWalk.room_for(entities),
@@ -82,7 +87,7 @@ class CandidateFinder:
         features[..., _SCORE + 1 :] = np.concatenate(
             [_relative_scores(scores, entities >= 0) for scores in by_source], axis=2
         )
-        if self._scope.shortest > 1:
+        if self._limits.shortest > 1:
             features[..., _NEIGHBOURS + np.array(LINK_FEATURES)] = 0
         return Candidates(entities, features.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE, out=features).astype(np.float16))
 

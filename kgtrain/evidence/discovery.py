@@ -7,7 +7,7 @@ from numpy import ndarray, uint64
 
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.connections import Meeting, connect, directness
-from kgtrain.evidence.scope import Scope
+from kgtrain.evidence.limits import MiningLimits
 from kgtrain.jit import helper, kernel
 
 # A rule that joins the ends of only one triple may be a coincidence.
@@ -15,14 +15,14 @@ LEAST_SUPPORT = 2
 _BREADTH, _PATHS_OF_A_LENGTH, _MOST_SEEN = 4000, 300, 2**17
 
 
-def promising_rules(graph: Adjacency, relation: int, pairs: ndarray, scope: Scope) -> ndarray:
+def promising_rules(graph: Adjacency, relation: int, pairs: ndarray, limits: MiningLimits) -> ndarray:
     """(rules, longest) steps from head to tail, padded with -1. `pairs` has the (n, 2) ends of some triples."""
-    meeting = Meeting.room_for(graph.entities, scope.longest, _BREADTH, _PATHS_OF_A_LENGTH)
+    meeting = Meeting.room_for(graph.entities, limits.longest, _BREADTH, _PATHS_OF_A_LENGTH)
     rules, supports, merits = _collect(graph, pairs, meeting)
     lengths = (rules >= 0).sum(1)
     is_itself = (lengths == 1) & (rules[:, 0] == 2 * relation)
-    eligible = np.flatnonzero((supports >= LEAST_SUPPORT) & (lengths >= scope.shortest) & ~is_itself)
-    return rules[eligible[np.argsort(-merits[eligible], kind="stable")[: scope.rules]]]
+    eligible = np.flatnonzero((supports >= LEAST_SUPPORT) & (lengths >= limits.shortest) & ~is_itself)
+    return rules[eligible[np.argsort(-merits[eligible], kind="stable")[: limits.rules]]]
 
 
 def reversed_rules(rules: ndarray) -> ndarray:

@@ -10,9 +10,9 @@ from numpy import ndarray
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.connections import Meeting, connect, directness
 from kgtrain.evidence.discovery import reversed_rules
+from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.rules import Rules
-from kgtrain.evidence.scope import Scope
 from kgtrain.evidence.threads import PerThread
 from kgtrain.jit import kernel
 from kgtrain.kg.graph import KnowledgeGraph
@@ -45,11 +45,13 @@ class Paths(NamedTuple):
 class Explainer:
     """Without the rules of a re-ranker, it mines those of a step when that is first asked for."""
 
-    def __init__(self, graph: KnowledgeGraph, adjacency: Adjacency, scope: Scope, rules: Mapping[int, Rules]) -> None:
-        self.scope, self._adjacency, self._rules = scope, adjacency, dict(rules)
-        self._miner = Miner(graph, adjacency, scope)
+    def __init__(
+        self, graph: KnowledgeGraph, adjacency: Adjacency, limits: MiningLimits, rules: Mapping[int, Rules]
+    ) -> None:
+        self.limits, self._adjacency, self._rules = limits, adjacency, dict(rules)
+        self._miner = Miner(graph, adjacency, limits)
         self._meeting = PerThread(
-            lambda: Meeting.room_for(adjacency.entities, scope.longest, _BREADTH, PATHS_OF_A_LENGTH)
+            lambda: Meeting.room_for(adjacency.entities, limits.longest, _BREADTH, PATHS_OF_A_LENGTH)
         )
 
     def rules_of(self, step: int) -> Rules:
@@ -65,14 +67,17 @@ class Explainer:
         _note_directness(self._adjacency, meeting, direct := np.empty(count))
         lengths = (meeting.steps[:count] >= 0).sum(1)
         is_itself = (lengths == 1) & (meeting.steps[:count, 0] == 2 * relation)
-        paths = np.flatnonzero((lengths >= self.scope.shortest) & ~is_itself)
+        paths = np.flatnonzero((lengths >= self.limits.shortest) & ~is_itself)
         paths = paths[np.argsort(-direct[paths], kind="stable")]
         rules = reversed_rules(meeting.steps[paths]) if head_side else meeting.steps[paths]
         measured = list(self._measured(step, rules, top))
         measured.sort(key=lambda each: (-each[1].confidences[each[2]], each[0]))
         strongest = []
-        for position, own, rule in measured[:top]:
-            path, counts = paths[position], (own.confidences[rule], own.supports[rule], own.tries[rule])
+        for position, counted_rules, rule in measured[:top]:
+            path, counts = (
+                paths[position],
+                (counted_rules.confidences[rule], counted_rules.supports[rule], counted_rules.tries[rule]),
+            )
             steps, stops = meeting.steps[path, : lengths[path]], meeting.stops[path, : lengths[path] + 1]
             strongest.append(Path(steps.tolist(), stops.tolist(), *(each.item() for each in counts)))
         return Paths(strongest, len(paths), is_whole)
@@ -86,10 +91,12 @@ class Explainer:
             else:
                 yield position, known, number
         wanted = unknown[: max(0, top - (len(rules) - len(unknown)))]
-        for start in range(0, len(wanted), self.scope.rules):
-            some = wanted[start : start + self.scope.rules]
-            own = self._miner.measure(step, np.unique(rules[some], axis=0))
-            yield from ((position, own, own.numbers[rules[position].tobytes()]) for position in some)
+        for start in range(0, len(wanted), self.limits.rules):
+            some = wanted[start : start + self.limits.rules]
+            counted_rules = self._miner.measure(step, np.unique(rules[some], axis=0))
+            yield from (
+                (position, counted_rules, counted_rules.numbers[rules[position].tobytes()]) for position in some
+            )
 
 
 @kernel

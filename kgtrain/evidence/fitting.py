@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +13,22 @@ from kgtrain.console import counted, log, progress
 from kgtrain.evidence.adjacency import Adjacency, steps_of
 from kgtrain.evidence.candidates import BY_RULES, BY_VECTORS, FEATURES, CandidateFinder, Candidates
 from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, CombinerExamples, fit_combiner
+from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.mining import Miner
-from kgtrain.evidence.reranker import Reranker, folds_of, member_scores, shortlists_of
-from kgtrain.evidence.scope import Scope
+from kgtrain.evidence.reranker import FittedReranker, folds_of, member_scores, shortlists_of
 from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, no_triples
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
-from kgtrain.ranking.reranking import Reranking, Shortlists, count_listed, in_parts
+from kgtrain.ranking.reranking import Reranker, Shortlists, count_listed, in_parts
 from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.vectors import VectorRanker
 
 _TRIPLES_PER_EFFORT, _MOST_TRIPLES, _LEAST_TRIPLES = 20_000, 40_000, 200
-# Of the vectors' products over all entities, in multiplications.
+# The multiplications that scoring all entities with the vectors may take, for each unit of effort.
 _PRODUCTS_PER_EFFORT = 1e12
 _TRIPLES_AT_ONCE = 512
 _LARGE_GAIN = 0.025
-# By these shares of a time limit, each stage is over.
+# Each stage ends by this share of the time limit.
 _RULES_BY, _CANDIDATES_BY, _COMBINERS_BY = 0.45, 0.7, 0.88
 
 
@@ -38,25 +40,30 @@ class Clock(NamedTuple):
         return self.started + share * (self.limit or math.inf)
 
 
-def mine_rules(graph: KnowledgeGraph, adjacency: Adjacency, scope: Scope, clock: Clock) -> Reranker:
+def mine_rules(graph: KnowledgeGraph, adjacency: Adjacency, limits: MiningLimits, clock: Clock) -> FittedReranker:
     """A re-ranker that has no combiner yet."""
-    steps = counted(scope.longest, "step")
-    log.info("Mining rules of up to %s, each of which follows up to %d paths.", steps, scope.fan_out)
-    rules = Miner(graph, adjacency, scope).mine_all(clock.deadline(_RULES_BY))
+    steps = counted(limits.longest, "step")
+    log.info("Mining rules of up to %s, each of which follows up to %d paths.", steps, limits.fan_out)
+    rules = Miner(graph, adjacency, limits).mine_all(clock.deadline(_RULES_BY))
     if time.monotonic() >= clock.deadline(_RULES_BY):
         log.warning("the time limit cut the mining short, so some relations have fewer rules or none.")
-    return Reranker(scope, rules, None, {"rules": sum(len(own.steps) for own in rules.values())})
+    return FittedReranker(limits, rules, None, {"rules": sum(len(of_step.steps) for of_step in rules.values())})
 
 
 def with_combiner(
-    reranker: Reranker, finder: CandidateFinder, scorer: Scorer, protocol: Protocol, hidden: int | None, clock: Clock
-) -> Reranker:
+    reranker: FittedReranker,
+    finder: CandidateFinder,
+    scorer: Scorer,
+    protocol: Protocol,
+    hidden: int | None,
+    clock: Clock,
+) -> FittedReranker:
     """It is fitted on validation triples of any relation, and judged by those that the run's `protocol` asks for."""
     graph = replace(finder.graph, test=no_triples())
-    triples = _chosen_triples(graph, scorer, protocol, reranker.scope)
+    triples = _chosen_triples(graph, scorer, protocol, reranker.limits)
     log.info("Finding the candidates of %s.", counted(len(triples), "validation triple"))
     held_out = _HeldOut(graph, triples, finder, scorer, protocol, clock.deadline(_CANDIDATES_BY))
-    capacities = _capacities(len(held_out.examples.queries), hidden, reranker.scope)
+    capacities = _capacities(len(held_out.examples.queries), hidden, reranker.limits)
     best, tried, deadline = None, [], clock.deadline(_COMBINERS_BY)
     for number, capacity in enumerate(capacities):
         # Each may take its share of the time that is left.
@@ -68,9 +75,9 @@ def with_combiner(
         log.info(
             "Fitted %s.", f"a combiner of {capacity.hidden} hidden units" if capacity.hidden else "a linear combiner"
         )
-    verdict = held_out.judge(best, scorer, finder.adjacency)
-    summary = reranker.summary | {"hidden": best and best.outer.shape[1], "tried": tried, "valid": verdict}
-    is_better = is_more_than_luck(verdict["gain"], verdict["standard_error"])
+    measured = held_out.gain_of(best, scorer, finder.adjacency)
+    summary = reranker.summary | {"hidden": best and best.outer.shape[1], "tried": tried, "valid": measured}
+    is_better = is_more_than_luck(measured["gain"], measured["standard_error"])
     return reranker._replace(combiner=best if is_better else None, summary=summary)
 
 
@@ -79,20 +86,20 @@ def is_more_than_luck(gain: float, standard_error: float) -> bool:
     return gain > standard_error * (1 if gain > _LARGE_GAIN else 2)
 
 
-def _chosen_triples(graph: KnowledgeGraph, scorer: Scorer, protocol: Protocol, scope: Scope) -> ndarray:
+def _chosen_triples(graph: KnowledgeGraph, scorer: Scorer, protocol: Protocol, limits: MiningLimits) -> ndarray:
     """As many validation triples as the effort allows, in a random order, but those of the run's question first."""
     products = 2 * np.count_nonzero(graph.degrees) * scorer.model.dim
-    affordable = scope.effort * min(_TRIPLES_PER_EFFORT, _PRODUCTS_PER_EFFORT / products)
+    affordable = limits.effort * min(_TRIPLES_PER_EFFORT, _PRODUCTS_PER_EFFORT / products)
     triples = np.random.default_rng(0).permutation(graph.valid)
     triples = triples[np.argsort(~protocol.asks(triples).any(0), kind="stable")]
     return triples[: round(min(_MOST_TRIPLES, max(_LEAST_TRIPLES, affordable)))]
 
 
-def _capacities(examples: int, hidden: int | None, scope: Scope) -> list[Capacity]:
+def _capacities(examples: int, hidden: int | None, limits: MiningLimits) -> list[Capacity]:
     """Those to choose among. A wide combiner is tried only where there are examples and time for it."""
     if not examples:
         return []
-    widths = [0, 32, 96] if examples > 10_000 and scope.effort >= 3 else [0, 32]
+    widths = [0, 32, 96] if examples > 10_000 and limits.effort >= 3 else [0, 32]
     return [
         Capacity(width, 2 if not width else 5 if width < 64 else 10)
         for width in (widths if hidden is None else [hidden])
@@ -155,8 +162,9 @@ class _HeldOut:
     def _rows(self, queries: Queries) -> ndarray:
         return np.searchsorted(self._keys, queries.keys)
 
-    def _shortlists(self, combiner: Combiner, queries: Queries, answers: ndarray) -> Shortlists:
-        """Each by the member that never saw its triple."""
+    def _shortlists(self, combiner: Combiner, queries: Queries, answers: ndarray | None) -> Shortlists:
+        """Each by the member of the combiner that was fitted without its triple."""
+        assert answers is not None
         rows, positions = np.unique(self._rows(queries), return_inverse=True)
         candidates = Candidates(*(each[rows] for each in self._candidates))
         scores = member_scores(combiner, candidates, self._steps[rows])
@@ -169,20 +177,20 @@ class _HeldOut:
         for which in in_parts(task.queries):
             answers = task.answers[which]
             lists = self._shortlists(combiner, task.queries.take(which), answers)
-            own = lists.scores_of(np.arange(len(which)), answers)
-            counts = count_listed(task, which, lists, own)
-            total += np.sum(~np.isnan(own) / self._evaluation.ranks_from(counts))
+            answer_scores = lists.scores_of(np.arange(len(which)), answers)
+            counts = count_listed(task, which, lists, answer_scores)
+            total += np.sum(~np.isnan(answer_scores) / self._evaluation.ranks_from(counts))
         return float(total / len(task.answers))
 
-    def judge(self, combiner: Combiner | None, scorer: Scorer, adjacency: Adjacency) -> dict[str, Any]:
+    def gain_of(self, combiner: Combiner | None, scorer: Scorer, adjacency: Adjacency) -> dict[str, Any]:
         """The out-of-fold metrics against all entities, and their gain over the vectors'."""
-        evaluation = self._evaluation
-        ranks = before = evaluation.ranks_from(evaluation.count_ahead(scorer))
+        evaluation, vectors = self._evaluation, VectorRanker(scorer)
+        ranks = before = evaluation.ranks_from(evaluation.count_ahead(vectors))
         if combiner:
-            reranking = Reranking(adjacency.answers, lambda _, *asked: self._shortlists(combiner, *asked))
-            ranks = evaluation.ranks_from(evaluation.count_reranked(scorer, reranking))
+            reranker = Reranker(vectors, evaluation.graph, adjacency.answers, partial(self._shortlists, combiner))
+            ranks = evaluation.ranks_from(evaluation.count_ahead(reranker.out_of_fold()))
         gains = 1 / ranks - 1 / before
-        # The two queries of a triple are no independent samples.
+        # The two queries of a triple are correlated, so the standard error is clustered by triple.
         spread = math.sqrt(np.square(np.bincount(evaluation.triple_of_query, gains - gains.mean())).sum()) / len(gains)
         return metrics(ranks) | {
             "vectors": metrics(before),

@@ -10,8 +10,8 @@ from numpy import ndarray
 from kgtrain.console import progress
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.discovery import LEAST_SUPPORT, promising_rules, reversed_rules
+from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.rules import Rules
-from kgtrain.evidence.scope import Scope
 from kgtrain.evidence.threads import PerThread, on_all_cores
 from kgtrain.evidence.walking import Tree, Walk
 from kgtrain.evidence.weighing import Learner, Reached, count_and_learn
@@ -27,14 +27,14 @@ _WORK_TO_SHOW_ALL, _WORK_TO_SHOW_A_FEW, _PAIRS_TO_SHOW = 2e7, 2e5, 500
 class Miner:
     """Each relation has a random generator of its own, so its rules do not depend on the others or on the cores."""
 
-    def __init__(self, graph: KnowledgeGraph, adjacency: Adjacency, scope: Scope) -> None:
-        self._graph, self._adjacency, self._scope = graph, adjacency, scope
-        self._pairs, self._work = scope.budgets(graph)
+    def __init__(self, graph: KnowledgeGraph, adjacency: Adjacency, limits: MiningLimits) -> None:
+        self._graph, self._adjacency, self._limits = graph, adjacency, limits
+        self._pairs, self._work = limits.budgets(graph)
         self._anchors: dict[int, ndarray] = {}
         self._deadline = math.inf
         entities = adjacency.entities
         self._memory = PerThread(
-            lambda: (Walk.room_for(entities, scope.longest, scope.fan_out, scope.rules), Reached.room_for(entities))
+            lambda: (Walk.room_for(entities, limits.longest, limits.fan_out, limits.rules), Reached.room_for(entities))
         )
 
     def mine_all(self, deadline: float) -> dict[int, Rules]:
@@ -76,7 +76,7 @@ class Miner:
         pairs = pairs or (self._pairs[relation] if time.monotonic() < self._deadline else 0)
         positions = np.random.default_rng(relation).permutation(self._by_relation[relation])[:pairs]
         ends = self._graph.train[positions][:, [HEAD, TAIL]]
-        return promising_rules(self._adjacency, relation, np.array(ends, np.int64, order="C"), self._scope)
+        return promising_rules(self._adjacency, relation, np.array(ends, np.int64, order="C"), self._limits)
 
     def _anchors_of(self, step: int) -> ndarray:
         """The entities that have an answer, in a random order."""

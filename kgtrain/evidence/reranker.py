@@ -12,8 +12,8 @@ from numpy import ndarray
 from kgtrain.evidence.adjacency import steps_of
 from kgtrain.evidence.candidates import CandidateFinder, Candidates
 from kgtrain.evidence.combiner import FOLDS, MASKED_SCORE, Combiner
+from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
-from kgtrain.evidence.scope import Scope
 from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph
 from kgtrain.kg.known import Queries
 from kgtrain.ranking.reranking import Shortlists
@@ -25,15 +25,17 @@ _QUERIES_AT_ONCE = 32
 _DIGITS = 6
 
 
-class Reranker(NamedTuple):
-    scope: Scope
+class FittedReranker(NamedTuple):
+    """What a run stores of its re-ranker."""
+
+    limits: MiningLimits
     rules: dict[int, Rules]  # by step
     combiner: Combiner | None  # None if it did not beat the vectors
-    summary: dict[str, Any]  # of its fitting, with no time in it
+    summary: dict[str, Any]  # of its fitting; without timings, so that the same fit gives the same file
 
     def as_arrays(self) -> dict[str, ndarray]:
-        description = json.dumps({"scope": self.scope._asdict(), "summary": self.summary})
-        rules = rules_as_arrays(self.rules, self.scope.longest)
+        description = json.dumps({"scope": self.limits._asdict(), "summary": self.summary})
+        rules = rules_as_arrays(self.rules, self.limits.longest)
         weights = self.combiner._asdict() if self.combiner else {}
         return {
             "description": np.frombuffer(description.encode(), np.uint8),
@@ -41,14 +43,19 @@ class Reranker(NamedTuple):
             **{f"combiner.{name}": tensor.numpy() for name, tensor in weights.items()},
         }
 
+    def as_json(self) -> dict[str, Any]:
+        return {"used": self.combiner is not None, "settings": self.limits._asdict(), **self.summary}
+
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, ndarray]) -> "Reranker":
+    def from_arrays(cls, arrays: Mapping[str, ndarray]) -> "FittedReranker":
         def part(prefix: str) -> dict[str, ndarray]:
             return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
         description, weights = json.loads(arrays["description"].tobytes()), part("combiner.")
         combiner = Combiner(**{name: torch.from_numpy(array) for name, array in weights.items()}) if weights else None
-        return cls(Scope(**description["scope"]), rules_from_arrays(part("rules.")), combiner, description["summary"])
+        return cls(
+            MiningLimits(**description["scope"]), rules_from_arrays(part("rules.")), combiner, description["summary"]
+        )
 
 
 def folds_of(graph: KnowledgeGraph, triples: ndarray) -> ndarray:
@@ -75,21 +82,18 @@ def shortlists_of(entities: ndarray, scores: ndarray) -> Shortlists:
 
 
 class Shortlister:
-    def __init__(self, finder: CandidateFinder, combiner: Combiner) -> None:
-        self._finder, self._combiner = finder, Combiner(*(each.double() for each in combiner))
+    """Finds each query's candidates, and scores them with the combiner, which has a member for each fold."""
 
-    def by_all_members(self, scorer: Scorer, queries: Queries, answers: ndarray | None) -> Shortlists:
-        entities, scores, positions = self._scored(scorer, queries)
-        return shortlists_of(entities[positions], scores.mean(2)[positions])
+    def __init__(self, scorer: Scorer, finder: CandidateFinder, combiner: Combiner) -> None:
+        self._scorer, self._finder = scorer, finder
+        self._combiner = Combiner(*(weights.double() for weights in combiner))
 
-    def out_of_fold(self, scorer: Scorer, queries: Queries, answers: ndarray | None) -> Shortlists:
-        """For validation triples: each is ranked by the member that never saw it."""
-        assert answers is not None
-        entities, scores, positions = self._scored(scorer, queries)
-        folds = folds_of(self._finder.graph, queries.triples(answers))
-        return shortlists_of(entities[positions], scores[positions, :, folds])
-
-    def _scored(self, scorer: Scorer, queries: Queries) -> tuple[ndarray, ndarray, ndarray]:
+    def __call__(self, queries: Queries, answers: ndarray | None) -> Shortlists:
+        """By the mean of the members. With (n,) answers, each by the member that was fitted without that triple."""
         distinct, positions = queries.distinct()
-        candidates = self._finder.find(scorer, distinct)
-        return candidates.entities, member_scores(self._combiner, candidates, steps_of(distinct)), positions
+        candidates = self._finder.find(self._scorer, distinct)
+        scores = member_scores(self._combiner, candidates, steps_of(distinct))
+        if answers is None:
+            return shortlists_of(candidates.entities[positions], scores.mean(2)[positions])
+        folds = folds_of(self._finder.graph, queries.triples(answers))
+        return shortlists_of(candidates.entities[positions], scores[positions, :, folds])

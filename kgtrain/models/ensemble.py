@@ -37,10 +37,10 @@ class Ensemble(Model):
     def scoring_tables(self) -> dict[str, TableSpec]:
         tables = {ENTITY: self.table(ENTITY, Index.ENTITY, self.dim, exported_as="entities")}
         for number, member in enumerate(self.members):
-            others = (table for table in member.model.scoring_tables.values() if table.name != ENTITY)
-            tables |= {
-                (name := table_name(number, own.name)): own._replace(name=name, exported_as=None) for own in others
-            }
+            for table in member.model.scoring_tables.values():
+                if table.name != ENTITY:
+                    name = table_name(number, table.name)
+                    tables[name] = table._replace(name=name, exported_as=None)
         return tables
 
     def tables_of(self, number: int, tables: Mapping[str, Tensor]) -> dict[str, Tensor]:

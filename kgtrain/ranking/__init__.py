@@ -1,1 +1,1 @@
-"""One scoring routine, and what is built on it."""
+"""The `Ranker` protocol, the rankers, and the evaluation and top-k search that take one."""

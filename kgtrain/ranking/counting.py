@@ -1,4 +1,4 @@
-"""Setting the scores of some queries' shared candidates against those of their answers.
+"""Counting the candidates that outscore each query's answer, exactly, although the products are in fp32.
 
 A *piece* of the candidates is on the device at one time. Each batch of queries meets it in *blocks*, which take one
 product and one count each. The cells that rounding leaves in doubt are then scored again, for all those blocks at once.
@@ -22,13 +22,13 @@ from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.scorer import FLOAT64_GAIN, QueryBatch, Scorer
 from kgtrain.tables.store import row_blocks
 
-# Is told the number of scores in each block that has been started, and may raise to give up.
+# A progress callback. It gets the number of scores in each block, and may raise to give up.
 Advance = Callable[[int], object]
 _CELLS_AT_ONCE = 2**22
 
 
 class Thresholds:
-    """What the candidates of a batch's queries are set against: each answer's exact output."""
+    """Each answer's exact output, which the candidates of its query are compared with."""
 
     def __init__(self, scorer: Scorer, batch: QueryBatch) -> None:
         outputs, offset, bound = scorer.exact_answers(batch), scorer.model.offset, scorer.model.config.score_clamp
@@ -71,7 +71,7 @@ def _row_keys(rows: Tensor) -> Tensor:
     return torch.cat([(bits >> 16).bitwise_xor_(bits).mul_(factors).sum(1, dtype=torch.int32) for bits in parts])
 
 
-class _Standing(NamedTuple):
+class _Tally(NamedTuple):
     """A batch of n queries, and its counts so far."""
 
     batch: QueryBatch
@@ -112,19 +112,19 @@ class Counting:
         queries, answers = queries.take(which), answers[which]
         for held in scorer.held_queries(len(which)):
             batches = scorer.joined(scorer.batches(queries, held, answers))
-            standings = [self._standing(batch, which[batch.queries]) for batch in batches]
-            columns = scorer.columns_to_count(max(len(each.counts) for each in standings))
+            tallies = [self._tally(batch, which[batch.queries]) for batch in batches]
+            columns = scorer.columns_to_count(max(len(each.counts) for each in tallies))
             for piece in self._pieces(columns):
-                for standing in standings:
-                    self._meet(standing, piece, columns)
-            for batch, _, thresholds, _, own in standings:
+                for tally in tallies:
+                    self._count_piece(tally, piece, columns)
+            for batch, _, thresholds, _, found in tallies:
                 competitors = self._total - self._excluded.sizes(which[batch.queries])
-                counts[batch.queries] = thresholds.clamped(own, partial(scorer.tensor, competitors))
+                counts[batch.queries] = thresholds.clamped(found, partial(scorer.tensor, competitors))
         return counts
 
-    def _standing(self, batch: QueryBatch, queries: np.ndarray) -> _Standing:
+    def _tally(self, batch: QueryBatch, queries: np.ndarray) -> _Tally:
         sets = self._scorer.tensor(self._excluded.shifted_sets(queries))
-        return _Standing(batch, batch.in_fp32(), Thresholds(self._scorer, batch), sets, sets.new_zeros(len(sets), 3))
+        return _Tally(batch, batch.in_fp32(), Thresholds(self._scorer, batch), sets, sets.new_zeros(len(sets), 3))
 
     def _pieces(self, columns: int) -> Iterator[_Piece]:
         scorer, sizes = self._scorer, self._scorer.sizes
@@ -133,32 +133,32 @@ class Counting:
             rows = scorer.candidate_rows(part if self._candidates is None else self._candidates[part])
             yield _Piece(part.start, rows, rows.norm(dim=1), _row_keys(rows))
 
-    def _meet(self, standing: _Standing, piece: _Piece, columns: int) -> None:
-        queries, candidates = len(standing.counts), len(piece.rows)
+    def _count_piece(self, tally: _Tally, piece: _Piece, columns: int) -> None:
+        queries, candidates = len(tally.counts), len(piece.rows)
         blocks = list(product(row_blocks(queries, 1, self._scorer.sizes.queries), row_blocks(candidates, 1, columns)))
-        if not self._has_overflowed and self._count(standing, piece, blocks, self._advance):
+        if not self._has_overflowed and self._count(tally, piece, blocks, self._advance):
             return
         # So many rows are nearly alike that only a single block's cells in doubt are sure to fit.
         advance = self._advance if self._has_overflowed else lambda _: self._advance(0)
         self._has_overflowed = True
         for block in blocks:
-            self._count(standing, piece, [block], advance)
+            self._count(tally, piece, [block], advance)
 
-    def _count(self, standing: _Standing, piece: _Piece, blocks: list[tuple[slice, slice]], advance: Advance) -> bool:
+    def _count(self, tally: _Tally, piece: _Piece, blocks: list[tuple[slice, slice]], advance: Advance) -> bool:
         """Adds nothing, and gives False, if the cells in doubt are more than the first and largest block holds."""
-        scorer, counter, thresholds = self._scorer, self._counter, standing.thresholds
+        scorer, counter, thresholds = self._scorer, self._counter, tally.thresholds
         shapes = [(rows.stop - rows.start, columns.stop - columns.start) for rows, columns in blocks]
-        counter.start(thresholds.band(piece.norms, piece.keys), standing.sets + piece.start, math.prod(shapes[0]))
+        counter.start(thresholds.band(piece.norms, piece.keys), tally.sets + piece.start, math.prod(shapes[0]))
         for (rows, columns), shape in zip(blocks, shapes, strict=True):
             scores = self._buffers.get("scores", 1, *shape)
-            scorer.compare_block(standing.in_fp32.of_queries(rows), piece.rows[columns], scores)
+            scorer.compare_block(tally.in_fp32.of_queries(rows), piece.rows[columns], scores)
             counter.add(scores[0], rows.start, columns.start)
             advance(math.prod(shape))
         if (cells := counter.cells_in_doubt()) is None:
             return False
-        standing.counts.add_(counter.counts)
+        tally.counts.add_(counter.counts)
         for part in row_blocks(len(cells), 1, _CELLS_AT_ONCE):
             which, chosen = cells[part].long().unbind(1)
-            outputs = scorer.exact(standing.batch, which, piece.rows, chosen)
-            standing.counts.add_(thresholds.count_exact(which, outputs, piece.norms[chosen]))
+            outputs = scorer.exact(tally.batch, which, piece.rows, chosen)
+            tally.counts.add_(thresholds.count_exact(which, outputs, piece.norms[chosen]))
         return True

@@ -44,27 +44,27 @@ class EnsembleScorer(Scorer):
 
     def compare_block(self, batch: QueryBatch, rows: Tensor, out: Tensor) -> None:
         part = torch.empty_like(out.zero_())
-        for member, weight, own, columns in self._parts(batch):
-            member.compare_block(own, rows[:, columns], part)
+        for member, weight, queries, columns in self._parts(batch):
+            member.compare_block(queries, rows[:, columns], part)
             member.model.finish(part)
             out.add_(part, alpha=weight)
 
     def exact(self, batch: QueryBatch, which: Tensor, rows: Tensor, chosen: Tensor | None = None) -> Tensor:
         total = batch.vectors.new_zeros(len(which))
-        for member, weight, own, columns in self._parts(batch):
-            member.model.finish(part := member.exact(own, which, rows[:, columns], chosen))
+        for member, weight, queries, columns in self._parts(batch):
+            member.model.finish(part := member.exact(queries, which, rows[:, columns], chosen))
             total += weight * part
         return total
 
     def rounding(self, batch: QueryBatch, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The sum does not tell how large a member's distance is, so its bound covers both 0 and the largest."""
         fixed, slopes = torch.zeros_like(outputs), torch.zeros_like(outputs)
-        for member, weight, own, _ in self._parts(batch):
-            least, slope = member.rounding(own, torch.zeros_like(outputs))
+        for member, weight, queries, _ in self._parts(batch):
+            least, slope = member.rounding(queries, torch.zeros_like(outputs))
             fixed, slopes = fixed + weight * least, slopes + 2 * weight * slope
             if member.model.comparator is not Comparator.DOT:
-                width, stretch = own.vectors.shape[1], member.stretch(own)
-                fixed += weight * member.rounding(own, own.vectors.abs().sum(1) + abs(member.model.offset))[0]
+                width, stretch = queries.vectors.shape[1], member.stretch(queries)
+                fixed += weight * member.rounding(queries, queries.vectors.abs().sum(1) + abs(member.model.offset))[0]
                 error = (32 + width / 2) * torch.finfo(torch.float32).eps
                 slopes += weight * error * width**0.5 * (1 if stretch is None else stretch)
         return fixed, slopes

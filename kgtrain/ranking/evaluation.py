@@ -15,8 +15,8 @@ from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
 from kgtrain.ranking.intervals import interval
-from kgtrain.ranking.reranking import Reranking
-from kgtrain.ranking.scorer import NonFiniteScoreError, Scorer
+from kgtrain.ranking.ranker import Ranker
+from kgtrain.ranking.scorer import NonFiniteScoreError
 from kgtrain.ranking.task import CandidateSet, RankingTask
 from kgtrain.tables.store import row_blocks
 
@@ -83,8 +83,6 @@ def _sampled(ids: np.ndarray, size: int) -> np.ndarray:
 class Evaluation:
     """Triples prepared for ranking, once, however many models then rank them."""
 
-    has_task = True  # Its queries share their candidates, and `task` is all that `count_ahead` does.
-
     def __init__(self, graph: KnowledgeGraph, triples: np.ndarray, split: str, protocol: Protocol) -> None:
         if not len(triples):
             raise InputError(f"there are no {split} triples to rank.")
@@ -116,7 +114,9 @@ class Evaluation:
             excluded = KnownAnswers.find(self.queries, [*self.graph.splits.values(), self._all_triples], entities)
         else:
             excluded = KnownAnswers.only(self.answers)
-        return RankingTask(self.queries, self.answers, excluded, list(self._candidate_sets()), entities)
+        return RankingTask(
+            self.queries, self.answers, excluded, list(self._candidate_sets()), entities, self.protocol.filtered
+        )
 
     def _candidate_sets(self) -> Iterator[CandidateSet]:
         graph, size, among = self.graph, self.protocol.sample_candidates, self.protocol.among
@@ -129,13 +129,9 @@ class Evaluation:
             ids = np.flatnonzero(graph.types.ids == kind) if among is None else among[graph.types.ids[among] == kind]
             yield CandidateSet(np.flatnonzero(answer_types == kind), _sampled(ids, size))
 
-    def count_ahead(self, scorer: Scorer) -> np.ndarray:
-        """As `RankingTask.count_ahead`, for each of `queries`."""
-        return self.task.count_ahead(scorer)
-
-    def count_reranked(self, scorer: Scorer, reranking: Reranking) -> np.ndarray:
-        """The same counts, in the re-ranked order."""
-        return reranking.count_and_score(scorer, self.task, is_filtered=self.protocol.filtered)[0]
+    def count_ahead(self, ranker: Ranker) -> np.ndarray:
+        """(n, 3) as `Ranker.count_ahead` gives them, for each of `queries`."""
+        return ranker.count_ahead(self.task)
 
     def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
         """The same counts, without a model."""
@@ -147,15 +143,23 @@ class Evaluation:
         for asking, scores, counted in orders:
             for number in np.unique(set_of_query[asking]):
                 which, candidates = asking[set_of_query[asking] == number], task.candidate_sets[number].candidates
-                own, ordered = scores[self.answers[which]], np.sort(scores[counted[set_of_entity[counted] == number]])
-                below, up_to = (np.searchsorted(ordered, own, side) for side in ("left", "right"))
+                of_answers, ordered = (
+                    scores[self.answers[which]],
+                    np.sort(scores[counted[set_of_entity[counted] == number]]),
+                )
+                below, up_to = (np.searchsorted(ordered, of_answers, side) for side in ("left", "right"))
                 zeros = (task.entities if candidates is None else len(candidates)) - len(ordered)
-                counts[which, 0], counts[which, 1] = len(ordered) - up_to, np.where(own > 0, up_to - below, zeros)
+                counts[which, 0], counts[which, 1] = (
+                    len(ordered) - up_to,
+                    np.where(of_answers > 0, up_to - below, zeros),
+                )
                 for part in row_blocks(len(which), 1, _QUERIES_AT_ONCE):
                     rows, known = task.excluded.pairs(which[part], 0, task.entities)
-                    competes, gaps = set_of_entity[known] == number, scores[known] - own[part][rows]
+                    competes, gaps = set_of_entity[known] == number, scores[known] - of_answers[part][rows]
                     for column, test in enumerate((gaps > 0, gaps == 0)):
-                        counts[which[part], column] -= np.bincount(rows[competes & test], minlength=len(own[part]))
+                        counts[which[part], column] -= np.bincount(
+                            rows[competes & test], minlength=len(of_answers[part])
+                        )
         return counts
 
     def ranks_from(self, counts: np.ndarray) -> np.ndarray:
@@ -168,8 +172,9 @@ class Evaluation:
         if unknown := set(by) - set(BREAKDOWNS):
             raise InputError(f"metrics cannot be broken down by {unknown.pop()!r}, only by relation or side.")
         ranks, others = self.ranks_from(counts), {}
-        for name, orders in BASELINES.items() if baselines and len(self.graph.train) else ():
-            others[name] = self.ranks_from(self.count_more_popular(orders(self.graph, self.queries)))
+        if baselines and len(self.graph.train):
+            for name, orders in BASELINES.items():
+                others[name] = self.ranks_from(self.count_more_popular(orders(self.graph, self.queries)))
 
         def row(which: np.ndarray | slice) -> dict[str, Any]:
             return metrics(ranks[which]) | {name: metrics(theirs[which]) for name, theirs in others.items()}

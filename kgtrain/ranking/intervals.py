@@ -22,6 +22,7 @@ def interval(values: ndarray, triples: ndarray, bounds: tuple[float, float]) -> 
         draws = order[generator.integers(size, size=(part.stop - part.start, drawn))]
         means[part] = sums[draws].sum(1) / counts[draws].sum(1)
     deviations = np.quantile(means, [0.025, 0.975]) - values.mean()
-    # A smaller draw strays further, by a known factor. And few triples understate their own spread, as Student found.
+    # The first factor corrects for resamples smaller than the sample. The second widens the interval of a small
+    # sample, much as Student's t does.
     scale = (drawn / size) ** 0.5 * (size / (size - 1)) ** 1.75
     return (values.mean() + scale * deviations).clip(*bounds).tolist()

@@ -1,23 +1,29 @@
-"""One order over all entities, for a model whose best candidates get new scores.
+"""The ranker that gives new scores to the best candidates of the vectors.
 
-It has three tiers. A query's answers in training come first, since they are known to be true. Its *shortlist* follows,
-with log-probabilities as scores. All other entities come last. In the outer tiers, the vectors' order holds.
+Its order has three tiers. A query's answers in training come first, since they are known to be true. Its *shortlist*
+follows, with log-probabilities as scores. All other entities come last. In the outer tiers, the vectors' order holds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from kgtrain.console import progress
+from kgtrain.kg.graph import KnowledgeGraph, no_triples
 from kgtrain.kg.known import KnownAnswers, Queries, positions_in, spans
-from kgtrain.ranking.scorer import Scorer
-from kgtrain.ranking.task import RankingTask
+from kgtrain.ranking.ranker import Ranker
+from kgtrain.ranking.task import ListedTask, RankingTask, count_gaps
+from kgtrain.ranking.top import CANDIDATE, Cells, Hits, OnProgress, Search
 
 # What is added to the vectors' score in the first tier, and taken from it in the last.
 TIER = 1000.0
 QUERIES_AT_ONCE = 1024
+# For calibration, shortlisted scores below the first are compressed, and the last tier lies below the second.
+_COMPRESSED_BELOW, _LAST_TIER_BELOW = -12.0, -19.0
 
 
 def in_parts(queries: Queries) -> list[ndarray]:
@@ -27,13 +33,9 @@ def in_parts(queries: Queries) -> list[ndarray]:
 
 
 def _shifted(scores: ndarray, shift: ndarray | float) -> ndarray:
-    """In float64, which keeps fp32 scores apart. Huge ones are drawn in, so that they stay in their tier."""
+    """In float64, which keeps fp32 scores apart. Huge ones are compressed, so that they stay in their tier."""
     scores, bound = scores.astype(np.float64), 0.4 * TIER
     return shift + scores.clip(-bound, bound) + np.sign(scores) * np.log1p((np.abs(scores) - bound).clip(0))
-
-
-def in_last_tier(scores: ndarray) -> ndarray:
-    return _shifted(scores, -TIER)
 
 
 class Shortlists(NamedTuple):
@@ -65,74 +67,128 @@ class Shortlists(NamedTuple):
         return np.append(self.scores, np.nan)[positions_in(self.cells, queries << 32 | entities)]
 
 
-class Reranking(NamedTuple):
-    trained: Callable[[Queries], KnownAnswers]
-    # It is told the answers only so that it can choose a judge who never saw them.
-    shortlists: Callable[[Scorer, Queries, ndarray | None], Shortlists]
+@dataclass
+class Reranker(Ranker):
+    vectors: Ranker
+    graph: KnowledgeGraph
+    training_answers: Callable[[Queries], KnownAnswers]
+    # Given the answers too, it scores each query by the part of the combiner that was fitted without that triple.
+    shortlists: Callable[[Queries, ndarray | None], Shortlists]
+    is_out_of_fold: bool = False
 
-    def upper_tiers(
-        self, scorer: Scorer, queries: Queries, answers: ndarray | None, *, with_trained: bool
-    ) -> Shortlists:
-        """The shortlists, and the first tier too unless the caller leaves that out anyway."""
-        lists = self.shortlists(scorer, queries, answers)
-        if not with_trained:
-            return lists
-        which, entities = self.trained(queries).pairs(np.arange(len(queries.anchors)), 0, 2**31)
-        first_tier = which, entities, _shifted(scorer.score_cells(queries, which, entities), TIER)
-        return Shortlists.of(
-            *map(np.concatenate, zip((lists.queries, lists.entities, lists.scores), first_tier, strict=True))
-        )
+    name = "reranked"
 
-    def score_cells(
-        self, scorer: Scorer, queries: Queries, lists: Shortlists, which: ndarray, entities: ndarray
-    ) -> ndarray:
-        """(k,) the scores of any cells, given the queries' shortlists."""
-        scores = lists.scores_of(which, entities)
-        if len(rest := np.flatnonzero(np.isnan(scores))):
-            shifts = np.where(self.trained(queries).contains(which[rest], entities[rest]), TIER, -TIER)
-            scores[rest] = _shifted(scorer.score_cells(queries, which[rest], entities[rest]), shifts)
-        return scores
+    def __post_init__(self) -> None:
+        self.scorer = self.vectors.scorer
 
-    def score_pairs(
-        self, scorer: Scorer, queries: Queries, answers: ndarray, *, tells_answers: bool = False
-    ) -> ndarray:
-        """(n,) the score of each query's answer. Unless the answers are told, equal queries share one shortlist."""
-        scores, everyone = np.empty(len(answers)), np.arange(len(answers))
-        asked, positions = (queries, everyone) if tells_answers else queries.distinct()
+    def score(self, queries: Queries, answers: ndarray) -> ndarray:
+        scores = np.empty(len(answers))
+        # Equal queries share a shortlist, unless that depends on the answer's fold.
+        asked, positions = (queries, np.arange(len(answers))) if self.is_out_of_fold else queries.distinct()
         by_query = np.argsort(positions, kind="stable")
         starts = np.searchsorted(positions, np.arange(len(asked.anchors) + 1), sorter=by_query)
         with progress("re-ranking", len(asked.anchors), " queries", delay=1) as bar:
             for part in in_parts(asked):
                 some, pairs = asked.take(part), by_query[spans(starts[part], starts[part + 1])]
-                lists = self.shortlists(scorer, some, answers[part] if tells_answers else None)
+                lists = self._shortlists(some, answers[pairs])
                 which = np.repeat(np.arange(len(part)), starts[part + 1] - starts[part])
-                scores[pairs] = self.score_cells(scorer, some, lists, which, answers[pairs])
+                scores[pairs] = self._score_cells(some, lists, which, answers[pairs])
                 bar.update(len(part))
         return scores
 
-    def count_and_score(self, scorer: Scorer, task: RankingTask, *, is_filtered: bool) -> tuple[ndarray, ndarray]:
-        """What `RankingTask.count_ahead` gives, and the (n,) scores of the answers."""
-        counts, scores = np.zeros((len(task.answers), 3), np.int64), np.empty(len(task.answers))
+    def count_ahead(self, task: RankingTask) -> ndarray:
+        counts = np.zeros((len(task.answers), 3), np.int64)
         with progress("re-ranking", len(counts), " queries", delay=1) as bar:
             for which in in_parts(task.queries):
                 queries, answers = task.queries.take(which), task.answers[which]
-                lists = self.upper_tiers(scorer, queries, answers, with_trained=not is_filtered)
-                scores[which] = own = self.score_cells(scorer, queries, lists, np.arange(len(which)), answers)
-                counts[which] = count_listed(task, which, lists, own)
-                # An answer in the last tier also meets the rest of that.
-                if len(last := np.flatnonzero(own < -TIER / 2)):
-                    counts[which[last]] += task.of_queries(which[last], lists.cells_of(last)).count_ahead(scorer)
+                lists = self._shortlists(queries, answers)
+                if not task.filtered:
+                    lists = self._with_first_tier(queries, lists)
+                answer_scores = self._score_cells(queries, lists, np.arange(len(which)), answers)
+                counts[which] = count_listed(task, which, lists, answer_scores)
+                # An answer in the last tier also competes with the rest of that tier.
+                if len(last := np.flatnonzero(answer_scores < -TIER / 2)):
+                    counts[which[last]] += self.vectors.count_ahead(task.of_queries(which[last], lists.cells_of(last)))
                 bar.update(len(which))
-        return counts, scores
+        return counts
+
+    def count_ahead_in_lists(self, task: ListedTask) -> ndarray:
+        counts = np.zeros((len(task.answers), 3), np.int64)
+        for which in in_parts(task.queries):
+            queries, answers = task.queries.take(which), task.answers[which]
+            scores_of = partial(self._score_cells, queries, self._shortlists(queries, answers))
+            answer_scores = scores_of(np.arange(len(which)), answers)
+            for positions, listed in task.competitors(which):
+                gaps = scores_of(positions, listed) - answer_scores[positions]
+                counts[which] += count_gaps(positions, gaps, len(which))
+        return counts
+
+    def top(self, search: Search) -> Iterator[Hits]:
+        search = replace(search, most_queries=QUERIES_AT_ONCE)
+        return search.best(partial(self._contenders, search), self.scorer, np.float64)
+
+    @property
+    def reranked(self) -> bool:
+        return True
+
+    @property
+    def members(self) -> Sequence[Ranker]:
+        return self.vectors.members
+
+    @property
+    def fitted_triples(self) -> ndarray:
+        return no_triples() if self.is_out_of_fold else self.graph.valid
+
+    @property
+    def memorised_triples(self) -> ndarray:
+        return self.graph.train
+
+    def out_of_fold(self) -> "Reranker":
+        return replace(self, is_out_of_fold=True)
+
+    def margins(self, scores: ndarray, baselines: ndarray) -> ndarray:
+        """The three tiers are moved close together."""
+        first, last = np.logaddexp(0, scores - TIER - baselines), -np.logaddexp(0, baselines - scores - TIER)
+        listed = np.maximum(scores, _COMPRESSED_BELOW) - np.log1p((_COMPRESSED_BELOW - scores).clip(0))
+        return np.select([scores > TIER / 2, scores < -TIER / 2], [1 + first, _LAST_TIER_BELOW + last], listed)
+
+    def _shortlists(self, queries: Queries, answers: ndarray) -> Shortlists:
+        return self.shortlists(queries, answers if self.is_out_of_fold else None)
+
+    def _with_first_tier(self, queries: Queries, lists: Shortlists) -> Shortlists:
+        which, entities = self.training_answers(queries).pairs(np.arange(len(queries.anchors)), 0, 2**31)
+        scores = _shifted(self.scorer.score_cells(queries, which, entities), TIER)
+        return Shortlists.of(
+            np.append(lists.queries, which), np.append(lists.entities, entities), np.append(lists.scores, scores)
+        )
+
+    def _score_cells(self, queries: Queries, lists: Shortlists, which: ndarray, entities: ndarray) -> ndarray:
+        """(k,) the score of each entity for its query in `which`, in whichever tier it is."""
+        scores = lists.scores_of(which, entities)
+        if len(rest := np.flatnonzero(np.isnan(scores))):
+            shifts = np.where(self.training_answers(queries).contains(which[rest], entities[rest]), TIER, -TIER)
+            scores[rest] = _shifted(self.scorer.score_cells(queries, which[rest], entities[rest]), shifts)
+        return scores
+
+    def _contenders(
+        self, search: Search, asked: ndarray, excluded: KnownAnswers | None, advance: OnProgress
+    ) -> Iterator[Cells]:
+        queries = search.queries(asked)
+        lists = self.shortlists(queries, None)
+        if excluded is None:
+            lists, excluded = self._with_first_tier(queries, lists), KnownAnswers.none(len(asked))
+        yield (upper := search.allowed_cells(asked, lists.queries, lists.entities, lists.scores, excluded))
+        # A group that the upper tiers fill has no room for the last one.
+        groups = asked // search.queries_in_group
+        filled = np.bincount(upper[0] // search.queries_in_group - groups[0], minlength=1 + groups[-1] - groups[0])
+        short = np.flatnonzero((filled[groups - groups[0]] < search.top) | (CANDIDATE in search.per))
+        excluded = excluded.with_cells(short, lists.cells_of(short))
+        for numbers, columns, scores in search.contenders(self.scorer, asked[short], excluded, advance):
+            yield numbers, columns, _shifted(scores, -TIER)
 
 
-def count_listed(task: RankingTask, which: ndarray, lists: Shortlists, own: ndarray) -> ndarray:
-    """(n, 3) counts among the listed cells of the task's queries `which`, whose answers have the scores `own`."""
+def count_listed(task: RankingTask, which: ndarray, lists: Shortlists, answer_scores: ndarray) -> ndarray:
+    """(n, 3) counts among the listed cells of the task's (n,) queries `which`."""
     competes = task.competes(which[lists.queries], lists.entities)
     queries = lists.queries[competes]
-    return count_gaps(queries, lists.scores[competes] - own[queries], len(which))
-
-
-def count_gaps(queries: ndarray, gaps: ndarray, count: int) -> ndarray:
-    """(count, 3) from the (k,) gaps by which some candidates outscore the answers of their (k,) queries."""
-    return np.stack([np.bincount(queries[test], minlength=count) for test in (gaps > 0, gaps == 0, np.isinf(gaps))], 1)
+    return count_gaps(queries, lists.scores[competes] - answer_scores[queries], len(which))

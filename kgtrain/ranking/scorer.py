@@ -55,18 +55,20 @@ class QueryBatch(NamedTuple):
 
     def of_queries(self, which: Tensor | slice) -> "QueryBatch":
         """With only some of the vectors."""
-        return self._replace(vectors=self.vectors[which], members=tuple(own.of_queries(which) for own in self.members))
+        return self._replace(
+            vectors=self.vectors[which], members=tuple(each.of_queries(which) for each in self.members)
+        )
 
     def in_fp32(self) -> "QueryBatch":
-        return self._replace(vectors=self.vectors.float(), members=tuple(own.in_fp32() for own in self.members))
+        return self._replace(vectors=self.vectors.float(), members=tuple(each.in_fp32() for each in self.members))
 
     @classmethod
     def joined(cls, batches: Sequence["QueryBatch"]) -> "QueryBatch":
         """Of batches whose relation rows do not matter."""
         queries, vectors, relation_rows, answers, members = zip(*batches, strict=True)
         rows = None if answers[0] is None else torch.cat(answers)
-        own = tuple(map(cls.joined, zip(*members, strict=True)))
-        return cls(np.concatenate(queries), torch.cat(vectors), relation_rows[0], rows, own)
+        of_members = tuple(map(cls.joined, zip(*members, strict=True)))
+        return cls(np.concatenate(queries), torch.cat(vectors), relation_rows[0], rows, of_members)
 
 
 class ScoreBlock(NamedTuple):
@@ -80,6 +82,8 @@ class ScoreBlock(NamedTuple):
 
 class Scorer:
     """A model with its tables, which may be on the host or in a mapped file while the kernels run on a GPU."""
+
+    members: Sequence["Scorer"] = ()  # of an ensemble
 
     def __init__(
         self, model: Model, tables: Mapping[str, Tensor], kernels: Kernels, sizes: BlockSizes | None = None
@@ -148,8 +152,8 @@ class Scorer:
         """(k,) float64 outputs for the batch's (k,) queries `which`. Each meets its own row, or its `chosen` one."""
         outputs = batch.vectors.new_empty(len(which))
         for part in row_blocks(len(which), rows.shape[1], _PAIR_FLOATS * (1 if self.device.type == "cpu" else 64)):
-            own = rows[part] if chosen is None else rows.index_select(0, chosen[part])
-            compared = self._projected(own.double()[None], batch.relation_row)[0]
+            candidates = rows[part] if chosen is None else rows.index_select(0, chosen[part])
+            compared = self._projected(candidates.double()[None], batch.relation_row)[0]
             outputs[part] = self._compare_pairs(batch.vectors.index_select(0, which[part]), compared)
         return outputs
 
@@ -170,10 +174,12 @@ class Scorer:
     def score_cells(self, queries: Queries, which: np.ndarray, entities: np.ndarray) -> np.ndarray:
         """(k,) the score of each entity for its query in `which`. A query's vector is built once."""
         result, place = np.empty(len(which), np.float32), np.empty(len(queries.anchors), np.int64)
-        for batch in self.batches(queries, np.unique(which), None) if len(which) else ():
+        if not len(which):
+            return result
+        for batch in self.batches(queries, np.unique(which), None):
             place[:], place[batch.queries] = -1, np.arange(len(batch.queries))
-            own = np.flatnonzero(place[which] >= 0)
-            for cells in (own[part] for part in row_blocks(len(own), self.model.dim)):
+            in_batch = np.flatnonzero(place[which] >= 0)
+            for cells in (in_batch[part] for part in row_blocks(len(in_batch), self.model.dim)):
                 outputs = self.exact(batch, self.tensor(place[which[cells]]), self.rows("entity", entities[cells]))
                 result[cells] = self.finished(outputs)
         return result

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,13 +22,20 @@ from kgtrain.ranking.ensemble import scorer_for
 from kgtrain.ranking.task import CandidateSet, Poll, RankingTask
 
 KernelsFor = Callable[[torch.device], Kernels]
-# Estimates for a recent card. Its share should take longer than opening it and loading its kernels.
+# A card is used only if its share would take longer than opening it and loading its kernels. The rates are rough.
 _LEAST_SECONDS = 1.0
 _PRODUCTS_PER_SECOND, _DISTANCES_PER_SECOND, _UPLOADED_FLOATS_PER_SECOND = 2e13, 5e12, 2e9
 # Building a query costs about as much as loading this many candidates.
 _ROWS_PER_QUERY = 4
 _LARGE_TABLE_FLOATS = 2**26
 _POLL_SECONDS = 0.05
+
+
+class SpareDevices(NamedTuple):
+    """Further cards, which share the work of a large evaluation."""
+
+    devices: Sequence[torch.device]
+    kernels_for: KernelsFor
 
 
 def count_on_devices(
@@ -66,10 +74,12 @@ def count_on_devices(
     # `using` sets a switch of the whole process, and restores what it found. No thread may find it unset.
     with full_precision(), task.progress() as advance:
         results = _side_by_side([partial(attempt, *pair) for pair in zip(parts, devices, strict=True)], advance, poll)
-        working = next((device for device, own in zip(devices, results, strict=True) if own is not None), devices[0])
-        left = [partial(count, part, working) for part, own in zip(parts, results, strict=True) if own is None]
+        working = next(
+            (device for device, counts in zip(devices, results, strict=True) if counts is not None), devices[0]
+        )
+        left = [partial(count, part, working) for part, counts in zip(parts, results, strict=True) if counts is None]
         results += [_side_by_side([job], advance, poll)[0] for job in left]
-    return np.sum([own for own in results if own is not None], axis=0)
+    return np.sum([counts for counts in results if counts is not None], axis=0)
 
 
 def _cards_worth_opening(task: RankingTask, model: Model, is_on_host: bool) -> int:
@@ -88,13 +98,13 @@ def part_of(task: RankingTask, part: int, parts: int, dim: int) -> RankingTask:
         if size > _ROWS_PER_QUERY * len(queries) or size * dim > _LARGE_TABLE_FLOATS:
             # Consecutive ids, unlike a shard's, are read from the table without gathering them first.
             start, stop = (size * end // parts for end in (part, part + 1))
-            own = CandidateSet(queries, np.arange(start, stop) if candidates is None else candidates[start:stop])
+            share = CandidateSet(queries, np.arange(start, stop) if candidates is None else candidates[start:stop])
         else:
             # A relation's queries stay together, since some models take one relation at a time.
             by_relation = queries[np.argsort(task.queries.relations[queries], kind="stable")]
-            own = CandidateSet(np.sort(np.array_split(by_relation, parts)[part]), candidates)
-        if len(own.queries) and task.size_of(own):
-            sets.append(own)
+            share = CandidateSet(np.sort(np.array_split(by_relation, parts)[part]), candidates)
+        if len(share.queries) and task.size_of(share):
+            sets.append(share)
     return task._replace(candidate_sets=sets)
 
 

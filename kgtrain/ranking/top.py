@@ -14,17 +14,20 @@ from torch import Tensor
 from kgtrain.console import progress
 from kgtrain.devices.processor import threads
 from kgtrain.kg.known import KnownAnswers, Queries, positions_in
-from kgtrain.ranking.reranking import Reranking, Shortlists, in_last_tier
 from kgtrain.ranking.scorer import NonFiniteScoreError, ScoreBlock, Scorer
 
 ANCHOR, RELATION, CANDIDATE = "anchor", "relation", "candidate"
 _MOST_QUERIES = 2**15
 _MOST_PENDING = 2**21
 _STRETCH = 256
-# Up to here, waking torch's threads costs more than they save, above all while those of NumPy's product still spin.
+# For fewer scores than this, waking torch's threads costs more than they save.
 _MOST_SCORES_FOR_ONE_THREAD = 2**22
-# Their queries' numbers, their columns and their scores.
+# Some scored candidates: the numbers of their queries, their columns and their scores.
 Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
+# Is given the number of queries that have been scored since its last call.
+OnProgress = Callable[[float], object]
+# From the numbers of some queries and the answers that they exclude, all the cells that could be hits.
+Contenders = Callable[[np.ndarray, KnownAnswers | None, OnProgress], Iterator[Cells]]
 
 
 class Hits(NamedTuple):
@@ -111,10 +114,9 @@ class Search:
     head_side: bool
     per: Collection[str]
     top: int
-    excluded: Callable[[Queries], KnownAnswers] | None = None
+    excluded: Callable[[Queries], KnownAnswers] | None = None  # For a re-ranker, it must give all answers in training.
     types: TypeFilter | None = None
-    reranking: Reranking | None = None  # If answers are excluded too, they must include those in training.
-    most_queries: int | None = None  # in one of the parts that it yields
+    most_queries: int | None = None  # in one of the parts that the hits come in
 
     def queries(self, numbers: np.ndarray) -> Queries:
         """They are numbered so that those of one group are consecutive."""
@@ -125,19 +127,21 @@ class Search:
         return Queries(self.anchors[anchors], self.relations[relations], np.full(len(numbers), self.head_side))
 
     def run(self, scorer: Scorer) -> Iterator[Hits]:
-        """Whole groups, in the order of the lists."""
-        total, (run, width) = len(self.anchors) * len(self.relations), self._grouping(scorer)
+        """The hits by the scorer's own scores."""
+        return self.best(partial(self.contenders, scorer), scorer, np.float32)
+
+    def best(self, contenders: Contenders, scorer: Scorer, score_type: type) -> Iterator[Hits]:
+        """The best of the contenders, in whole groups and in the order of the lists."""
+        total, run = len(self.anchors) * len(self.relations), self.queries_in_group
+        # With a group for each candidate, the same queries fill this many groups.
+        width = max(1, self._count(scorer)) if CANDIDATE in self.per else 1
         hits_of_group = min(self.top, run * self._count(scorer) // width)
-        size, pending = (
-            min(self.most_queries or _MOST_QUERIES, run * max(1, _MOST_PENDING // max(1, width * hits_of_group))),
-            [Hits.none()],
-        )
+        size = min(self.most_queries or _MOST_QUERIES, run * max(1, _MOST_PENDING // max(1, width * hits_of_group)))
+        pending = [Hits.none()]
         with progress("scoring", total, " queries", delay=1) as bar:
             for start in range(0, total, size):
-                asked = np.arange(start, stop := min(total, start + size))
-                asked = asked[self.types.admits(self.queries(asked))] if self.types else asked
-                limit, held = _MOST_PENDING, 0
-                for numbers, columns, scores in self._contenders_of(scorer, asked, bar.update) if len(asked) else ():
+                stop, limit, held = min(total, start + size), _MOST_PENDING, 0
+                for numbers, columns, scores in self._cells(contenders, np.arange(start, stop), bar.update):
                     groups = numbers // run * width + (width > 1) * self._places(columns)
                     pending.append(Hits(groups, numbers, self._entities(columns), scores))
                     if (held := held + len(scores)) > limit:
@@ -147,19 +151,20 @@ class Search:
                 hits = Hits.best(pending, self.top)
                 is_whole = hits.groups < stop // run * width
                 pending = [hits.take(~is_whole)]
-                yield hits.take(is_whole)._replace(scores=hits.scores[is_whole].astype(self._score_type))
+                yield hits.take(is_whole)._replace(scores=hits.scores[is_whole].astype(score_type))
 
     @property
-    def _score_type(self) -> type:
-        return np.float64 if self.reranking else np.float32
+    def queries_in_group(self) -> int:
+        return (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
 
     def _count(self, scorer: Scorer) -> int:
         return len(scorer.tables["entity"] if self.candidates is None else self.candidates)
 
-    def _grouping(self, scorer: Scorer) -> tuple[int, int]:
-        """The queries in a group, and the groups that the same queries fill."""
-        run = (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
-        return run, max(1, self._count(scorer)) if CANDIDATE in self.per else 1
+    def _cells(self, contenders: Contenders, asked: np.ndarray, advance: OnProgress) -> Iterator[Cells]:
+        if self.types:
+            asked = asked[self.types.admits(self.queries(asked))]
+        if len(asked):
+            yield from contenders(asked, self.excluded(self.queries(asked)) if self.excluded else None, advance)
 
     # Candidates are scored in the order of their ids. A *column* is a position in that order.
 
@@ -178,37 +183,36 @@ class Search:
     def _entities(self, columns: np.ndarray) -> np.ndarray:
         return columns if self._ascending is None else self._ascending[columns]
 
-    def _contenders_of(self, scorer: Scorer, asked: np.ndarray, advance: Callable[[float], object]) -> Iterator[Cells]:
-        """The cells of these queries that could be hits."""
-        queries, run = self.queries(asked), self._grouping(scorer)[0]
-        excluded = self.excluded(queries) if self.excluded else None
-        if self.reranking:
-            lists = self.reranking.upper_tiers(scorer, queries, None, with_trained=excluded is None)
-            yield (upper := self._admitted(lists, asked, queries, excluded))
-            # A group that the upper tiers fill has no room for the last one.
-            filled = np.bincount(upper[0] // run - asked[0] // run, minlength=1 + (asked[-1] // run - asked[0] // run))
-            short = np.flatnonzero((filled[asked // run - asked[0] // run] < self.top) | (CANDIDATE in self.per))
-            excluded = (excluded or KnownAnswers.none(len(asked))).with_cells(short, lists.cells_of(short))
-            asked, queries = asked[short], queries.take(short)
+    def contenders(
+        self, scorer: Scorer, asked: np.ndarray, excluded: KnownAnswers | None, advance: OnProgress
+    ) -> Iterator[Cells]:
+        """The cells of the queries with these numbers that could be hits, by the scorer's own scores."""
+        queries = self.queries(asked)
         if excluded and self._ascending is not None:
             excluded = excluded.among(self._ascending)
         for block in scorer.blocks(queries, self._ascending):
             with threads(1) if block.scores.numel() <= _MOST_SCORES_FOR_ONE_THREAD else nullcontext():
                 self._rule_out(scorer, block, queries, excluded)
-                numbers, columns, scores = self._best_cells(scorer, block, asked[block.batch.queries], run)
-            yield numbers, columns, in_last_tier(scores) if self.reranking else scores
+                cells = self._best_cells(scorer, block, asked[block.batch.queries], self.queries_in_group)
+            yield cells
             advance(block.scores.numel() / self._count(scorer))
 
-    def _admitted(self, lists: Shortlists, asked: np.ndarray, queries: Queries, excluded: KnownAnswers | None) -> Cells:
-        """Those of the listed cells that this search allows."""
-        which, entities = lists.queries, lists.entities
+    def allowed_cells(
+        self,
+        asked: np.ndarray,
+        which: np.ndarray,
+        entities: np.ndarray,
+        scores: np.ndarray,
+        excluded: KnownAnswers | None,
+    ) -> Cells:
+        """Those of (k,) scored entities that the search allows, as answers to the queries `asked[which]`."""
         columns = entities if self._ascending is None else positions_in(self._ascending, entities)
         is_kept = columns >= 0
         if excluded:
             is_kept &= ~excluded.contains(which, entities)
         if self.types:
-            is_kept &= self.types.candidates[queries.relations[which], self.types.of_entity[entities]]
-        return asked[which[is_kept]], columns[is_kept], lists.scores[is_kept]
+            is_kept &= self.types.candidates[self.queries(asked).relations[which], self.types.of_entity[entities]]
+        return asked[which[is_kept]], columns[is_kept], scores[is_kept]
 
     def _rule_out(self, scorer: Scorer, block: ScoreBlock, queries: Queries, excluded: KnownAnswers | None) -> None:
         """Give known triples, and candidates of the wrong type, a score that is never a hit."""

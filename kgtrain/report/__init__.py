@@ -1,1 +1,1 @@
-"""One self-contained page on a run, and its charts."""
+"""Results for people: as text, and as one self-contained page with charts."""

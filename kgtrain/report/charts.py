@@ -131,7 +131,11 @@ def paths(axes: Axes, explanation: dict[str, Any]) -> None:
 @_chart(5, 3)
 def search(axes: Axes, trials: Sequence[dict[str, Any]]) -> None:
     """Each trial where it ended, and the best so far."""
-    ends = [(own["started"] + own["seconds"], own["mrr"], own["state"]) for own in trials if own["mrr"] is not None]
+    ends = [
+        (trial["started"] + trial["seconds"], trial["mrr"], trial["state"])
+        for trial in trials
+        if trial["mrr"] is not None
+    ]
     for label, colour, is_complete in (("stopped early", GREY, False), ("complete", COLOURS[0], True)):
         if points := sorted(end[:2] for end in ends if (end[2] == "complete") == is_complete):
             seconds, mrrs = np.array(points).T
@@ -151,7 +155,7 @@ def importances(axes: Axes, by_setting: dict[str, float]) -> None:
 
 @_chart(5, 3.4)
 def reliability(axes: Axes, bins: Sequence[dict[str, Any]]) -> None:
-    claimed, true, counts = (np.array([own[key] for own in bins]) for key in ("probability", "true", "triples"))
+    claimed, true, counts = (np.array([entry[key] for entry in bins]) for key in ("probability", "true", "triples"))
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--")
     axes.plot(claimed, true, color=COLOURS[0])
     axes.scatter(claimed, true, s=10 + 120 * counts / counts.max(), color=COLOURS[0], zorder=2)

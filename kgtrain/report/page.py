@@ -114,11 +114,11 @@ def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.n
     manifest, name = folder.manifest, _text(folder.path.resolve().name)
     facts = [
         f"{config.model.name} with {config.model.dim} floats a row",
-        *(f"{own['weight']:.0%} {own['model']['name']}" for own in manifest.get("members", ())),
+        *(f"{member.weight:.0%} {member.model['name']}" for member in manifest.members),
         counted(len(graph.entities), "entity", "entities"),
         counted(len(graph.relations), "relation"),
         counted(len(graph.train), "training triple"),
-        manifest["status"],
+        manifest.status,
     ]
     parts = [f"<h1>{name}</h1><p>{_text(' · '.join(facts))}"]
     if ranking:
@@ -130,7 +130,7 @@ def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.n
         parts.append(f"<p>{_text(ranking['description'])}.")
     parts += [_search(findings.search)] if findings.search else []
     parts += [_reliability(findings.classification)] if findings.classification else []
-    parts += [] if "members" in manifest else [_curves(folder)]
+    parts += [_curves(folder)] if manifest.total_steps else []
     mapped = counted(min(len(graph.entities), charts.MAPPED_ENTITIES), "entity", "entities")
     parts += ["<h2>Map of entities</h2>", charts.entity_map(graph, vectors)]
     parts.append(f"<p>The {mapped} with the most triples, by the first two principal components of their directions.")
@@ -138,7 +138,7 @@ def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.n
     if ranking:
         by_size = dict(sorted(ranking["by_relation"].items(), key=lambda item: -item[1]["queries"]))
         parts += ["<h2>By relation</h2>", _metrics_table("Relation", by_size)]
-    parts.append(f"<h2>Command</h2><pre>{_text(_command(manifest['command']))}</pre>")
+    parts.append(f"<h2>Command</h2><pre>{_text(_command(manifest.command))}</pre>")
     parts.append(f'<h2>Settings</h2><pre class="settings">{html.escape(config_text(config))}</pre>')
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'

@@ -17,7 +17,7 @@ import numpy as np
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike, atomic, is_partial, remove
 from kgtrain.runs.claim import locked
-from kgtrain.runs.folder import MANIFEST, REPLACED, RunFolder
+from kgtrain.runs.folder import REPLACED, RunFolder
 from kgtrain.runs.integrity import DamagedRunError, reading
 
 
@@ -25,9 +25,9 @@ class Stored(NamedTuple):
     """An attachment is read with the model, but its faults matter only to a command that uses it."""
 
     arrays: Mapping[str, np.ndarray] | None = None
-    file: str | None = None  # whose name follows its content
+    file: str | None = None  # named by its checksum
     damage: InputError | None = None
-    stale_run: Path | None = None
+    is_stale: bool = False  # It was fitted to another model.
 
 
 class Attachment(NamedTuple):
@@ -48,13 +48,12 @@ class Attachment(NamedTuple):
             remove(path)
 
     def read(self, run: RunFolder, model: int) -> Stored:
-        if self.name not in run.manifest:
+        if not (entry := run.manifest.attachments.get(self.name)):
             return Stored()
+        if entry.model != model:
+            return Stored(is_stale=True)
         try:
-            with reading(run.path / MANIFEST):
-                if run.manifest[self.name]["model"] != model:
-                    return Stored(stale_run=run.path)
-            with reading(run.path / self.name / str(run.manifest[self.name].get("file"))) as path:
+            with reading(run.path / self.name / entry.file) as path:
                 if f"{zlib.crc32(content := path.read_bytes()):08x}" != path.stem:
                     raise ValueError("its checksum is wrong")
                 return Stored(dict(np.load(io.BytesIO(content), allow_pickle=False)), path.name)
@@ -74,8 +73,3 @@ def attaching(run: PathLike) -> Iterator[RunFolder]:
         raise InputError(f"the new run in {run} has no model yet. Wait for it, or continue it with --resume.")
     with locked(path, "copy the run and work on the copy."):
         yield RunFolder.open(path)
-
-
-def made_stale(manifest: Mapping[str, dict]) -> dict[str, dict]:
-    """The fields for a run that is trained further."""
-    return {each.name: manifest[each.name] | {"model": None} for each in ATTACHMENTS if each.name in manifest}

@@ -49,7 +49,7 @@ def run_of_launch(out: Path | None, agents: Collection[str]) -> Path | None:
     """The run that one of these torchrun agents began, before it restarted its ranks."""
     for path in [out] if out else sorted(DEFAULT_PARENT.glob("*")):
         with suppress(InputError):
-            if {*RunFolder(path).manifest.get("agents", ())} & {*agents}:
+            if {*RunFolder(path).manifest.agents} & {*agents}:
                 return path
     return None
 
@@ -91,7 +91,7 @@ class Claim(ExitStack):
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._lock(self.path)
-            if resume and not group_command and (folder := RunFolder(self.path)).manifest["status"] != "starting":
+            if resume and not group_command and (folder := RunFolder(self.path)).manifest.status != "starting":
                 self.previous = folder
             on_failure.pop_all()
 

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,18 +21,9 @@ from kgtrain.console import counted, log
 from kgtrain.errors import InputError, RunError
 from kgtrain.files import PathLike, atomic, is_partial, remove, write_json, write_text
 from kgtrain.kg.graph import SPLITS, EntityTypes, KnowledgeGraph
-from kgtrain.runs.integrity import (
-    FORMAT,
-    GROUP,
-    DamagedRunError,
-    changed_setting,
-    checksum,
-    map_array,
-    read_group,
-    read_manifest,
-    reading,
-    sealed,
-)
+from kgtrain.runs import migration
+from kgtrain.runs.integrity import GROUP, DamagedRunError, checksum, map_array, read_group, reading
+from kgtrain.runs.manifest import FORMAT, Manifest, read_stored_manifest
 from kgtrain.version import __version__
 
 MANIFEST, CONFIG, GRAPH, LOG, RESULTS = "run.json", "config.yaml", "graph", "log.jsonl", "results.json"
@@ -56,7 +48,6 @@ class FolderLostError(RunError):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._manifest: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, path: PathLike, read: Callable[["RunFolder"], Result]) -> Result:
@@ -94,7 +85,7 @@ class RunFolder:
         if not folder.is_run():
             found = f"it has no {MANIFEST} that kgtrain wrote" if folder.path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run folder: {found}. Pass the folder that `kgtrain train` printed.")
-        if folder.manifest["status"] == "starting":
+        if folder.manifest.status == "starting":
             raise InputError(f"{path} holds no model: its run has not begun to train. Wait for it, or train again.")
         return folder
 
@@ -105,25 +96,28 @@ class RunFolder:
                 return True
         return (self.path / GRAPH).is_dir() and any(self.path.glob("*/[0-9]*/snapshot.json"))
 
-    @property
-    def manifest(self) -> dict[str, Any]:
-        """It is read once, so that all other files are checked against one version of it."""
-        self._manifest = self._manifest or read_manifest(self.path / MANIFEST)
-        return self._manifest
+    @cached_property
+    def stored_manifest(self) -> dict[str, Any]:
+        """As run.json has it. It is read once, so that all other files are checked against one version of it."""
+        return read_stored_manifest(self.path / MANIFEST)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        with reading(self.path / MANIFEST):
+            return Manifest.of(self.stored_manifest)
 
     @property
     def id(self) -> str | None:
-        """What ties snapshots and the log to this run. One that began in format 1 has none."""
-        return self.manifest.get("id")
+        return self.manifest.id
 
     def check_trainable(self) -> None:
-        if "members" in self.manifest:
+        if self.manifest.members:
             raise InputError(f"{self.path} is an ensemble, which cannot be trained. Use the runs that it was made of.")
 
-    def take_over(self, manifest: Mapping[str, Any], config: Config) -> None:
-        """Become the run's only writer, with this manifest and these settings."""
-        own = {"tool": "kgtrain", "format": FORMAT, "version": __version__, "writer": secrets.token_hex(8)}
-        self._write_manifest({**manifest, **own, "settings": config.flat(), "results_crc32": None})
+    def take_over(self, fields: Mapping[str, Any], config: Config) -> None:
+        """Become the run's only writer, with these fields in its manifest and these settings."""
+        writer = {"tool": "kgtrain", "format": FORMAT, "version": __version__, "writer": secrets.token_hex(8)}
+        self._write_manifest({**fields, **writer, "settings": config.flat(), "results_crc32": None})
         write_text(self.path / CONFIG, config_text(config))
         self.record(earlier_settings=None)
 
@@ -135,7 +129,7 @@ class RunFolder:
             writer = None
         except OSError:  # A passing fault of the file system must not end the run.
             return
-        if writer != self.manifest["writer"]:
+        if writer != self.manifest.writer:
             raise FolderLostError(
                 f"{self.path} is no longer this run's folder: it was removed, moved or taken by another run. "
                 "This run stops, and writes nothing more there."
@@ -143,19 +137,17 @@ class RunFolder:
 
     def record(self, **fields: Any) -> None:
         self.check_writer()
-        self._write_manifest(self.manifest | fields)
+        self._write_manifest(self.stored_manifest | fields)
 
     def amend(self, **fields: Any) -> None:
-        """Add to the manifest of a run that nobody trains. It stays in its format, and only format 1 is not sealed."""
-        if json.loads((self.path / MANIFEST).read_bytes()) != self.manifest:
+        """Add to the manifest of a run that nobody trains."""
+        if json.loads((self.path / MANIFEST).read_bytes()) != self.stored_manifest:
             raise FolderLostError(f"{self.path} has changed meanwhile, so nothing is stored in it. Run this again.")
-        manifest = self.manifest | fields
-        self._manifest = sealed(manifest) if "crc32" in manifest else manifest
-        write_json(self.path / MANIFEST, self._manifest)
+        self._write_manifest(self.stored_manifest | fields)
 
-    def _write_manifest(self, manifest: dict[str, Any]) -> None:
-        write_json(self.path / MANIFEST, manifest := sealed(manifest))
-        self._manifest = manifest
+    def _write_manifest(self, fields: dict[str, Any]) -> None:
+        write_json(self.path / MANIFEST, stored := migration.manifest_to_store(fields))
+        self.stored_manifest, self.manifest = stored, Manifest.of(stored)
 
     def remove_partial_files(self) -> None:
         """What a killed process was writing. Only the holder of the lock may call this."""
@@ -164,14 +156,12 @@ class RunFolder:
                 remove(path)
 
     def config(self) -> Config:
+        manifest = self.manifest
         try:
-            config = load_config(self.path / CONFIG)
-        except InputError as error:
+            config = migration.current_config(load_config(self.path / CONFIG), self.stored_manifest)
+            manifest.check_settings(config)
+        except ValueError as error:
             raise DamagedRunError(self.path / CONFIG, error) from None
-        with reading(self.path / MANIFEST):
-            change = changed_setting(config, self.manifest)
-        if change:
-            raise DamagedRunError(self.path / CONFIG, change)
         return config
 
     def save_graph(self, graph: KnowledgeGraph) -> None:
@@ -193,9 +183,9 @@ class RunFolder:
         """With its triples mapped from disk."""
         with reading(self.path / GRAPH) as folder:
             entities, relations = (_read_table(folder / f"{name}.parquet") for name in ("entities", "relations"))
-            # A run from before these parts has no digest of them, so they could only be another run's.
-            has_labels = "labels" in self.manifest["digests"] and "label" in entities.column_names
-            has_shortlist = "shortlist" in self.manifest["digests"] and (folder / "among.npy").exists()
+            # A part that the manifest has no digest of could only be another run's.
+            has_labels = "labels" in self.manifest.digests and "label" in entities.column_names
+            has_shortlist = "shortlist" in self.manifest.digests and (folder / "among.npy").exists()
             graph = KnowledgeGraph(
                 entities["name"].cast(pa.large_string()).combine_chunks(),
                 relations["name"].cast(pa.large_string()).combine_chunks(),
@@ -206,7 +196,7 @@ class RunFolder:
                 shortlist=map_array(folder / "among.npy") if has_shortlist else None,
                 **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
             )
-            if changed := [part for part, digest in self.manifest["digests"].items() if graph.digests[part] != digest]:
+            if changed := [part for part, digest in self.manifest.digests.items() if graph.digests[part] != digest]:
                 raise ValueError(f"the checksum of {changed[0]} is wrong")
             is_sound = all(each.dtype == np.int32 and each.shape[1:] == (3,) for each in graph.splits.values())
             for array, kind in ((graph.weights, np.float32), (graph.shortlist, np.int64)):
@@ -224,7 +214,7 @@ class RunFolder:
         """By table, a (rows,) mask of those that never change."""
         with reading(self.path / FROZEN) as path, np.load(path) as file:
             masks = dict(file)
-            if self.manifest.get("frozen_crc32", _checksums(masks)) != _checksums(masks):
+            if self.manifest.frozen_crc32 not in (None, _checksums(masks)):
                 raise ValueError("its checksum is wrong")
             return masks
 
@@ -242,9 +232,8 @@ class RunFolder:
         events, lines = [], (self.path / LOG).read_bytes().splitlines() if (self.path / LOG).exists() else []
         for line in lines:
             with suppress(ValueError, TypeError, KeyError):
-                entry = dict(json.loads(line))
-                stated = entry.pop("crc32", None)
-                if entry["event"] and (stated == checksum([self.id, entry]) or stated is self.id is None):
+                entry = migration.current_event(dict(json.loads(line)), self.id)
+                if entry.pop("crc32") == checksum([self.id, entry]) and entry["event"]:
                     events.append(entry)
         if left_out := len(lines) - len(events):
             log.warning("%s has %s, left out.", self.path / LOG, counted(left_out, "damaged line"))
@@ -253,11 +242,12 @@ class RunFolder:
     def results(self) -> dict[str, Any]:
         with reading(self.path / RESULTS) as path:
             results = json.loads(path.read_bytes())
-            if self.manifest.get("results_crc32") not in (None, checksum(results)) or results["status"] != "finished":
+            if self.manifest.results_crc32 not in (None, checksum(results)) or results["status"] != "finished":
                 raise ValueError("its checksum is wrong")
-            return results
+            return migration.current_results(results, self.stored_manifest, self.events)
 
-    def finish(self, results: dict[str, Any]) -> None:
+    def save_results(self, results: dict[str, Any]) -> None:
+        """This marks the run as finished."""
         self.check_writer()
         write_json(self.path / RESULTS, results)
         self.record(status="finished", results_crc32=checksum(results))

@@ -6,41 +6,29 @@ from kgtrain.console import log
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
-from kgtrain.runs.folder import BEST, CHECKPOINTS, RESULTS, RunFolder
-from kgtrain.runs.integrity import DamagedRunError, reading
+from kgtrain.runs.folder import BEST, CHECKPOINTS, RunFolder
+from kgtrain.runs.integrity import DamagedRunError
 from kgtrain.runs.snapshots import Snapshot, best_models, checkpoints
 
 
-class Remains(NamedTuple):
-    checkpoint: Snapshot | None = None
-    lost_best: DamagedRunError | None = None
+class ResumePoint(NamedTuple):
+    checkpoint: Snapshot | None = None  # the newest that is sound
+    lost_best: DamagedRunError | None = None  # what is wrong with the best model, if anything
 
 
 def finished_results(run: RunFolder) -> dict[str, Any] | None:
     """None unless the run is finished, and both its results and its model are sound."""
-    if run.manifest["status"] != "finished" or _problem_with_best(run, is_expected=True):
+    if run.manifest.status != "finished" or _problem_with_best(run, is_expected=True):
         return None
     try:
-        results = run.results()
-        if "results_crc32" not in run.manifest:
-            _check_against_log(run, results)
-        return results
+        return run.results()
     except DamagedRunError as error:
         log.warning("%s It is written again.", error.problem)
         return None
 
 
-def _check_against_log(run: RunFolder, results: dict[str, Any]) -> None:
-    """Format 1 has no checksum of the results."""
-    with reading(run.path / RESULTS):
-        logged = [event.get("mrr") for event in run.events() if event["event"] == "final"]
-        is_logged = all(results[split]["mrr"] in logged for split in ("valid", "test") if results[split])
-        if not (is_logged and results["best_step"] <= results["steps"] <= run.manifest["total_steps"]):
-            raise ValueError("it does not agree with the log")
-
-
-def find_remains(run: RunFolder, model: Model, graph: KnowledgeGraph) -> Remains:
-    is_finished, checkpoint = run.manifest["status"] == "finished", _newest_sound_checkpoint(run)
+def find_resume_point(run: RunFolder, model: Model, graph: KnowledgeGraph) -> ResumePoint:
+    is_finished, checkpoint = run.manifest.status == "finished", _newest_sound_checkpoint(run)
     if checkpoint:
         checkpoint.check_shapes(model, graph)
     elif is_finished or any(event["event"] == "checkpoint" for event in run.events()):
@@ -51,7 +39,7 @@ def find_remains(run: RunFolder, model: Model, graph: KnowledgeGraph) -> Remains
     else:
         log.warning("%s has no checkpoint yet, so it starts again from step 0.", run.path)
     was_validated = checkpoint is not None and checkpoint.state["validated_step"] > 0
-    return Remains(checkpoint, _problem_with_best(run, is_expected=is_finished or was_validated))
+    return ResumePoint(checkpoint, _problem_with_best(run, is_expected=is_finished or was_validated))
 
 
 def _problem_with_best(run: RunFolder, *, is_expected: bool) -> DamagedRunError | None:

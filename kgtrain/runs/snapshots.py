@@ -17,6 +17,7 @@ from kgtrain.errors import InputError
 from kgtrain.files import atomic, discard, remove
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
+from kgtrain.runs import migration
 from kgtrain.runs.arrays import Descriptions, as_tensor, check_table, map_table, read_blocks, shard_suffix
 from kgtrain.runs.folder import BEST, CHECKPOINTS, CONFIG, ORIGIN, RunFolder
 from kgtrain.runs.integrity import DamagedRunError, checksum, reading
@@ -40,20 +41,18 @@ class Snapshot:
     def __init__(self, path: Path, run_id: str | None) -> None:
         self.path = path
         with reading(path / DESCRIPTION) as description:
-            content = json.loads(description.read_bytes())
+            content = migration.current_snapshot(json.loads(description.read_bytes()), run_id)
             self.state: dict[str, Any] = content["state"]
             self._arrays: Descriptions = content["arrays"]
-            # Format 1 has a checksum of the state alone.
-            stated = content.pop("crc32") if run_id or "crc32" in content else None
-            if content["state_crc32"] != checksum(self.state) or stated not in (None, checksum(content)):
+            if content.pop("crc32") != checksum(content) or content["state_crc32"] != checksum(self.state):
                 raise ValueError("its checksum is wrong")
-            if content.get("run") != run_id:
+            if content["run"] != run_id:
                 raise ValueError("it belongs to another run")
             self._shapes = {name: tuple(array["shape"]) for name, array in self._arrays.items()}
 
     @property
     def fingerprint(self) -> int:
-        """It follows the values of the arrays."""
+        """A checksum of the arrays, which ties a re-ranker or a calibration to this model."""
         return checksum(self._arrays)
 
     def check_shapes(self, model: Model, graph: KnowledgeGraph) -> None:
@@ -119,7 +118,7 @@ def fill_tables(tables: Mapping[str, TableData], blocks_of: Callable[[str], Iter
         fill_rows(table.weights, blocks_of(name))
 
 
-def own_files(snapshot: Path) -> list[Path]:
+def snapshot_files(snapshot: Path) -> list[Path]:
     """A user may have put others beside them. Without a description, only the entity table is known to be ours."""
     names = r"entity|entity\.accumulators"
     with suppress(OSError, ValueError, KeyError, TypeError):
@@ -139,8 +138,8 @@ class Snapshots:
         return sorted(numbered, key=lambda path: -int(path.name))
 
     def paths(self) -> list[Path]:
-        """Newest first. A user's own folder is none, even if its name is a number."""
-        return [path for path in self._numbered() if own_files(path)]
+        """Newest first. A user's own folder is not a snapshot, even if its name is a number."""
+        return [path for path in self._numbered() if snapshot_files(path)]
 
     def newest(self) -> Snapshot | None:
         return next((Snapshot(path, self.run.id) for path in self.paths()), None)
@@ -161,9 +160,9 @@ class Snapshots:
     @staticmethod
     def discard(paths: Iterable[Path]) -> None:
         for path in paths:
-            if len(own := own_files(path)) == len(list(path.glob("*"))):
+            if len(files := snapshot_files(path)) == len(list(path.glob("*"))):
                 discard(path)
-            for file in own:
+            for file in files:
                 remove(file)
 
 
@@ -183,7 +182,7 @@ def origins(folder: RunFolder) -> Snapshots:
 
 def saved_model(folder: RunFolder, model: Model, graph: KnowledgeGraph) -> Snapshot:
     """The best model, or else the last checkpoint."""
-    best, status = best_models(folder).newest(), folder.manifest["status"]
+    best, status = best_models(folder).newest(), folder.manifest.status
     if (snapshot := best or checkpoints(folder).newest()) is None:
         if status == "finished":
             raise DamagedRunError(folder.path / BEST, "there is no model in it, and no checkpoint either")

@@ -13,14 +13,14 @@ from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.runs.attachments import ATTACHMENTS
 from kgtrain.runs.claim import LOCK
 from kgtrain.runs.folder import CONFIG, FROZEN, GRAPH, GRAPH_FILES, LOG, MANIFEST, REPLACED, REPORT, RESULTS, RunFolder
-from kgtrain.runs.snapshots import Snapshots, best_models, checkpoints, origins, own_files
+from kgtrain.runs.snapshots import Snapshots, best_models, checkpoints, origins, snapshot_files
 
 
 def start_run(folder: RunFolder, config: Config, graph: KnowledgeGraph, **fields: Any) -> None:
     """An earlier run's files go, and anyone else's stay."""
-    files, snapshots = _own_parts(folder)
+    files, snapshots = _parts_of_run(folder)
     if snapshots and not (folder.path / REPLACED).exists():
-        of_snapshots = [file for snapshot in snapshots for file in own_files(snapshot)]
+        of_snapshots = [file for snapshot in snapshots for file in snapshot_files(snapshot)]
         _keep_aside(folder.path, [folder.path / MANIFEST, folder.path / CONFIG, *files, *of_snapshots])
     folder.take_over({"id": secrets.token_hex(8), "status": "starting", **fields}, config)
     _remove_parts(folder, files, snapshots)
@@ -28,17 +28,24 @@ def start_run(folder: RunFolder, config: Config, graph: KnowledgeGraph, **fields
     folder.record(status="running", digests=graph.digests)
 
 
+def resume_run(folder: RunFolder, config: Config, **fields: Any) -> None:
+    """Further training makes the run's re-ranker and probabilities stale."""
+    stale = {name: {"file": entry.file, "model": None} for name, entry in folder.manifest.attachments.items()}
+    resumed = {"status": "running", "earlier_settings": folder.config().flat()}
+    folder.take_over(folder.stored_manifest | fields | resumed | stale, config)
+
+
 def remove_run(folder: RunFolder) -> None:
     """Anyone else's files stay, with the folders that hold them."""
     folder.remove_partial_files()
-    files, snapshots = _own_parts(folder)
+    files, snapshots = _parts_of_run(folder)
     _remove_parts(folder, [*files, *(folder.path / name for name in (CONFIG, MANIFEST, LOCK))], snapshots)
     for path in (*folder.path.glob("*/"), folder.path):
         with suppress(OSError):
             path.rmdir()
 
 
-def _own_parts(folder: RunFolder) -> tuple[list[Path], list[Path]]:
+def _parts_of_run(folder: RunFolder) -> tuple[list[Path], list[Path]]:
     """Its files, apart from the manifest and the settings, and its snapshots."""
     files = [folder.path / name for name in (LOG, RESULTS, FROZEN, *(f"{GRAPH}/{name}" for name in GRAPH_FILES))]
     files += [file for attachment in ATTACHMENTS for file in attachment.files(folder.path)]

@@ -22,7 +22,7 @@ from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
-from kgtrain.runs.attachments import ATTACHMENTS, RERANKER
+from kgtrain.runs.attachments import RERANKER
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
 from kgtrain.runs.snapshots import checkpoints, saved_model
@@ -49,7 +49,7 @@ class OldRun(NamedTuple):
     @classmethod
     def of(cls, folder: RunFolder) -> "OldRun":
         folder.check_trainable()
-        config, graph, is_imported = folder.config(), folder.graph(), "imported" in folder.manifest
+        config, graph, is_imported = folder.config(), folder.graph(), folder.manifest.imported is not None
         names = list((model := build_model(config)).tables)
         snapshot, accumulators = saved_model(folder, model, graph), {}
         weights = dict(zip(names, snapshot.load(map(snapshot.trained_name, names)).values(), strict=True))
@@ -64,16 +64,14 @@ class OldRun(NamedTuple):
         except DamagedRunError as error:
             raise InputError(f"{error.problem} Restore that checkpoint, or remove it to start without it.") from None
         epochs = None if is_imported else _fresh_epochs(folder, config, graph)
-        attached = [each.name for each in ATTACHMENTS if each.name in folder.manifest]
-        return cls(
-            config, graph, is_imported, epochs, weights, accumulators, attached, folder.manifest.get("leaked", {})
-        )
+        attached = list(folder.manifest.attachments)
+        return cls(config, graph, is_imported, epochs, weights, accumulators, attached, folder.manifest.leaked)
 
 
 def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
     train = config.train
     epochs = train.epochs or (train.steps or 1) * train.batch_size / (2 * len(graph.train))
-    return folder.manifest.get("fresh_epochs") or epochs / (_SHARE_OF_EPOCHS if config.init.run else 1)
+    return folder.manifest.fresh_epochs or epochs / (_SHARE_OF_EPOCHS if config.init.run else 1)
 
 
 class WarmStart:

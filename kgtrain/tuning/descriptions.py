@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from kgtrain.api.descriptions import describe_ensemble, describe_ranking, setting_text
 from kgtrain.console import counted, table
 from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
+from kgtrain.report.text import describe_ensemble, describe_ranking, setting_text
 
 _TRIALS_SHOWN = 5
 

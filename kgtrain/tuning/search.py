@@ -6,10 +6,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from kgtrain.api.evaluating import with_final_ranking
-from kgtrain.api.model_parts import first_device
-from kgtrain.api.planning import Data, Request, new_graph
-from kgtrain.api.training import check_machine, train_alone
 from kgtrain.config.files import config_text
 from kgtrain.config.ranges import Range, Ranges, parse_ranges
 from kgtrain.config.schema import Config, tagged
@@ -22,6 +18,9 @@ from kgtrain.files import PathLike, write_text
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch
 from kgtrain.models import model_class
+from kgtrain.pipeline.finishing import first_device, with_final_ranking
+from kgtrain.pipeline.planning import Data, TrainingRequest, new_graph
+from kgtrain.pipeline.training import check_machine, train_alone
 from kgtrain.runs.claim import Claim
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.group import Group
@@ -56,7 +55,7 @@ def tune(
     """
     seconds = math.inf if budget is None and trials else duration(_DEFAULT_BUDGET if budget is None else budget)
     allowance = Budget(started or time.monotonic(), seconds, math.inf if trials is None else trials)
-    request, searched = Request.of(config or Config(), data), parse_ranges(ranges or {})
+    request, searched = TrainingRequest.of(config or Config(), data), parse_ranges(ranges or {})
     with Claim(out, "tune", resume=resume, overwrite=None) as claim:
         previous = Group.existing(claim)
         given, searched = _resumed_settings(request.config.updated(dict.fromkeys(searched)), searched, previous)
@@ -79,7 +78,9 @@ def tune(
         if (best := study.best) and not RunFolder(runner.folder_of(best)).is_run():
             log.warning("the run of the best trial is gone, so it is trained again.")
             again = space.config(best.point, best.scale).updated(slots[0].settings)
-            train_alone(Request(again, None, False, graph), runner.folder_of(best), resume=False, overwrite=False)
+            train_alone(
+                TrainingRequest(again, None, False, graph), runner.folder_of(best), resume=False, overwrite=False
+            )
         with stop:
             runner.run(TrainerPool(defaults, graph, slots))
         if stop.signal:

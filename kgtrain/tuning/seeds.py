@@ -8,19 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kgtrain.api.descriptions import describe_plan
 from kgtrain.api.ensembling import ensemble
-from kgtrain.api.model_parts import first_device
-from kgtrain.api.planning import Data, Request, new_graph, plan_run
-from kgtrain.api.reranking import NO_VALIDATION, with_reranker
-from kgtrain.api.training import check_machine, train_alone
 from kgtrain.config.schema import Config
 from kgtrain.console import log, progress, quietly
 from kgtrain.errors import InputError, RunError, RunInterrupted
 from kgtrain.files import PathLike
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch
+from kgtrain.pipeline.finishing import first_device
+from kgtrain.pipeline.planning import Data, TrainingRequest, new_graph, plan_run
+from kgtrain.pipeline.reranking import NO_VALIDATION, with_reranker
+from kgtrain.pipeline.training import check_machine, train_alone
 from kgtrain.ranking.evaluation import METRICS
+from kgtrain.report.text import describe_plan
 from kgtrain.runs.claim import Claim
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.group import Group
@@ -46,7 +46,7 @@ def train_seeds(
     rerank: bool = False,
 ) -> dict[str, Any]:
     """Train with this many seeds from `train.seed` on, and give what `kgtrain train --seeds --json` prints."""
-    request, started = Request.of(config or Config(), data), time.monotonic()
+    request, started = TrainingRequest.of(config or Config(), data), time.monotonic()
     config = request.config
     _check(config, seeds)
     with Claim(out, "train --seeds", resume=resume, overwrite=overwrite) as claim:
@@ -102,17 +102,17 @@ def _outdated(group: Group, *, overwrite: bool) -> dict[str, str | None]:
     return ids if overwrite else dict(ids.items() & group.fields.get("outdated", {}).items())
 
 
-def _check_resumable(request: Request, group: Group, outdated: Collection[str]) -> None:
+def _check_resumable(request: TrainingRequest, group: Group, outdated: Collection[str]) -> None:
     """A change that one seed would refuse must not reach those that have yet to start."""
     for name, folder in _started_seeds(group).items():
-        if name not in outdated and folder.manifest["status"] != "starting":
+        if name not in outdated and folder.manifest.status != "starting":
             seeded = request.config.updated({"train.seed": folder.config().train.seed})
             with quietly():
                 plan_run(request._replace(config=seeded), folder, folder.path, 1)
             return
 
 
-def _with_one_split(request: Request) -> tuple[Config, KnowledgeGraph | None]:
+def _with_one_split(request: TrainingRequest) -> tuple[Config, KnowledgeGraph | None]:
     """A warm start builds its own graph, so none is loaded for it."""
     config = request.config
     if config.init.run or config.init.vectors:
@@ -138,7 +138,7 @@ def _interruption(group: Group, cause: str, status: int) -> RunInterrupted:
     return RunInterrupted(f"stopped by {cause}. The checkpoints are saved: {again}", status, {})
 
 
-def _train_here(task: Task, request: Request, stop: StopRequest, group: Group) -> dict[str, Any]:
+def _train_here(task: Task, request: TrainingRequest, stop: StopRequest, group: Group) -> dict[str, Any]:
     config = task.config.updated({"train.time_limit_seconds": stop.seconds_left})
     try:
         return train_alone(request._replace(config=config), task.out, resume=task.resume, overwrite=task.overwrite)

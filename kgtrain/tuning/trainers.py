@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kgtrain.api.planning import Request
-from kgtrain.api.training import train_alone
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.errors import RunError, describe_failure
@@ -22,6 +20,8 @@ from kgtrain.machine import limit_cores, usable_cores, usable_memory
 from kgtrain.models import Model, model_class
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.supervisor import Supervisor, receive
+from kgtrain.pipeline.planning import TrainingRequest
+from kgtrain.pipeline.training import train_alone
 from kgtrain.training.needs import needs
 from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import make_plan
@@ -92,7 +92,7 @@ class _TrainerJob:
         while True:
             if not isinstance(task := control.recv(), Task):
                 continue  # A request to prune a trial that had ended by then.
-            request = Request(task.config, None, False, graph, report if task.is_trial else None)
+            request = TrainingRequest(task.config, None, False, graph, report if task.is_trial else None)
             try:
                 result = train_alone(request, task.out, resume=task.resume, overwrite=task.overwrite)
                 control.send(Message(FINISHED, result))

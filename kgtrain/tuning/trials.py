@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kgtrain.api.descriptions import setting_text
 from kgtrain.console import log, progress
 from kgtrain.errors import InputError
-from kgtrain.runs.attachments import ATTACHMENTS
+from kgtrain.report.text import setting_text
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.group import Group
 from kgtrain.runs.starting import remove_run
@@ -139,8 +138,8 @@ class TrialRunner(Workload):
 def _has_later_work(folder: RunFolder) -> bool:
     """Whether an earlier winner has been re-ranked, calibrated or trained further."""
     with suppress(InputError):
-        is_resumed = folder.manifest["status"] == "finished" and folder.results()["resumed_from_step"]
-        return bool(is_resumed) or any(each.name in folder.manifest for each in ATTACHMENTS)
+        is_resumed = folder.manifest.status == "finished" and folder.results()["resumed_from_step"]
+        return bool(is_resumed) or bool(folder.manifest.attachments)
     return False
 
 

@@ -9,8 +9,8 @@ from support import MODEL_NAMES, assert_same_model, events, planted_triples, run
 from support import write_splits as write_data
 
 import kgtrain
-from kgtrain.api.fitting import fit
 from kgtrain.data.loading import load_graph
+from kgtrain.pipeline.fitting import fit
 from kgtrain.training.compatibility import CONFLICTS
 from kgtrain.training.plan import make_plan
 

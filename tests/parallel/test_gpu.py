@@ -10,7 +10,7 @@ from oracles import SlowModel
 from support import MODEL_NAMES, assert_same_model, run, saved, settings, train
 
 import kgtrain
-import kgtrain.api.training
+import kgtrain.pipeline.training
 from kgtrain.checking.isolation import outcomes
 from kgtrain.checking.scratch import RECIPE
 from kgtrain.checking.trial import Trial
@@ -27,7 +27,7 @@ LEARNS = "train.steps=340", "model.dim=32", "parallel.devices=[0]"
 @pytest.fixture(autouse=True)
 def _unchecked(monkeypatch):
     """A check that failed would put the reference in place of what a test is about. Child processes keep theirs."""
-    monkeypatch.setattr(kgtrain.api.training, "checked", lambda plan: plan)
+    monkeypatch.setattr(kgtrain.pipeline.training, "checked", lambda plan: plan)
 
 
 def test_triton_starts_and_matches_the_reference(small_data):

@@ -74,7 +74,7 @@ def plans(*cases, **variables):
     """For each (free bytes, settings) on eight cards: the line that says where a run goes, or why it is refused."""
     script = f"""
 import json, os, kgtrain
-from kgtrain.api.descriptions import describe_plan
+from kgtrain.report.text import describe_plan
 from kgtrain.checking.scratch import scratch_graph
 from kgtrain.training.plan import make_plan
 graph = scratch_graph(100_000, 100)

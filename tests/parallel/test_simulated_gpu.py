@@ -72,7 +72,7 @@ def test_two_devices_with_updaters_and_partitions(tmp_path):
 def test_auto_takes_one_gpu_when_the_run_fits_and_says_why(small_data):
     script = """
 import os
-from kgtrain.api.descriptions import describe_plan
+from kgtrain.report.text import describe_plan
 from kgtrain.data.loading import load_graph
 from kgtrain.training.plan import make_plan
 def plan(free, *overrides):

@@ -22,7 +22,7 @@ SCRIPT = ("-m", "ranking_cases")
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_joined_batches_and_pieces_of_several_blocks_give_exact_ranks(name, seed):
     model, tables, evaluation, ranks = ranking_case(name, seed, tested=10)
-    counts = evaluation.count_ahead(Scorer(model, tables, select_kernels(CPU), SIZES))
+    counts = evaluation.task.count_ahead(Scorer(model, tables, select_kernels(CPU), SIZES))
     np.testing.assert_array_equal(evaluation.ranks_from(counts), ranks)
 
 
@@ -32,7 +32,7 @@ def test_an_ensemble_of_one_model_twice_ranks_as_that_model(name):
     both = {table_name(member, key): table for key, table in tables.items() for member in (0, 1)}
     both["entity"] = tables["entity"].repeat(1, 2)
     scorer = EnsembleScorer(Ensemble([Member(model, 0.5)] * 2), both, Kernels(CPU), SIZES)
-    np.testing.assert_array_equal(evaluation.ranks_from(evaluation.count_ahead(scorer)), ranks)
+    np.testing.assert_array_equal(evaluation.ranks_from(evaluation.task.count_ahead(scorer)), ranks)
 
 
 def test_more_cells_in_doubt_than_fit_are_counted_once(monkeypatch):

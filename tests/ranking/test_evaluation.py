@@ -21,7 +21,7 @@ def ranks_of(run, tables, sizes=None, reference=False, **protocol):
     tables = {name: table.float() for name, table in tables.items()}
     scorer = Scorer(build_model(config), tables, kernels, sizes)
     evaluation = Evaluation(graph, graph.test, "test", Protocol(**protocol))
-    return evaluation.ranks_from(evaluation.count_ahead(scorer))
+    return evaluation.ranks_from(evaluation.task.count_ahead(scorer))
 
 
 @pytest.fixture(scope="module", params=[(name, flag) for name in MODEL_NAMES for flag in (True, False)], ids=str)

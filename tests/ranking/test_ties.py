@@ -14,6 +14,7 @@ from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.given import GivenCandidates
 from kgtrain.ranking.scorer import BlockSizes, Scorer
 from kgtrain.ranking.top import ANCHOR, CANDIDATE, Search
+from kgtrain.ranking.vectors import VectorRanker
 from kgtrain.training.recipe import build_model
 
 CPU, ENTITIES, RELATIONS = torch.device("cpu"), 47, 3
@@ -79,7 +80,7 @@ def test_ranks_are_exact_in_any_order_of_the_entities(name, seed):
         lists = CandidateLists(np.arange(21) * ENTITIES, np.tile(np.arange(ENTITIES), 20))
         given = GivenCandidates(graph, graph.test, "test", "mean", {"tail": lists, "head": lists})
         for evaluation, expected in ((Evaluation(graph, graph.test, "test", Protocol()), filtered), (given, raw)):
-            np.testing.assert_array_equal(evaluation.ranks_from(evaluation.count_ahead(scorer)), expected)
+            np.testing.assert_array_equal(evaluation.ranks_from(evaluation.count_ahead(VectorRanker(scorer))), expected)
 
 
 @pytest.mark.parametrize("seed", [0, 1, 3])

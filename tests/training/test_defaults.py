@@ -9,7 +9,7 @@ from kgtrain.config.schema import Config, RerankConfig, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.devices.cards import Card
 from kgtrain.evidence.fitting import _capacities
-from kgtrain.evidence.scope import Scope
+from kgtrain.evidence.limits import MiningLimits
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, names_array
 from kgtrain.models import MODELS
 from kgtrain.training import costs
@@ -92,8 +92,8 @@ def test_every_setting_that_is_listed_as_chosen_has_a_rule():
     graph = graph_of(1000, 9000)
     ruled = {key for name in MODELS for key in chosen(graph, None, model__name=name).flat(given_only=True)}
     ruled |= set(chosen(graph, None, loss__name="hinge").flat(given_only=True))
-    scope = Scope.of(RerankConfig(), graph)
-    ruled |= {f"rerank.{name}" for name, value in scope._asdict().items() if value is not None}
-    ruled |= {"rerank.hidden"} if _capacities(100, None, scope) else set()
+    limits = MiningLimits.of(RerankConfig(), graph)
+    ruled |= {f"rerank.{name}" for name, value in limits._asdict().items() if value is not None}
+    ruled |= {"rerank.hidden"} if _capacities(100, None, limits) else set()
     listed = {key for key in tagged(Tag.AUTOMATIC) if not key.startswith(("data.", "parallel."))}
     assert listed <= ruled

@@ -10,9 +10,9 @@ from sklearn.calibration import calibration_curve
 from support import read_tsv, train, workplace_triples, write_splits, write_tsv
 
 import kgtrain
-from kgtrain.calibration.calibration import OddsMap, probabilities
 from kgtrain.calibration.classification import classification
-from kgtrain.calibration.standing import Standings
+from kgtrain.calibration.features import ScoreFeatures
+from kgtrain.calibration.odds import OddsMap, probabilities
 
 
 def by_scikit_learn(chances, is_true):
@@ -40,10 +40,10 @@ def test_the_metrics_are_those_of_scikit_learn_with_any_ties(levels):
 def test_a_map_recovers_known_probabilities():
     generator = np.random.default_rng(0)
     n = 30_000
-    standings = Standings(generator.normal(-5, 3, n), generator.normal(size=(n, 2)), generator.integers(3, size=n))
-    truth = 1 / (1 + np.exp(-(0.7 * standings.heights + 1 + standings.facts[:, 0] + standings.relations)))
+    features = ScoreFeatures(generator.normal(-5, 3, n), generator.normal(size=(n, 2)), generator.integers(3, size=n))
+    truth = 1 / (1 + np.exp(-(0.7 * features.margins + 1 + features.of_queries[:, 0] + features.relations)))
     is_true = generator.random(n) < truth
-    fitted = probabilities(OddsMap.fit(standings, is_true, 3).log_odds(standings), is_true.mean())
+    fitted = probabilities(OddsMap.fit(features, is_true, 3).log_odds(features), is_true.mean())
     assert np.abs(fitted - truth).mean() < 0.015
 
 

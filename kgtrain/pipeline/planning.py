@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgtrain.api import resuming
 from kgtrain.config.files import load_config
 from kgtrain.config.schema import Config
 from kgtrain.console import log
@@ -16,6 +15,7 @@ from kgtrain.data.loading import load_graph
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.graph import SPLITS, KnowledgeGraph
+from kgtrain.pipeline import resuming
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import checkpoints
 from kgtrain.training.inheritance import Inheritance
@@ -23,19 +23,20 @@ from kgtrain.training.plan import Plan, make_plan
 from kgtrain.training.warm_start import WarmStart
 
 Data = Triples | Mapping[str, Triples]
-# It sees each event of a run's log, and may raise to end the run. A run with one ranks nothing at its end.
-Referee = Callable[[str, Mapping[str, Any]], None]
+# A search watches each trial's log through this, and raises from it to stop the trial. Such a run is not ranked at
+# its end, since only the winner needs that.
+EventHook = Callable[[str, Mapping[str, Any]], None]
 
 
-class Request(NamedTuple):
+class TrainingRequest(NamedTuple):
     config: Config
     triples: Mapping[str, Triples] | None  # by split, in place of the files that the settings would name
     reranks: bool = False
     graph: KnowledgeGraph | None = None  # what those give, where it is loaded already
-    referee: Referee | None = None
+    on_event: EventHook | None = None
 
     @classmethod
-    def of(cls, config: Config, data: Data | None, reranks: bool = False) -> "Request":
+    def of(cls, config: Config, data: Data | None, reranks: bool = False) -> "TrainingRequest":
         if not isinstance(config, Config):
             raise InputError(f"config must be a kgtrain.Config, not a {type(config).__name__}. Pass triples as data.")
         if data is None:
@@ -58,10 +59,10 @@ class PlannedRun(NamedTuple):
     fresh_epochs: float | None = None  # of the run from which all warm starts before this one descend
 
 
-def plan_run(request: Request, previous: RunFolder | None, out: Path | None, ranks: int) -> PlannedRun:
+def plan_run(request: TrainingRequest, previous: RunFolder | None, out: Path | None, ranks: int) -> PlannedRun:
     settings = resuming.resumed_settings(request.config, previous) if previous else request.config
     # Once there is a checkpoint, it holds all that was taken over.
-    has_begun = previous is not None and (checkpoints(previous).paths() or previous.manifest["status"] == "finished")
+    has_begun = previous is not None and (checkpoints(previous).paths() or previous.manifest.status == "finished")
     is_warm = (settings.init.run or settings.init.vectors or settings.init.graph) and not has_begun
     warm_start = WarmStart(settings, out) if is_warm else None
     if previous:
@@ -72,7 +73,7 @@ def plan_run(request: Request, previous: RunFolder | None, out: Path | None, ran
     return PlannedRun(plan, warm_start.match(plan), warm_start.fresh_epochs) if warm_start else PlannedRun(plan)
 
 
-def new_graph(request: Request, warm_start: WarmStart | None = None) -> tuple[Config, KnowledgeGraph]:
+def new_graph(request: TrainingRequest, warm_start: WarmStart | None = None) -> tuple[Config, KnowledgeGraph]:
     """The graph of a new run, and its settings with all that a warm start takes over."""
     config = request.config
     if request.graph:
@@ -84,7 +85,8 @@ def new_graph(request: Request, warm_start: WarmStart | None = None) -> tuple[Co
         graph = load_graph(config.data, config.train.seed, request.triples)
         if warm_start:
             settings, graph = warm_start.keep_descriptions(settings, graph)
-    for warning in (*(() if settings.data.columns else column_warnings(graph)), *type_warnings(graph, settings.data)):
+    warnings = [] if settings.data.columns else list(column_warnings(graph))
+    for warning in (*warnings, *type_warnings(graph, settings.data)):
         log.warning("%s", warning)
     if among := settings.eval.among:
         graph = replace(graph, shortlist=NameLookup(graph).listed(among, f"Correct them in {among}, or remove them."))

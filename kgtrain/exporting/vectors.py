@@ -15,13 +15,13 @@ from kgtrain.data.formats.fields import NEEDS_QUOTES
 from kgtrain.data.formats.vectors import as_word
 from kgtrain.data.writing import formulas, quoted, warn_of_formulas, write_lines
 from kgtrain.errors import InputError, check_choice
+from kgtrain.exporting.dglke_layout import write_dglke
 from kgtrain.files import new_folder, new_output
 from kgtrain.kg.graph import KnowledgeGraph, names_array
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble
 from kgtrain.models.tables import Index
 from kgtrain.runs.arrays import write_array
-from kgtrain.runs.dglke_layout import write_dglke
 from kgtrain.tables.store import row_blocks
 
 _BLOCK_FLOATS = 2**20
@@ -58,7 +58,7 @@ class VectorBlock(NamedTuple):
 
 
 def vector_sets(model: Model, graph: KnowledgeGraph, tables: Mapping[str, Tensor]) -> dict[str, VectorSet]:
-    """Each table with one row a name. Reciprocal rows form a set of their own, and phases are in radians."""
+    """Each table with one row a name. Reciprocal rows form a set of their rows, and phases are in radians."""
     types = (
         None if graph.types is None else pa.DictionaryArray.from_arrays(graph.types.ids, names_array(graph.types.names))
     )
@@ -78,8 +78,8 @@ def vector_sets(model: Model, graph: KnowledgeGraph, tables: Mapping[str, Tensor
         else:
             prefixes = ("", "inverse_") if table.indexed_by is Index.DIRECTED_RELATION else ("",)
             for side, prefix in enumerate(prefixes):
-                own = values[side :: len(prefixes)]
-                sets[prefix + table.exported_as] = VectorSet(graph.relations, own, names_file="relations.tsv")
+                rows = values[side :: len(prefixes)]
+                sets[prefix + table.exported_as] = VectorSet(graph.relations, rows, names_file="relations.tsv")
     return sets
 
 

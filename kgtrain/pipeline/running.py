@@ -2,26 +2,26 @@
 
 import shlex
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from kgtrain.api.fitting import Validation, fit, prepared, rank
-from kgtrain.api.planning import Referee
 from kgtrain.console import log
 from kgtrain.devices.processor import threads
 from kgtrain.errors import RunInterrupted, describe_failure
 from kgtrain.parallel.backend import Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.parallel.cluster.ranks import Ranks
-from kgtrain.ranking.evaluation import warn_if_no_better
+from kgtrain.pipeline.finishing import finish
+from kgtrain.pipeline.fitting import TrainingRanker, Validation, fit
+from kgtrain.pipeline.planning import EventHook
 from kgtrain.runs.arrays import write_arrays
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
-from kgtrain.runs.recovery import Remains
+from kgtrain.runs.recovery import ResumePoint
 from kgtrain.runs.snapshots import Snapshot, Snapshots, arrays_of, best_models, checkpoints, fill_rows, origins
 from kgtrain.runs.starting import drop_replaced_run
 from kgtrain.training.inheritance import Inheritance, report_drift
@@ -31,18 +31,18 @@ from kgtrain.training.stopping import StopRequest
 
 
 @dataclass
-class Run(Journal):
+class TrainingRun(Journal):
     plan: Plan
     folder: RunFolder
     stop: StopRequest
     inheritance: Inheritance | None
     ranks: Ranks | None
-    remains: Remains
-    referee: Referee | None = None
+    resume_point: ResumePoint
+    on_event: EventHook | None = None
     _started: float = field(default_factory=time.perf_counter)
     _saved_step: int | None = None  # of the best model that this process saved last
 
-    def finish(self) -> dict[str, Any]:
+    def complete(self) -> dict[str, Any]:
         """Train and rank, and record the outcome whatever it is."""
         plan, folder = self.plan, self.folder
         try:
@@ -60,9 +60,7 @@ class Run(Journal):
                         self.stop.exit_status,
                         results,
                     )
-                results |= self._judge_best(results["steps"])
-            drop_replaced_run(folder)
-            folder.finish(results)
+                results = self._finish(results)
             folder.log("end", status="finished")
             return results
         except BaseException as error:
@@ -76,8 +74,8 @@ class Run(Journal):
     def log(self, event: str, **fields: Any) -> None:
         setup = {"setup_seconds": time.perf_counter() - self._started} if event == "start" else {}
         self.folder.log(event, **fields, **setup)
-        if self.referee:
-            self.referee(event, fields)
+        if self.on_event:
+            self.on_event(event, fields)
 
     def save_checkpoint(self, state: Progress) -> None:
         checkpoints(self.folder).save(self._backend.write_checkpoint, asdict(state))
@@ -89,8 +87,15 @@ class Run(Journal):
         first_step = start.step if start else 0
         masks = self.folder.frozen() if self.plan.config.init.freeze != "none" else {}
         frozen = {name: torch.from_numpy(mask) for name, mask in masks.items()}
-        around: dict[str, Any] = {"backend": self._backend, "journal": self, "stop": self.stop}
-        state, is_complete, stopped_early = fit(self.plan, self._keep_if_best, start=start, frozen=frozen, **around)
+        state, is_complete, stopped_early = fit(
+            self.plan,
+            self._keep_if_best,
+            start=start,
+            frozen=frozen,
+            backend=self._backend,
+            journal=self,
+            stop=self.stop,
+        )
         best = best_models(self.folder).newest()
         return {
             "run": str(self.folder.path),
@@ -107,7 +112,7 @@ class Run(Journal):
         }
 
     def _restore(self) -> Progress | None:
-        (checkpoint, lost_best), paths = self.remains, checkpoints(self.folder).paths()
+        (checkpoint, lost_best), paths = self.resume_point, checkpoints(self.folder).paths()
         if lost_best:
             Snapshots.discard(best_models(self.folder).paths())
         if not checkpoint:
@@ -143,23 +148,22 @@ class Run(Journal):
             self._saved_step = step
             drop_replaced_run(self.folder)
 
-    def _judge_best(self, last_step: int) -> dict[str, Any]:
+    def _finish(self, results: dict[str, Any]) -> dict[str, Any]:
         """The last checkpoint is saved, so the best model can take its place in the tables."""
-        plan, series, results = self.plan, best_models(self.folder), {}
-        splits = plan.ranked_splits if plan.config.eval.final and not self.referee else []
-        best = series.newest() if plan.steps_per_validation else None
-        if splits or not best:
-            with self._backend.whole_model(None if self._saved_step == last_step else best) as model:
+        plan, series, last_step = self.plan, best_models(self.folder), results["steps"]
+        best, is_ranked = series.newest() if plan.steps_per_validation else None, not self.on_event
+        with ExitStack() as stack:
+            ranker = None
+            if not best or (is_ranked and plan.config.eval.final and plan.ranked_splits):
+                model = stack.enter_context(self._backend.whole_model(None if self._saved_step == last_step else best))
                 if not best:
                     series.save(partial(write_arrays, model), {"step": last_step})
-                for split in splits:
-                    evaluation = prepared(plan, split, plan.config.eval.final_sample)
-                    results[split] = rank(self._backend, model, evaluation, baselines=True)
-                    warn_if_no_better(results[split])
-                    self.folder.log("final", **results[split])
-        best = series.newest()
-        assert best is not None
-        return {"best_step": best.state["step"], **self._drift(best), **results}
+                ranker = TrainingRanker(self._backend, model) if is_ranked else None
+            drop_replaced_run(self.folder)
+            best = series.newest()
+            assert best is not None
+            results = results | {"best_step": best.state["step"], **self._drift(best)}
+            return finish(self.folder, ranker, results, plan.config.eval, plan.graph)
 
     def _drift(self, best: Snapshot) -> dict[str, Any]:
         try:

@@ -13,7 +13,7 @@ from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.splitting import is_same_but_for_split
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.recovery import Remains, find_remains
+from kgtrain.runs.recovery import ResumePoint, find_resume_point
 from kgtrain.training.loop import Progress
 from kgtrain.training.plan import Plan
 
@@ -23,23 +23,26 @@ _REMEDY = "Restore it, or start a new run with another --out."
 def resumed_settings(given: Config, run: RunFolder) -> Config:
     """The run's saved settings under those given now. The machine's part is chosen afresh unless it was ever set."""
     run.check_trainable()
-    if "imported" in run.manifest:
+    if run.manifest.imported is not None:
         raise InputError(f"{run.path} was imported, and has no training to resume. Start from it with --init-from.")
     saved, now = run.config().flat(), given.flat(given_only=True)
     changed = [
         f"{key} was {saved[key]} and is now {value}"
         for key, value in now.items()
         if value != saved[key]
-        and value != run.manifest["given"].get(key, saved[key])
+        and value != run.manifest.given.get(key, saved[key])
         and key not in (*tagged(Tag.LENGTH), *tagged(Tag.FREE_ON_RESUME))
         and not key.startswith("data.")  # Judged by the triples that they give, so that files may move.
     ]
     if changed:
         raise InputError(f"cannot resume {run.path}: {'; '.join(changed)}. {_REMEDY}")
     kept = {key: value for key, value in saved.items() if key not in tagged(Tag.FREE_ON_RESUME)}
-    earlier = {key: value for key, value in run.manifest["given"].items() if key not in tagged(Tag.ONE_COMMAND)}
+    earlier = {key: value for key, value in run.manifest.given.items() if key not in tagged(Tag.ONE_COMMAND)}
     free = {key: value for key, value in (earlier | now).items() if key in tagged(Tag.FREE_ON_RESUME)}
-    now_allowed = {key: value for key, value in now.items() if key in tagged(Tag.LENGTH) or key.startswith("data.")}
+    # A setting that is only repeated keeps its saved value. A path may mean another file from another directory.
+    new = {key: value for key, value in now.items() if key in tagged(Tag.PATH) or (key, value) not in earlier.items()}
+    now_allowed = {key: value for key, value in now.items() if key in tagged(Tag.LENGTH)}
+    now_allowed |= {key: value for key, value in new.items() if key.startswith("data.")}
     return Config().updated(kept | free).updated(now_allowed)
 
 
@@ -51,28 +54,28 @@ def resumed_graph(
     loaded: KnowledgeGraph | None,
 ) -> KnowledgeGraph:
     """The data that the command names, if it is unchanged, or the run's own copy where it names none."""
-    own, data = run.graph(), settings.data
+    stored, data = run.graph(), settings.data
     if triples is None and not loaded and not any(key.startswith("data.") for key in given.flat(given_only=True)):
-        return own.in_memory()
+        return stored.in_memory()
     if settings.init.graph:
-        if not holds_all(own, read_additions(own, data, triples), data):
+        if not holds_all(stored, read_additions(stored, data, triples), data):
             raise InputError(f"cannot resume {run.path}: the input has changed, and holds new triples. {_REMEDY}")
-        return own.in_memory()
-    if data.split is False and len(own.valid) + len(own.test):  # In format 1, a folder's splits were held out anyway.
-        data = data.model_copy(update={"split": None})
+        return stored.in_memory()
     graph = loaded or load_graph(data, settings.train.seed, triples)
     saved, now = run.config().flat(), settings.flat()
     is_split_alike = graph.split_seed is not None and all(saved[key] == now[key] for key in tagged(Tag.SPLIT))
-    is_changed = any(graph.digests[split] != run.manifest["digests"][split] for split in graph.splits)
-    if is_changed and is_split_alike and is_same_but_for_split(graph, own):
+    is_changed = any(graph.digests[split] != run.manifest.digests[split] for split in graph.splits)
+    if is_changed and is_split_alike and is_same_but_for_split(graph, stored):
         # Another version of kgtrain may have held out other triples, and the run keeps its split.
-        kept = own.in_memory()
+        kept = stored.in_memory()
         graph = replace(graph, train=kept.train, valid=kept.valid, test=kept.test, weights=kept.weights)
     # A warm start may have taken the types and the labels from its source.
-    types = own.types if graph.types is None else graph.types
-    has_own_labels = graph.labels is not None and data.nodes
-    graph = replace(graph, types=types, labels=graph.labels if has_own_labels else own.labels, shortlist=own.shortlist)
-    if changed := [part for part, digest in run.manifest["digests"].items() if graph.digests[part] != digest]:
+    types = stored.types if graph.types is None else graph.types
+    has_new_labels = graph.labels is not None and data.nodes
+    graph = replace(
+        graph, types=types, labels=graph.labels if has_new_labels else stored.labels, shortlist=stored.shortlist
+    )
+    if changed := [part for part, digest in run.manifest.digests.items() if graph.digests[part] != digest]:
         raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
     return graph
 
@@ -81,7 +84,7 @@ def is_extended(plan: Plan, run: RunFolder) -> bool:
     """A shorter plan is refused. Epochs are compared where both have them, since their steps depend on the ranks."""
     now, before, unit = plan.config.train.epochs, run.config().train.epochs, "epochs"
     if not (now and before):
-        now, before, unit = plan.total_steps, run.manifest["total_steps"], "steps"
+        now, before, unit = plan.total_steps, run.manifest.total_steps, "steps"
     if now < before:
         raise InputError(
             f"cannot resume {run.path}: train.epochs or train.steps now gives {now:,} {unit}, "
@@ -90,13 +93,13 @@ def is_extended(plan: Plan, run: RunFolder) -> bool:
     return now > before
 
 
-def resumable_remains(plan: Plan, run: RunFolder) -> Remains:
+def resume_point_of(plan: Plan, run: RunFolder) -> ResumePoint:
     """What the run continues from. It is refused if its best model is lost, and no more training can replace that."""
-    checkpoint, lost_best = remains = find_remains(run, plan.model, plan.graph)
+    checkpoint, lost_best = point = find_resume_point(run, plan.model, plan.graph)
     if checkpoint and plan.config.init.freeze != "none":
         run.frozen()
     if not (checkpoint and lost_best):
-        return remains
+        return point
     saved = Progress(**checkpoint.state)
     state, patience = saved.continued(plan), plan.config.train.patience
     if not plan.steps_per_validation or (saved.validated_step == saved.step and not saved.validations_since_best):
@@ -108,4 +111,4 @@ def resumable_remains(plan: Plan, run: RunFolder) -> Remains:
             f"cannot resume {run.path}: {lost_best.problem} The last checkpoint is a worse model. "
             "Restore the best one, or continue from the checkpoint with more train.epochs or train.steps."
         )
-    return remains
+    return point

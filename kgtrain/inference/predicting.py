@@ -1,4 +1,4 @@
-"""`predict`, `score` and `similar`: from names to a search, and from its hits to tables of names."""
+"""`kgtrain predict`: from names to a search, and from its hits to tables of names."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,23 +6,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from kgtrain.api.explaining import with_evidence
-from kgtrain.api.model_parts import ModelParts
 from kgtrain.console import log
 from kgtrain.data.lookup import NameLookup, warn_of_odd_types, warn_of_untrained
 from kgtrain.errors import InputError, check_choice, check_top
+from kgtrain.inference.explaining import with_evidence
+from kgtrain.inference.loaded_run import LoadedRun
+from kgtrain.inference.scoring import scored_triples
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import ROLES, KnowledgeGraph
 from kgtrain.kg.index import GraphScan
-from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.labels import Labels
-from kgtrain.ranking.ensemble import EnsembleScorer
-from kgtrain.ranking.reranking import QUERIES_AT_ONCE, Reranking
-from kgtrain.ranking.scorer import Scorer
+from kgtrain.ranking.ranker import Ranker
+from kgtrain.ranking.reranking import QUERIES_AT_ONCE
 from kgtrain.ranking.top import ANCHOR, CANDIDATE, RELATION, Hits, Search, TypeFilter
 
 Names = str | Sequence[str] | None
-# Gathering the rows of some types costs more than scoring all rows where they lie, unless they are fewer than this.
+# The rows of the allowed types are gathered only if they are less than this share. Otherwise all are scored in place.
 _FEW_CANDIDATES = 0.2
 
 
@@ -31,16 +30,15 @@ class Question:
     """The arguments of `TrainedModel.predict`."""
 
     slots: Mapping[str, Names]
-    ask: str | None
-    per: Sequence[str] | None
-    top: int
-    known: str
-    type: str | None
-    best_per_candidate: bool
-    skip_unknown: bool
-    untyped: bool
-    rerank: bool
-    evidence: bool
+    ask: str | None = None
+    per: Sequence[str] | None = None
+    top: int = 10
+    known: str = "exclude"
+    type: str | None = None
+    best_per_candidate: bool = False
+    skip_unknown: bool = False
+    untyped: bool = False
+    evidence: bool = False
 
     def __post_init__(self) -> None:
         self.ask = self.ask or self._natural_ask()
@@ -84,13 +82,18 @@ class Question:
             types,
         )
 
-    def hits(self, search: Search, scorer: Scorer) -> Iterator[Hits]:
+    def hits(self, search: Search, ranker: Ranker) -> Iterator[Hits]:
         if not self.best_per_candidate:
-            return search.run(scorer)
+            return ranker.top(search)
         search = replace(search, per={RELATION if self.ask == "relation" else CANDIDATE}, top=1)
-        return iter([Hits.best([hits._replace(groups=hits.groups * 0) for hits in search.run(scorer)], self.top)])
+        return iter([Hits.best([hits._replace(groups=hits.groups * 0) for hits in ranker.top(search)], self.top)])
 
-    def identities(self, search: Search, hits: Hits) -> np.ndarray:
+    def agreement(self, search: Search, hits: Hits, of_members: Sequence[Hits]) -> np.ndarray:
+        """(n,) the share of an ensemble's members that list each hit too."""
+        listed = self._identities(search, hits)
+        return np.mean([occur_in(listed, self._identities(search, theirs)) for theirs in of_members], axis=0).round(3)
+
+    def _identities(self, search: Search, hits: Hits) -> np.ndarray:
         """(n, 3) what makes a hit the same row as one of another model's: its triple, or else its candidate alone."""
         triples = search.queries(hits.queries).triples(hits.candidates)
         return triples * (np.array(ROLES) == self.ask) if self.best_per_candidate else triples
@@ -122,83 +125,27 @@ def _allowed_types(graph: KnowledgeGraph, given: Mapping[str, np.ndarray]) -> di
     return allowed
 
 
-def predictions(question: Question, parts: ModelParts, labels: Labels) -> Iterator[pa.Table]:
-    graph, index, scorer = parts.graph, parts.index, parts.scorer
-    reranking = parts.evidence.reranking() if question.rerank else None
-    alone = replace(question.search(index), most_queries=QUERIES_AT_ONCE) if reranking else question.search(index)
-    search = replace(alone, reranking=reranking)
-    explainer = parts.evidence.explainer if question.evidence else None
-    if search.head_side and (search.reranking or parts.config.model.reciprocal):
+def predictions(run: LoadedRun, ranker: Ranker, question: Question, labels: Labels) -> Iterator[pa.Table]:
+    graph, search, members = run.graph, question.search(run.index), ranker.members
+    side = "head" if search.head_side else "tail"
+    if members:  # Their hits must come in the same parts as the ranker's.
+        search = replace(search, most_queries=QUERIES_AT_ONCE)
+    if search.head_side and ranker.sides_differ:
         log.info("These are the scores of head queries. `kgtrain score` gives the same with --side head.")
-    calibration = parts.probabilities.optional(reranked=search.reranking is not None)
-    members = scorer.members if isinstance(scorer, EnsembleScorer) else []
-    has_warned, count = False, 0
-    for hits, *theirs in zip(
-        question.hits(search, scorer), *(question.hits(alone, own) for own in members), strict=True
-    ):
+    is_calibrated, has_warned, count = run.calibration_if_any(ranker) is not None, False, 0
+    for hits, *of_members in zip(*(question.hits(search, each) for each in (ranker, *members)), strict=True):
         queries = search.queries(hits.queries)
         triples, count = queries.triples(hits.candidates), count + len(hits.queries)
         has_warned = has_warned or warn_of_untrained(graph, triples[:, ::2], triples[:, 1])
         table = scored_triples(graph, triples, hits.scores).append_column("rank", pa.array(hits.ranks))
         if question.known == "mark":
-            is_known = index.known(queries).contains(np.arange(len(triples)), hits.candidates)
+            is_known = run.index.known(queries).contains(np.arange(len(triples)), hits.candidates)
             table = table.append_column("known", pa.array(is_known))
         table = labels.of_triples(table, triples)
-        if calibration:
-            table = with_probabilities(table, parts, queries, "head" if search.head_side else "tail", search.reranking)
-        if theirs:
-            votes = [occur_in(question.identities(search, hits), question.identities(search, own)) for own in theirs]
-            table = table.append_column("agreement", pa.array(np.mean(votes, axis=0).round(3)))
-        yield with_evidence(table, graph, explainer, triples, search.head_side) if explainer else table
+        if is_calibrated:
+            table = table.append_column("probability", pa.array(run.probabilities(ranker, side, queries, hits.scores)))
+        if members:
+            table = table.append_column("agreement", pa.array(question.agreement(search, hits, of_members)))
+        yield with_evidence(table, graph, run.explainer, triples, search.head_side) if question.evidence else table
     if search.types and not count:
         log.warning("no triple is left that has the types of its relation. --untyped ranks all types.")
-
-
-def with_probabilities(
-    table: pa.Table, parts: ModelParts, queries: Queries, side: str, reranking: Reranking | None
-) -> pa.Table:
-    chances = parts.probabilities.of_scores(
-        parts.scorer, queries, table["score"].to_numpy(), side, reranking is not None
-    )
-    return table.append_column("probability", pa.array(chances))
-
-
-def scored_triples(graph: KnowledgeGraph, triples: np.ndarray, scores: np.ndarray) -> pa.Table:
-    return pa.table([*graph.names_of(triples), pa.array(scores)], names=[*ROLES, "score"])
-
-
-def with_other_columns(table: pa.Table, others: pa.Table) -> pa.Table:
-    """A column whose name is taken gets a prefix. A copy of one of the table's labels is left out."""
-    for name, column in zip(others.column_names, others.columns, strict=True):
-        if name in ("head_label", "tail_label") and name in table.column_names and table[name].equals(column):
-            continue
-        while name in table.column_names:
-            name = f"input_{name}"
-        table = table.append_column(name, column)
-    return table
-
-
-def score_triples(scorer: Scorer, triples: np.ndarray, side: str, reranking: Reranking | None = None) -> np.ndarray:
-    """(n,) scores of (n, 3) triples."""
-    check_choice("side", side, ("tail", "head"))
-    asked = Queries.one_side(triples, side)
-    return reranking.score_pairs(scorer, *asked) if reranking else scorer.score_pairs(*asked)
-
-
-def neighbours(
-    scorer: Scorer, ids: np.ndarray, candidates: np.ndarray | None, top: int, kind: str, labels: Labels
-) -> Iterator[pa.Table]:
-    """For a `SimilarityScorer` over entities or relations, as `kind` says. Nothing is its own neighbour."""
-    check_top(top)
-    if not len(ids) or (candidates is not None and not len(candidates)):
-        raise InputError("no name is left to compare. Check the list.")
-    names = labels.graph.entities if kind == "entity" else labels.graph.relations
-    search = Search(ids, np.zeros(1, int), candidates, False, {ANCHOR}, top, lambda own: KnownAnswers.only(own.anchors))
-    for hits in search.run(scorer):
-        pairs = {"name": ids[hits.queries], "neighbour": hits.candidates}
-        table = pa.table(
-            {key: names.take(each) for key, each in pairs.items()} | {"score": hits.scores, "rank": hits.ranks}
-        )
-        for column, each in pairs.items():
-            table = labels.of_column(table, column, kind, each)
-        yield table

@@ -125,7 +125,7 @@ def _shape_of(model: ModelConfig, entity_width: int, relation_width: int) -> Sha
 def write_dglke(
     folder: Path, final: Path, model: ModelConfig, graph: KnowledgeGraph, vectors: Mapping[str, np.ndarray]
 ) -> None:
-    """An export, with the triples as ids. `vectors` are as in `export.vector_sets`; `final` is for the user's eyes."""
+    """An export, with the triples as ids. `vectors` are as in `vector_sets`. `folder` will be renamed `final`."""
     for names in (graph.entities, graph.relations):
         if len(unfit := names.filter(pc.match_substring_regex(names, _UNFIT_FOR_A_MAP))):
             raise InputError(f"DGL-KE's maps cannot hold the name {unfit[0].as_py()!r}. Choose another --format.")

@@ -8,7 +8,7 @@ import numpy as np
 from kgtrain.config.schema import RerankConfig
 from kgtrain.kg.graph import KnowledgeGraph
 
-# An effort of 1 takes up to about this long on two slow cores.
+# A time limit is turned into an effort at this fixed rate.
 SECONDS_PER_EFFORT = 180
 # Paths that are looked up or followed, over all relations.
 _WORK_PER_EFFORT = 2.5e9
@@ -17,7 +17,7 @@ _PAIRS_PER_EFFORT = 30_000
 _PATHS = 3000
 
 
-class Scope(NamedTuple):
+class MiningLimits(NamedTuple):
     effort: float
     shortest: int
     longest: int
@@ -25,7 +25,7 @@ class Scope(NamedTuple):
     rules: int  # the most for each relation and side
 
     @classmethod
-    def of(cls, config: RerankConfig, graph: KnowledgeGraph) -> "Scope":
+    def of(cls, config: RerankConfig, graph: KnowledgeGraph) -> "MiningLimits":
         limit = config.time_limit_seconds
         effort = config.effort or (min(limit / SECONDS_PER_EFFORT, 100) if limit else 1.0)
         mean_degree = max(2.0, 2 * len(graph.train) / max(1, int(np.count_nonzero(graph.degrees))))
@@ -44,6 +44,5 @@ class Scope(NamedTuple):
         """(relations,) each: the triples to find rules from, and the work to weigh them by, on each side."""
         shares = np.sqrt(graph.relation_counts)
         shares /= max(1, math.fsum(shares))
-        return np.ceil(shares * _PAIRS_PER_EFFORT * self.effort).astype(
-            int
-        ), shares * _WORK_PER_EFFORT * self.effort / 2
+        triples = np.ceil(shares * _PAIRS_PER_EFFORT * self.effort).astype(int)
+        return triples, shares * _WORK_PER_EFFORT * self.effort / 2

@@ -265,10 +265,10 @@ def test_a_loaded_model_copies_its_tables_to_a_card_once(trained):
 import kgtrain
 model, on_cpu = kgtrain.load({str(trained)!r}, 0), kgtrain.load({str(trained)!r}, "cpu")
 first = model.predict("d1", "binds")
-tables = dict(model._parts.scorer.tables)
+tables = dict(model._run.vectors.scorer.tables)
 assert all(table.device.type != "cpu" for table in tables.values())
 assert first["tail"] == model.predict("d1", "binds")["tail"] == on_cpu.predict("d1", "binds")["tail"]
-assert all(model._parts.scorer.tables[name] is table for name, table in tables.items())
+assert all(model._run.vectors.scorer.tables[name] is table for name, table in tables.items())
 assert model.evaluate()["mrr"] == on_cpu.evaluate()["mrr"]
 """
     Path("ask.py").write_text(script)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from kgtrain.calibration.fitting import describe_base_rate
 from kgtrain.config.files import config_text
 from kgtrain.config.schema import KEYS, SECTIONS, Config, tagged
 from kgtrain.config.tags import Tag
@@ -11,6 +12,12 @@ from kgtrain.console import byte_size, counted, printable, table
 from kgtrain.ranking.baselines import BASELINE_TITLES
 from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
 from kgtrain.training.plan import Plan
+
+_SPLIT_NOTES = {
+    "train": "; it is a training triple",
+    "valid": "; it is held out for validation",
+    "test": "; it is held out for testing",
+}
 
 
 def setting_text(value: object) -> str:
@@ -52,11 +59,11 @@ def describe_protocol(result: dict[str, Any]) -> str:
     protocol = result["protocol"]
     triples = counted(protocol["triples"], "triple")
     if protocol["sampled"]:
-        triples = f"a sample of {protocol['triples']:,} of {_chosen_triples(protocol):,} triples"
-    if relations := protocol.get("relations"):
+        triples = f"a sample of {protocol['triples']:,} of {protocol['triples_chosen']:,} triples"
+    if relations := protocol["relations"]:
         triples += f" of {' and '.join(map(repr, relations))}"
     of_type = " of the answer's type" if protocol["typed"] else ""
-    listed = "listed " if protocol.get("among") else ""
+    listed = "listed " if protocol["among"] else ""
     candidates = {
         "all": "all entities of the answer's type" if protocol["typed"] else f"all {protocol['entities']:,} entities",
         "listed": f"the entities{of_type} in a list of {protocol['entities']:,}",
@@ -66,11 +73,6 @@ def describe_protocol(result: dict[str, Any]) -> str:
     sides = "both sides" if protocol["sides"] == "both" else f"{protocol['sides']} side"
     filtering = "filtered by all splits" if protocol["filtered"] else "raw"
     return f"{triples}, {sides}, against {candidates}, {filtering}, {protocol['ties']} rank for ties"
-
-
-def _chosen_triples(protocol: dict[str, Any]) -> int:
-    """The stored results of a format 1 run know no choice."""
-    return protocol.get("triples_chosen", protocol["triples_in_split"])
 
 
 def describe_interval(result: dict[str, Any]) -> str:
@@ -94,28 +96,20 @@ def describe_calibration(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def describe_base_rate(result: dict[str, Any]) -> str:
-    others = "like the given false triples" if result["negatives"] == "given" else "random"
-    return (
-        f"The probabilities assume a base rate of {result['base_rate']:.3g}: "
-        f"that share of the triples you ask about are true, and the others are {others}."
-    )
-
-
 def describe_ranking(result: dict[str, Any]) -> str:
     lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {describe_protocol(result)}"]
-    if "mrr_interval" in result:
+    if result["mrr_interval"]:
         lines.append(f"  {describe_interval(result)}")
-    if result.get("reranked"):
+    if result["reranked"]:
         lines.append("  re-ranked by paths" + (", out of fold" if result["protocol"]["split"] == "valid" else ""))
-    if unlisted := result["protocol"].get("unlisted_answers"):
+    if unlisted := result["protocol"]["unlisted_answers"]:
         lines.append(f"  left out: {counted(unlisted, 'query', 'queries')} whose answer is not in the list")
     if (unseen := result["unseen"])["triples"]:
         lines.append(
             f"  kept: {counted(unseen['triples'], 'triple')} with {counted(unseen['entities'], 'entity', 'entities')} "
             f"and {counted(unseen['relations'], 'relation')} that training never saw"
         )
-    if result.get("tied"):
+    if result["tied"]:
         lines.append(f"  tied: in {result['tied']:.2%} of the queries, a candidate has exactly the answer's score")
     baselines = {name: title for name, title in BASELINE_TITLES.items() if name in result}
     lines += [f"  {title}: {summary(result[name])}" for name, title in baselines.items()]
@@ -140,7 +134,7 @@ def describe_training(result: dict[str, Any]) -> str:
 
 
 def describe_ensemble(result: dict[str, Any]) -> str:
-    members = ", ".join(f"{printable(own['run'])} ({own['weight']:.0%})" for own in result["members"])
+    members = ", ".join(f"{printable(member['run'])} ({member['weight']:.0%})" for member in result["members"])
     return "\n".join([f"run: {result['run']}", f"an ensemble of {members}", *_describe_outcome(result)])
 
 
@@ -148,8 +142,9 @@ def _describe_outcome(result: dict[str, Any]) -> Iterator[str]:
     if fitted := result.get("rerank"):
         yield describe_reranker(fitted)
     yield from (describe_ranking(result[split]) for split in ("valid", "test") if result[split])
-    if fitted and fitted["used"]:
-        yield from (f"{split}, by the vectors alone: {summary(own)}" for split, own in fitted["vectors"].items())
+    for split in ("valid", "test"):
+        if result[split] and result[split]["reranked"]:
+            yield f"{split}, by the vectors alone: {summary(result['rerank']['vectors'][split])}"
 
 
 def describe_comparison(result: dict[str, Any]) -> str:
@@ -157,21 +152,22 @@ def describe_comparison(result: dict[str, Any]) -> str:
     extras = [name for name in ("accuracy", "auroc", "calibration_error") if name in first]
     rows = [
         [
-            own["run"] + (", re-ranked" if own["reranked"] else ""),
-            "{:.4f} to {:.4f}".format(*own["mrr_interval"]),
-            *metric_cells(own, 4).values(),
-            *(f"{own[name]:.4f}" for name in extras),
+            run["run"] + (", re-ranked" if run["reranked"] else ""),
+            "{:.4f} to {:.4f}".format(*run["mrr_interval"]),
+            *metric_cells(run, 4).values(),
+            *(f"{run[name]:.4f}" for name in extras),
         ]
-        for own in runs
+        for run in runs
     ]
     lines = [f"{first['protocol']['split']}: {describe_protocol(first)}", ""]
     lines.append(table([["run", "95% interval", *METRICS, "queries", *extras], *rows]))
-    names = [own["run"] for own in runs]
+    names = [run["run"] for run in runs]
     for kind in (kind for kind in ("side", "relation") if f"by_{kind}" in first):
-        rows = [[part, *(f"{own[f'by_{kind}'][part]['mrr']:.4f}" for own in runs)] for part in first[f"by_{kind}"]]
+        rows = [[part, *(f"{run[f'by_{kind}'][part]['mrr']:.4f}" for run in runs)] for part in first[f"by_{kind}"]]
         lines += ["", table([[f"MRR by {kind}", *names], *rows])]
     rows = [
-        [key, *("-" if own is None else setting_text(own) for own in each)] for key, each in result["settings"].items()
+        [key, *("-" if value is None else setting_text(value) for value in each)]
+        for key, each in result["settings"].items()
     ]
     lines += ["", table([["setting", *names], *rows]) if rows else "Their settings are the same.", ""]
     for pair in result["differences"]:
@@ -213,6 +209,34 @@ def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:
             "drift of the kept entities: cosine {mean_cosine:.3f} on average and {least_cosine:.3f} at least, "
             "distance {relative_distance:.1%} of their size"
         ).format_map(init["drift"])
+
+
+def describe_explanation(result: dict[str, Any]) -> str:
+    def shown(triple: list[str], labels: list[str]) -> str:
+        parts = (name if name == label else f"{label} ({name})" for name, label in zip(triple, labels, strict=True))
+        return printable("{}  -[{}]->  {}".format(*parts))
+
+    triple = [result[key] for key in ("head", "relation", "tail")]
+    by = "re-ranked by paths" if result["reranked"] else "by the vectors alone"
+    lines = [
+        shown(triple, [result["head_label"], result["relation"], result["tail_label"]]),
+        f"rank {result['rank']:,} among the {result['side']}s, with the score {result['score']:.4f}, {by}"
+        + _SPLIT_NOTES.get(result["split"], ""),
+    ]
+    for number, path in enumerate(result["paths"], 1):
+        lines += ["", f"{number}. {printable(path['rule'])}"]
+        lines.append("   confidence {confidence:.3f}; support {support:,} of {tries:,} tries".format_map(path))
+        lines += [f"     {shown(*pair)}" for pair in zip(path["triples"], path["labels"], strict=True)]
+    least = "up" if result["shortest"] == 1 else result["shortest"]
+    within = f"of {least} to {counted(result['longest'], 'step')}"
+    if result["paths"]:
+        found = ("" if result["searched_all"] else "at least ") + counted(result["paths_found"], "path")
+        lines += ["", f"Shown: {len(result['paths']):,} of {found} {within}."]
+    elif result["searched_all"]:
+        lines += ["", f"There is no path {within} between these two in the training triples."]
+    else:
+        lines += ["", f"No path {within} was found. The search could follow only some edges of the largest hubs."]
+    return "\n".join(lines)
 
 
 def describe_dry_run(result: dict[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""A loaded run, and the questions that it answers: predict, score, similar, explain, eval and compare."""

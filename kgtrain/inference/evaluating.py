@@ -1,0 +1,116 @@
+"""`kgtrain eval`: ranking held-out triples with a loaded run."""
+
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from kgtrain.config.schema import Config
+from kgtrain.console import log
+from kgtrain.data.lookup import NameLookup
+from kgtrain.data.writing import write_tables
+from kgtrain.errors import InputError, check_choice
+from kgtrain.files import PathLike, new_output
+from kgtrain.inference.classifying import classified, read_false_triples
+from kgtrain.inference.loaded_run import LoadedRun, computing_on
+from kgtrain.inference.options import EvalOptions
+from kgtrain.inference.scoring import warn_of_fitted_triples
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import ROLES
+from kgtrain.kg.labels import Labels
+from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
+from kgtrain.ranking.given import GivenCandidates
+from kgtrain.ranking.ranker import Ranker
+
+
+def evaluate(run: LoadedRun, options: EvalOptions, ranks_file: PathLike | None = None) -> dict[str, Any]:
+    evaluation = prepare(run, options, chosen_triples(run, options))
+    return measure(run, options, evaluation, chosen_negatives(run, options), ranks_file)[0]
+
+
+def chosen_triples(run: LoadedRun, options: EvalOptions) -> np.ndarray:
+    check_choice("the split", options.split, run.graph.splits)
+    if options.triples is None:
+        return run.graph.splits[options.split]
+    return run.lookup(options.skip_unknown).triples(options.triples, (options.reading or Config()).data).ids
+
+
+def chosen_negatives(run: LoadedRun, options: EvalOptions) -> np.ndarray | None:
+    if options.negatives is None:
+        return None
+    return read_false_triples(run.lookup(options.skip_unknown), options.negatives, options.reading)
+
+
+def prepare(run: LoadedRun, options: EvalOptions, triples: np.ndarray) -> Evaluation:
+    lookup, split = run.lookup(options.skip_unknown), options.split if options.triples is None else "given"
+    if not options.candidate_files:
+        return Evaluation(run.graph, triples, split, _protocol(run, options, lookup))
+    narrowing = options.sample, options.sample_candidates, options.typed, options.relation, options.side
+    if any(narrowing) or options.among is not None:
+        raise InputError(
+            "given candidates cannot go with --sample, --sample-candidates, --typed, --relation, --side or --among."
+        )
+    lists = {side: lookup.candidates(file, side) for side, file in options.candidate_files.items()}
+    return GivenCandidates(run.graph, triples, split, options.ties, lists)
+
+
+def _protocol(run: LoadedRun, options: EvalOptions, lookup: NameLookup) -> Protocol:
+    settings = run.config.eval
+    default = Protocol(typed=settings.typed) if options.everything else Protocol.of_run(settings, run.graph)
+    protocol = Protocol(
+        filtered=not options.raw,
+        ties=options.ties,
+        typed=default.typed if options.typed is None else options.typed,
+        sample=options.sample,
+        sample_candidates=options.sample_candidates,
+        relations=lookup.distinct_ids("relation", options.relation) if options.relation else default.relations,
+        side=options.side or default.side,
+        among=default.among if options.among is None else lookup.listed(options.among),
+    )
+    lookup.check()
+    return protocol
+
+
+def measure(
+    run: LoadedRun,
+    options: EvalOptions,
+    evaluation: Evaluation,
+    negatives: np.ndarray | None,
+    ranks_file: PathLike | None = None,
+) -> tuple[dict[str, Any], np.ndarray]:
+    """What `kgtrain eval --json` prints, and the rank of each query."""
+    ranker = _fair_ranker(run.ranker(options.rerank), evaluation)
+    with computing_on(run.device), new_output(Path(ranks_file)) if ranks_file else nullcontext() as partial:
+        of_classes = {} if negatives is None else classified(run, ranker, evaluation, negatives)
+        started = time.perf_counter()
+        counts = evaluation.count_ahead(ranker)
+        how = {"reranked": ranker.reranked, "seconds": time.perf_counter() - started}
+        result, ranks = evaluation.report(counts, options.by, baselines=options.baseline), evaluation.ranks_from(counts)
+        if partial:
+            _write_ranks(partial, evaluation, ranks)
+    warn_if_no_better(result)
+    return result | how | of_classes, ranks
+
+
+def _fair_ranker(ranker: Ranker, evaluation: Evaluation) -> Ranker:
+    """Out of fold for the validation split. For other triples that the ranker has seen, there is a warning."""
+    triples, memorised = evaluation.triples, ranker.memorised_triples
+    if evaluation.split == "valid" and len(ranker.fitted_triples):
+        log.info("Each validation triple is ranked by a part of the re-ranker that was not fitted on it.")
+        return ranker.out_of_fold()
+    if evaluation.split == "given":
+        warn_of_fitted_triples(ranker, triples)
+    if evaluation.split in ("train", "given") and len(memorised) and (count := occur_in(triples, memorised).sum()):
+        log.warning("the re-ranker puts training triples first, and these have %s. Try --no-rerank.", f"{count:,}")
+    return ranker
+
+
+def _write_ranks(path: Path, evaluation: Evaluation, ranks: np.ndarray) -> None:
+    graph, triples = evaluation.graph, evaluation.queries.triples(evaluation.answers)
+    sides = np.where(evaluation.queries.head_side, "head", "tail")
+    table = pa.table([*graph.names_of(triples), sides, ranks], [*ROLES, "side", "rank"])
+    with path.open("wb") as stream:
+        write_tables(stream, [Labels(graph).of_triples(table, triples)])

@@ -1,0 +1,1 @@
+"""The steps that write a run: planning, resuming, training, re-ranking, joining and finishing."""

@@ -1,0 +1,133 @@
+"""Joining trained runs of one graph into a run of its own."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kgtrain.config.schema import Config
+from kgtrain.config.tags import Tag
+from kgtrain.console import log
+from kgtrain.errors import InputError
+from kgtrain.inference.comparing import check_warm_starts
+from kgtrain.inference.loaded_run import LoadedRun, computing_on
+from kgtrain.kg.alignment import Alignment
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.known import Queries
+from kgtrain.models.ensemble import ENSEMBLE, table_name
+from kgtrain.models.tables import ENTITY, Index, TableSpec
+from kgtrain.runs.arrays import Descriptions, write_array
+from kgtrain.runs.claim import Claim
+from kgtrain.runs.manifest import MemberEntry
+from kgtrain.runs.snapshots import best_models
+from kgtrain.runs.starting import drop_replaced_run, start_run
+from kgtrain.tables.store import row_blocks
+
+# The size of the sample that a member's spread of scores is measured on.
+_TRIPLES, _CANDIDATES = 200, 2000
+
+
+def check_members(members: Sequence[tuple[str, LoadedRun]], out: Path) -> None:
+    """Each comes with the name that the user gave for it."""
+    (first_name, first), runs = members[0], [run for _, run in members]
+    for name, run in members:
+        _check_member(name, run, first_name, first.graph, out)
+    check_warm_starts(runs, ["valid", "test"])
+    if any(run.stored_reranker.arrays or run.stored_calibration.arrays for run in runs):
+        log.info("Only the vectors are joined. Run `kgtrain rerank` or `kgtrain calibrate` on the ensemble.")
+
+
+def write_ensemble(members: Sequence[tuple[str, LoadedRun]], claim: Claim) -> dict[str, Any]:
+    """Gives its results, which have no metrics yet."""
+    runs = [run for _, run in members]
+    entries = [
+        MemberEntry(run=name, weight=weight, model=run.config.model.model_dump(mode="json")).model_dump()
+        for (name, run), weight in zip(members, _weights(runs), strict=True)
+    ]
+    first, folder = runs[0], claim.take()
+    model = {"model.name": ENSEMBLE, "model.dim": sum(run.model.dim for run in runs)}
+    config = Config().updated(first.config.settings_tagged(Tag.KEPT_BY_ENSEMBLE) | model)
+    fields = {"members": entries, "leaked": first.manifest.leaked}
+    start_run(folder, config, first.graph, command=sys.argv, given={}, total_steps=0, **fields)
+    best_models(folder).save(partial(_write_tables, runs), {"step": 0})
+    drop_replaced_run(folder)
+    results = {"run": str(folder.path), "status": "finished", "members": entries, "valid": None, "test": None}
+    folder.save_results(results)
+    return results
+
+
+def _check_member(name: str, member: LoadedRun, first_name: str, first: KnowledgeGraph, out: Path) -> None:
+    graph = member.graph
+    if out.resolve().is_relative_to(Path(name).resolve()):
+        raise InputError(f"--out {out} would change {name}. Choose another folder.")
+    if member.manifest.members:
+        raise InputError(f"{name} is an ensemble itself. Give the runs that it was made of.")
+    alignment = Alignment.between(first, graph)
+    for kind, ids in alignment._asdict().items():
+        if lacking := int((ids < 0).sum()):
+            raise InputError(f"{name} lacks {lacking:,} of the {kind} of {first_name}. Join runs of one graph.")
+    for split in ("valid", "test"):
+        held_out = first.splits[split]
+        is_leaked = occur_in(alignment.translate(held_out), graph.train) & ~occur_in(held_out, first.train)
+        if is_leaked.any():
+            raise InputError(
+                f"{name} was trained on {is_leaked.sum():,} {split} triples of {first_name}, so the ensemble's metrics "
+                "would be too high. Train all on one split, with the same files or the same data.seed."
+            )
+    if len(graph.entities) > len(first.entities) or len(graph.relations) > len(first.relations):
+        log.warning("%s has names that %s lacks. The ensemble has the first run's graph.", name, first_name)
+
+
+def _weights(members: list[LoadedRun]) -> list[float]:
+    """They add up to 1, and give each member an equal say. Members of one model and loss get the same."""
+    kinds = [(member.config.model.name, member.config.loss.name) for member in members]
+    spreads = np.array([_spread(member) for member in members]) if len(set(kinds)) > 1 else np.ones(len(members))
+    weights = np.array([1 / spreads[[other == kind for other in kinds]].mean() for kind in kinds])
+    return (weights / weights.sum()).tolist()
+
+
+def _spread(member: LoadedRun) -> float:
+    """How far the best scores of a typical query lie above the others. No held-out triple is used."""
+    graph, generator, scorer = member.graph, np.random.default_rng(0), member.vectors.scorer
+    if len(graph.train):
+        queries = Queries.both_sides(graph.train[generator.integers(len(graph.train), size=_TRIPLES)])[0]
+    else:
+        sizes = [len(graph.entities), len(graph.relations), len(graph.entities)]
+        queries = Queries.both_sides(generator.integers(sizes, size=(_TRIPLES, 3)))[0]
+    candidates = np.sort(generator.permutation(len(graph.entities))[:_CANDIDATES])
+    with computing_on(member.device):
+        gaps = [block.scores.amax(1) - block.scores.mean(1) for block in scorer.blocks(queries, candidates)]
+        return max(1e-12, float(np.concatenate([gap.cpu().numpy() for gap in gaps]).mean()))
+
+
+def _write_tables(members: list[LoadedRun], folder: Path) -> Descriptions:
+    """With all rows in the first member's order."""
+    graph = members[0].graph
+    alignments = [Alignment.between(graph, member.graph) for member in members]
+    shape = len(graph.entities), sum(member.model.dim for member in members)
+    joined = (
+        np.hstack(
+            [member.tables[ENTITY].numpy()[ids.entities[part]] for member, ids in zip(members, alignments, strict=True)]
+        )
+        for part in row_blocks(*shape)
+    )
+    arrays: dict[str, tuple[tuple[int, int], Iterator[np.ndarray]]] = {ENTITY: (shape, joined)}
+    for number, member in enumerate(members):
+        for table in member.model.scoring_tables.values():
+            if table.name != ENTITY:
+                values = member.tables[table.name].numpy()[_rows_of(table, alignments[number])]
+                arrays[table_name(number, table.name)] = values.shape, iter([values])
+    return {
+        name: {"shape": list(size), "crc32": write_array(folder / f"{name}.npy", size, blocks)}
+        for name, (size, blocks) in arrays.items()
+    }
+
+
+def _rows_of(table: TableSpec, alignment: Alignment) -> np.ndarray | slice:
+    if table.indexed_by is Index.DIRECTED_RELATION:
+        return alignment.directed_relations
+    return alignment.relations if table.is_of_relations else slice(None)

@@ -1,0 +1,130 @@
+"""Fitting a re-ranker to a run, and storing it there."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from kgtrain.config.schema import Config, RerankConfig
+from kgtrain.console import counted, log
+from kgtrain.errors import InputError, RunError
+from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner
+from kgtrain.evidence.limits import MiningLimits
+from kgtrain.evidence.reranker import FittedReranker
+from kgtrain.files import PathLike
+from kgtrain.inference.loaded_run import LoadedRun, computing_on
+from kgtrain.kg.alignment import Alignment
+from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.pipeline.finishing import finish, first_device
+from kgtrain.ranking.evaluation import Protocol
+from kgtrain.runs.attachments import RERANKER, attaching
+from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.integrity import DamagedRunError
+
+NO_VALIDATION = (
+    "a re-ranker is fitted on validation triples, and this run has none. Train and re-rank a run of this graph that "
+    "has some. Then take its combiner, with: kgtrain rerank THIS_RUN --combiner-from THAT_RUN"
+)
+
+
+def add_reranker(
+    folder: RunFolder, run: LoadedRun, config: Config, combiner_from: PathLike | None, started: float
+) -> tuple[FittedReranker, dict[str, Any]]:
+    """Gives it, and what `kgtrain rerank --json` prints. The caller holds the folder's lock."""
+    changes = {key: value for key, value in config.flat(given_only=True).items() if key.startswith("rerank.")}
+    settings = run.config.updated(changes).rerank
+    clock = Clock(started, settings.time_limit_seconds)
+    with computing_on(run.device):
+        if combiner_from is None:
+            fitted = _fitted(run, settings, clock)
+        elif others := sorted(set(changes) - {"rerank.time_limit_seconds"}):
+            raise InputError(f"{others[0]} cannot go with --combiner-from, whose combiner needs its own settings.")
+        else:
+            fitted = _borrowed(run, LoadedRun.open(combiner_from, "cpu"), clock)
+    if clock.limit and not fitted.combiner and run.sound_reranker and run.sound_reranker.combiner:
+        raise RunError(
+            "within the time limit, no re-ranker beat the vectors. The run keeps the one that it has. "
+            "Allow more time to replace it."
+        )
+    RERANKER.save(folder, run.fingerprint, fitted.as_arrays())
+    if not fitted.combiner:
+        log.warning(
+            "the re-ranker does not beat the vectors on held-out validation triples by more than luck would, "
+            "so their order is kept."
+        )
+    elif not len(run.graph.valid):
+        log.info("Without validation triples, the gain on this run is not measured.")
+    return fitted, {"run": run.name, **fitted.as_json(), "seconds": time.monotonic() - started}
+
+
+def with_reranker(results: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Finish a trained run again, re-ranked. It keeps a re-ranker that it has, unless `config` asks for another."""
+    started = time.monotonic()
+    with attaching(results["run"]) as folder:
+        run = LoadedRun.read(folder, first_device(folder.config()))
+        if (fitted := run.sound_reranker) and not config.rerank.model_fields_set:
+            summary = fitted.as_json()
+        else:
+            fitted, summary = add_reranker(folder, run, config, None, started)
+        with computing_on(run.device):
+            ranker = run.ranker_with(fitted) if fitted.combiner else None
+            return finish(folder, ranker, _with_summary(results, summary), run.config.eval, run.graph)
+
+
+def note_in_results(folder: RunFolder, run: LoadedRun, summary: dict[str, Any]) -> None:
+    """After `kgtrain rerank`, which ranks no test triple. A run that has no sound results gets none."""
+    if folder.manifest.status == "finished":
+        with suppress(DamagedRunError):
+            finish(folder, None, _with_summary(folder.results(), summary), run.config.eval, run.graph)
+
+
+def _with_summary(results: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    """The vectors' metrics take the place of any earlier re-ranker's."""
+    held_out = {split: results[split] for split in ("valid", "test") if results[split]}
+    of_vectors = results["rerank"]["vectors"] if "rerank" in results else held_out
+    return results | of_vectors | {"rerank": summary | {"vectors": of_vectors}}
+
+
+def _fitted(run: LoadedRun, settings: RerankConfig, clock: Clock) -> FittedReranker:
+    graph, adjacency = run.graph, run.adjacency
+    if not len(graph.valid):
+        raise InputError(NO_VALIDATION)
+    protocol = Protocol.of_run(run.config.eval, graph)
+    if not protocol.asks(graph.valid).any():
+        protocol = Protocol(typed=protocol.typed)
+    mined = mine_rules(graph, adjacency, MiningLimits.of(settings, graph), clock)
+    return with_combiner(mined, run.candidate_finder(mined), run.vectors.scorer, protocol, settings.hidden, clock)
+
+
+def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker:
+    """The rules are this run's own, and are mined as the source's were."""
+    graph, theirs, adjacency = run.graph, source.graph, run.adjacency
+    if (original := source.fitted_reranker) is None:
+        raise InputError("the run after --combiner-from has no re-ranker that fits its model. Re-rank that run first.")
+    alignment = Alignment.between(graph, theirs)
+    if min(np.mean(alignment.entities >= 0), np.mean(alignment.relations >= 0)) < 0.5:
+        raise InputError("the run after --combiner-from is of another graph: it lacks most of this run's names.")
+    if source.config.model.name != run.config.model.name:
+        raise InputError(
+            f"the combiner was fitted to the scores of {source.config.model.name}, and this run's model is "
+            f"{run.config.model.name}. Take it from a run of the same model."
+        )
+    _warn_of_overlap(graph, Alignment.between(theirs, graph).translate(theirs.valid))
+    combiner = original.combiner and original.combiner.with_steps(
+        alignment.directed_relations[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
+    )
+    mined = mine_rules(graph, adjacency, original.limits, clock)
+    return mined._replace(
+        combiner=combiner, summary=mined.summary | {"hidden": original.summary["hidden"], "valid": None}
+    )
+
+
+def _warn_of_overlap(graph: KnowledgeGraph, fitted_on: np.ndarray) -> None:
+    for split in ("valid", "test"):
+        if count := int(occur_in(graph.splits[split], fitted_on).sum()):
+            log.warning(
+                "the combiner was fitted on %s of this run, so the metrics on those may be too high.",
+                counted(count, f"{split} triple"),
+            )
