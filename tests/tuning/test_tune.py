@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,6 @@ from support import (
     start,
     train,
     wait_for,
-    workplace_triples,
     write_tsv,
 )
 
@@ -34,15 +34,27 @@ def trials_in(folder):
     return json.loads(path.read_text()).get("trials", []) if path.exists() else []
 
 
+def trainer_of_the_best_trial():
+    """Its process id. None if another trial takes the lead just now, and the folder goes."""
+    with suppress(FileNotFoundError):
+        for event in events(Path("found", json.loads(Path("found/group.json").read_text())["run"]), "start"):
+            return event["processes"]["main"]
+    return None
+
+
 def test_a_search_beats_its_first_trial_and_keeps_one_run_that_its_config_repeats(cli):
-    write_tsv("all.tsv", workplace_triples())
-    fixed = "train.batch_size=64", "train.epochs=2", "model.init=0.01", "eval.side=tail", "parallel.devices=cpu"
-    result = cli("tune", "--data", "all.tsv", "--out", "found", "--trials", 16, *fixed, "--json").json
+    """The default rate cannot undo such large initial values in one epoch, and a higher one can.
+
+    The best of many trials beats the first on validation by luck alone, so the gain has to show on the test triples.
+    """
+    write_tsv("all.tsv", planted_triples())
+    fixed = "train.batch_size=256", "train.epochs=1", "model.init=0.8", "eval.side=tail", "parallel.devices=cpu"
+    result = cli("tune", "--data", "all.tsv", "--out", "found", "--trials", 14, *fixed, "--json").json
     trials, defaults = result["trials"], cli("train", "--data", "all.tsv", *fixed, "--out", "usual", "--json").json
-    assert len({json.dumps(trial["settings"]) for trial in trials}) == 16
+    assert len({json.dumps(trial["settings"]) for trial in trials}) == 14
     assert trials[0]["mrr"] == result["baseline"]["valid"]["mrr"] == defaults["valid"]["mrr"]
     assert result["valid"]["mrr"] == max(trial["mrr"] for trial in trials if trial["state"] == "complete")
-    assert result["valid"]["mrr"] > defaults["valid"]["mrr"]
+    assert result["test"]["mrr"] > defaults["test"]["mrr"] + 0.3
     assert {trial["state"] for trial in trials} >= {"complete", "pruned"}
     assert max(trial["settings"]["model.dim"] for trial in trials) > trials[0]["settings"]["model.dim"]
     *earlier, last = (trial["settings"] | {"model.dim": None} for trial in trials)
@@ -54,11 +66,11 @@ def test_a_search_beats_its_first_trial_and_keeps_one_run_that_its_config_repeat
     again = cli("train", "--config", result["config"], "--out", "again", "--json").json
     assert again["test"]["mrr"] == result["test"]["mrr"] == cli("eval", "found", "--json").json["mrr"]
     assert_same_model("again", result["run"])
-    assert kgtrain.load("found").config.model.init == 0.01
+    assert kgtrain.load("found").config.model.init == 0.8
     page = Path(cli("report", "found").out.strip()).read_text()
     assert all(words in page for words in ("best so far", "Which settings mattered", "train.lr"))
     assert sum(result["importances"].values()) == pytest.approx(1)
-    assert "(defaults)" in cli("tune", "--out", "found", "--resume", "--trials", 16).out
+    assert "(defaults)" in cli("tune", "--out", "found", "--resume", "--trials", 14).out
     assert trials_in("found") == trials
 
 
@@ -82,13 +94,13 @@ def test_a_stopped_search_keeps_its_finished_trials(cli, small_data, number):
     shutil.copytree(small_data, "data")
     process = start("tune", "--data", "data", "--out", "found", *settings("train.steps=600"))
     wait_for(lambda: len(trials_in("found")) > 3, process)
-    trainer = events(Path("found", json.loads(Path("found/group.json").read_text())["run"]), "start")
-    if number == signal.SIGINT and trainer:  # As the system does when memory runs out.
-        os.kill(trainer[0]["processes"]["main"], signal.SIGKILL)
+    trainer = wait_for(trainer_of_the_best_trial, process)
+    if number == signal.SIGINT:  # First a trainer dies, as when memory runs out.
+        os.kill(trainer, signal.SIGKILL)
         wait_for(lambda: any("SIGKILL" in (trial["problem"] or "") for trial in trials_in("found")), process)
     process.send_signal(number)
     finish(process, 130 if number == signal.SIGINT else -9)
-    wait_for(lambda: not any(is_alive(event["processes"]["main"]) for event in trainer))
+    wait_for(lambda: not is_alive(trainer))
     finished = [trial for trial in trials_in("found") if trial["state"] not in ("running", "stopped")]
     with Path("found/journal.log").open("a") as journal:
         journal.write('{"op_code": 4, "wor')
@@ -122,12 +134,25 @@ def test_a_budget_that_is_too_short_still_gives_a_model(cli, small_data):
 
 
 def test_each_card_runs_trials(small_data):
-    arguments = settings("parallel.devices=[0,1]", "train.steps=4")
-    finished = run(
-        "tune", "--data", small_data, "--out", "found", "--trials", 3, *arguments, "--json", environment=SIMULATED
+    program = """
+import kgtrain.cli, kgtrain.tuning.trainers as trainers
+send = trainers.Trainer._send
+trainers.Trainer._send = lambda self, task: (print(task.config.parallel.devices), send(self, task))
+kgtrain.cli.main()
+"""
+    arguments = (
+        "--data",
+        small_data,
+        "--out",
+        "found",
+        "--trials",
+        3,
+        *settings("parallel.devices=[0,1]", "train.steps=4"),
     )
+    finished = run("tune", *arguments, module=("-c", program), environment=SIMULATED)
     assert "2 trials at a time" in finished.err
-    assert [trial["state"] for trial in finished.json["trials"]] == ["complete"] * 3
+    assert finished.out.splitlines()[:2] == ["(0,)", "(1,)"]
+    assert [trial["state"] for trial in trials_in("found")] == ["complete"] * 3
 
 
 def test_a_later_layer_replaces_a_range_or_a_value():
