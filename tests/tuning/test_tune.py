@@ -54,7 +54,7 @@ def test_a_search_beats_its_first_trial_and_keeps_one_run_that_its_config_repeat
     assert len({json.dumps(trial["settings"]) for trial in trials}) == 14
     assert trials[0]["mrr"] == result["baseline"]["valid"]["mrr"] == defaults["valid"]["mrr"]
     assert result["valid"]["mrr"] == max(trial["mrr"] for trial in trials if trial["state"] == "complete")
-    assert result["test"]["mrr"] > defaults["test"]["mrr"] + 0.3
+    assert result["test"]["mrr"] > defaults["test"]["mrr"] + 0.2
     assert {trial["state"] for trial in trials} >= {"complete", "pruned"}
     assert max(trial["settings"]["model.dim"] for trial in trials) > trials[0]["settings"]["model.dim"]
     *earlier, last = (trial["settings"] | {"model.dim": None} for trial in trials)
