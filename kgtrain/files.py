@@ -33,7 +33,7 @@ def remove(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Like `remove`, but it is renamed first, so that a kill cannot leave half of it under its own name."""
+    """Like `remove`, but it is renamed first, so that a kill cannot leave half of it under the old name."""
     with suppress(OSError):
         remove(path.rename(_partial_beside(path)))
 
@@ -86,7 +86,10 @@ def new_output(target: Path) -> AbstractContextManager[Path]:
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """Like `new_output`, for a folder. An empty one is filled: it may be a mount point, private, or a shell's own."""
+    """Like `new_output`, for a folder.
+
+    An empty one is filled and not replaced, since it may be a mount point, be private, or have a shell in it.
+    """
     partial = _partial_beside(target / "new")
 
     def move_in() -> None:

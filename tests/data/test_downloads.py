@@ -5,6 +5,7 @@ import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,7 +42,8 @@ def test_a_data_set_of_plain_files(cli, mirror, reference_data):
     assert cli("inspect", "codex-s", "--json").json["entities"] == 2034
 
 
-def test_a_wrong_file_is_tried_three_times_and_never_kept(cli, mirror):
+def test_a_wrong_file_is_tried_three_times_and_never_kept(cli, mirror, monkeypatch):
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     (mirror[0] / "umls.tar.gz").write_text("<html>Sign in</html>")
     assert "checksum is wrong" in cli("inspect", "umls", status=2).err
     assert len(mirror[1]) == 3

@@ -185,7 +185,8 @@ def test_the_reference_cases(cli, reference_data):
             result = cli("inspect", path, "--json").json
             assert all(result[key] == expected[key] for key in ("triples", "entities", "relations")), name
         else:
-            assert name in cli("inspect", path, status=2).err
+            message = cli("inspect", path, status=2).err
+            assert all(word in message for word in (name, *expected.get("error_mentions", ()))), name
 
 
 @pytest.mark.parametrize(("line", "what"), [("", "blank"), (" \t", "blank"), ("# note", "comment")])

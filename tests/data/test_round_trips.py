@@ -10,7 +10,9 @@ import pytest
 from support import train, write_tsv
 
 import kgtrain
+from kgtrain.data.formats.vectors import read_vectors
 from kgtrain.data.loading import load_graph
+from kgtrain.kg.graph import names_array
 
 FRAGMENTS = [
     *'\t\n\r"",,;| \xa0\ufeff\u3000\x0b\x85\0#%=\\',
@@ -70,12 +72,14 @@ def test_any_names(cli, seed):
     result = model.evaluate(ranks="ranks.tsv")
     assert model.evaluate(triples="ranks.tsv")["mrr"] == pytest.approx(result["mrr"])
 
-    for format in ("npy", "tsv", "parquet", "word2vec"):
+    formats = "npy", "tsv", "parquet", "word2vec"
+    for format in formats:
         model.export(format, format)
-        train(
-            graph, f"from {format}", f"init.vectors={format}", "init.freeze=entities", "train.steps=1", "eval.every=0"
-        )
-        np.testing.assert_array_equal(kgtrain.load(f"from {format}").entity_vectors(), model.entity_vectors())
+        vectors = read_vectors(Path(format))
+        assert vectors.names_for(names_array(model.entities)).to_pylist() == list(model.entities)
+        np.testing.assert_array_equal(vectors.values, model.entity_vectors())
+    train(graph, "warm", f"init.vectors={formats[seed % 4]}", "init.freeze=entities", "train.steps=1", "eval.every=0")
+    np.testing.assert_array_equal(kgtrain.load("warm").entity_vectors(), model.entity_vectors())
 
 
 @pytest.mark.parametrize("kind", LOOKALIKES)
@@ -83,7 +87,12 @@ def test_a_split_whose_first_triple_looks_like_something_else(cli, kind):
     graph = write_parquet([LOOKALIKES[kind], *((f"e{a}", "r", f"e{b}") for a in range(7) for b in range(7))])
     cli("split", graph, "--out", "split")
     assert named_splits("split") == named_splits(graph)
-    assert {path.suffix for path in Path("split").iterdir()} in ({".tsv"}, {".parquet"})
+
+
+@pytest.mark.parametrize(("name", "suffix"), [('"Heroes"', ".tsv"), ("a\tb", ".parquet"), (" a", ".parquet")])
+def test_a_split_is_plain_text_unless_a_name_rules_that_out(cli, name, suffix):
+    cli("split", write_parquet([(f"e{n}", "r", name) for n in range(9)]), "--out", "split")
+    assert {path.suffix for path in Path("split").iterdir()} == {suffix}
 
 
 def test_quotes_that_kgtrain_would_not_have_written_stay_part_of_the_name(cli):

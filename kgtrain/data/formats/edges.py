@@ -107,7 +107,7 @@ class EdgeReader:
         self._header, self._columns = header, columns
         self._unused_types = unused_types(config, header, columns)
         if config.truth is None and not self.keeps_others:
-            truth = self._known_truth()
+            truth = self._detected_truth()
         if truth and not (self._truth and self._truth.column == truth):
             self._truth = _TruthFilter(truth, header)
         self._report.detected.setdefault("layout", columns.layout)
@@ -130,7 +130,7 @@ class EdgeReader:
     def _type_columns(self) -> dict[str, int]:
         return {role: column for role, column in self._columns.details.items() if role.endswith("_type")}
 
-    def _known_truth(self) -> "_TruthColumn | None":
+    def _detected_truth(self) -> "_TruthColumn | None":
         header, columns = self._header, self._columns
         truth = _well_known_truth(header, [*columns.triple.values(), columns.weight])
         if truth and is_output_header(header.names):
@@ -170,7 +170,8 @@ class EdgeReader:
 
     def _rows(self, batch: ColumnBatch) -> NamedTriples:
         columns = self._columns
-        (heads, head_details), (tails, tail_details) = self._end(batch, "head"), self._end(batch, "tail")
+        heads, head_details = self._names_and_details(batch, "head")
+        tails, tail_details = self._names_and_details(batch, "tail")
         if self._config.relation:
             relations = repeated(self._config.relation, len(heads))
         else:
@@ -181,7 +182,7 @@ class EdgeReader:
             return rows
         return rows.with_others([(self._header.name(column), batch.columns[column]) for column in self._others])
 
-    def _end(self, batch: ColumnBatch, end: str) -> tuple[pa.LargeStringArray, EndDetails]:
+    def _names_and_details(self, batch: ColumnBatch, end: str) -> tuple[pa.LargeStringArray, EndDetails]:
         """The names of the heads or of the tails, and what else the row says about them."""
         columns, type_role, label_role = self._columns, f"{end}_type", f"{end}_label"
         names, types = batch.columns[columns.triple[end]], None
@@ -207,12 +208,12 @@ class _TruthColumn(NamedTuple):
 
 def _given_truth(config: DataConfig, header: TableHeader) -> _TruthColumn | None:
     """The column that data.truth names. A file may lack it, as when only the test triples are marked."""
-    if not names_truth(config) or (position := header.position(str(config.truth))) is None:
+    if not is_truth_given(config) or (position := header.position(str(config.truth))) is None:
         return None
     return _TruthColumn(position, _NEGATION if is_negation(header.name(position)) else _TRUTH, True)
 
 
-def names_truth(config: DataConfig) -> bool:
+def is_truth_given(config: DataConfig) -> bool:
     return config.truth is not None and config.truth.lower() != "none"
 
 
@@ -229,6 +230,8 @@ def _well_known_truth(header: TableHeader, taken: Collection[int | None]) -> _Tr
 
 
 class _TruthFilter:
+    """Finds the false rows, batch by batch. A column that is not certain to hold marks can turn out not to."""
+
     def __init__(self, column: _TruthColumn, header: TableHeader) -> None:
         self.column, self._header = column, header
         self._known = column.marks.true | column.marks.false
@@ -264,6 +267,7 @@ class _TruthFilter:
         )
 
     def finish(self) -> None:
+        """Refuse a column that was not applied, but holds only such values as 0 and 1."""
         if not self.applies and self._could_be_marks() and self._seen & _YES and self._seen & _NO:
             raise InputError(
                 f"{self._header.where}: column {self._setting} holds only {', '.join(map(repr, sorted(self._seen)))}, "

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.formats.edges import EdgeReader, NamedTriples, ReadOptions, TripleBatches, names_truth
+from kgtrain.data.formats.edges import EdgeReader, NamedTriples, ReadOptions, TripleBatches, is_truth_given
 from kgtrain.data.formats.layouts import OPENKE
 from kgtrain.data.formats.report import FileReport
 from kgtrain.data.formats.table_readers import (
@@ -80,7 +80,7 @@ def read_source(source: Triples, report: FileReport, config: DataConfig, options
 
 def check_truth_is_found(reports: Sequence[FileReport], config: DataConfig) -> None:
     """Some files may lack the column, but a misspelt name would keep every false row."""
-    if names_truth(config) and not any("truth" in report.detected.get("columns", ()) for report in reports):
+    if is_truth_given(config) and not any("truth" in report.detected.get("columns", ()) for report in reports):
         header = reports[-1].detected.get("header")
         raise InputError(
             f"data.truth asks for the column {config.truth!r}, which {reports[-1].path} does not have. "
