@@ -22,11 +22,11 @@ def _words(path: Path) -> list[str]:
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's folders in cgroup v2 and v1, and those above them. Any may hold the tightest limit."""
-    own = {"": "", controller: ""}
+    paths = {"": "", controller: ""}
     with suppress(OSError):
         for _, controllers, path in (line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()):
-            own |= {name: path.lstrip("/") for name in controllers.split(",") if name in own}
-    for name, path in own.items():
+            paths |= {name: path.lstrip("/") for name in controllers.split(",") if name in paths}
+    for name, path in paths.items():
         folder = root / name / path
         yield from (each for each in (folder, *folder.parents) if each.is_relative_to(root / name))
 

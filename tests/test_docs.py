@@ -18,16 +18,29 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def check_result(words, finished):
+    """An example must show the command at its best: no warning, and as many rows as it asks for."""
+    assert "warning:" not in finished.err
+    if "--out" in words and "--dry-run" not in words:
+        assert Path(words[words.index("--out") + 1]).exists()
+    if words[0] in ("predict", "similar") and "--json" not in words:
+        top = int(words[words.index("--top") + 1]) if "--top" in words else 10
+        assert len(finished.out.splitlines()) == 1 + top
+    if words[0] in ("train", "update", "eval", "ensemble") and "--dry-run" not in words:
+        assert float(re.search(r"^test: MRR (\S+)", finished.out, re.MULTILINE)[1]) > 0.1  # Chance is 0.003.
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
 def test_the_commands_run(cli, page):
     """kgtrain runs in this process, which saves its start. The shell gets the rest of a line."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        if line.startswith("kgtrain") and not set(line) & set("|>"):
-            assert cli(*shlex.split(line, comments=True)[1:]).out
-        else:
-            first, rest = re.fullmatch(r"(kgtrain[^|>]*)?(.*)", line).groups()
-            printed = cli(*shlex.split(first)[1:]).out if first else ""
-            subprocess.run(["bash", "-c", f"cat {rest}" if first else line], input=printed, text=True, check=True)
+        command, rest = re.fullmatch(r"(?:kgtrain([^|>]*))?(.*)", line).groups()
+        printed = ""
+        if command:
+            words = shlex.split(command, comments=True)
+            check_result(words, finished := cli(*words))
+            printed, rest = finished.out, rest and f"cat {rest}"
+        subprocess.run(["bash", "-e", "-o", "pipefail", "-c", rest], input=printed, text=True, check=True)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
@@ -51,15 +64,21 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in [title.lower().replace(" ", "-") for title in titles], (page, anchor)
 
 
-def test_the_slurm_script_gives_each_rank_cores_and_runs_one_agent_a_node():
+def test_torchrun_and_kgtrain_accept_what_the_slurm_script_passes_them(cli, small_data):
+    from torch.distributed.run import config_from_args, get_args_parser
+
     (script,) = (block for block in blocks(ROOT / "docs/parallel.md", "text") if "#SBATCH" in block)
-    options = dict(re.findall(r"^#SBATCH --([\w-]+)=?(\S*)", script, re.MULTILINE))
-    assert script.startswith("#!/bin/bash\n#SBATCH")
-    assert int(options["cpus-per-task"]) >= int(options["gpus-per-node"]) > int(options["ntasks-per-node"]) == 1
-    stand_ins = 'scontrol() { printf "a\\nb\\n"; }; srun() { echo "$@"; }; SLURM_NNODES=4 SLURM_CPUS_PER_TASK=32\n'
-    command = subprocess.check_output(["bash", "-c", stand_ins + script], text=True)
-    assert command.startswith(f"--cpus-per-task=32 torchrun --nnodes 4 --nproc-per-node {options['gpus-per-node']} ")
-    assert "--rdzv-endpoint a:29400" in command
+    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=?(\S*)", script, re.MULTILINE))
+    slurm = f"SLURM_NNODES={asked['nodes']} SLURM_CPUS_PER_TASK={asked['cpus-per-task']} SLURM_JOB_ID=7 SLURM_JOB_NODELIST=ab"
+    stand_ins = f'scontrol() {{ printf "a\\nb\\n"; }}; srun() {{ shift 2; echo "$@"; }}; {slurm}\n'
+    words = subprocess.check_output(["bash", "-eu", "-c", stand_ins + script], text=True).split()
+    launch, _, arguments = config_from_args(get_args_parser().parse_args(words))
+    assert (launch.min_nodes, launch.nproc_per_node) == (int(asked["nodes"]), int(asked["gpus-per-node"]))
+    assert (launch.rdzv_endpoint, launch.run_id, asked["ntasks-per-node"]) == ("a:29400", "7", "1")
+    Path("run.yaml").write_text(f"data: {{path: {small_data}}}\nnegatives: {{count: 8}}\n")
+    ranks = launch.min_nodes * launch.nproc_per_node
+    of_kgtrain = [word.replace("/shared/", "") for word in arguments[arguments.index("kgtrain") + 1 :]]
+    assert f"by {ranks} ranks" in cli(*of_kgtrain, f"parallel.ranks={ranks}", "--dry-run").err
 
 
 def test_the_reference_of_settings_is_current(cli):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from kgtrain.checking.isolation import Outcome, judged, outcomes, versions
+from kgtrain.checking.isolation import Verdict, judged, verdicts, versions
 from kgtrain.checking.scratch import RECIPE
 from kgtrain.checking.trial import Trial
 from kgtrain.config.schema import tagged
@@ -166,7 +166,7 @@ def _problem(trial: Trial) -> str | None:
             return None
     place = f"on GPU {', '.join(map(str, numbers))} ({cards[0].name})"
     log.info("Checking the %s against the reference %s. A pass is remembered.", trial.comparison, place)
-    if problem := _outcome(
+    if problem := _verdict(
         trial, any(card.is_exclusive and accelerator().is_in_use(n) for n, card in zip(numbers, cards, strict=True))
     ).problem:
         return f"{place}: {problem}"
@@ -176,13 +176,13 @@ def _problem(trial: Trial) -> str | None:
     return None
 
 
-def _outcome(trial: Trial, holds_card: bool) -> Outcome:
+def _verdict(trial: Trial, holds_card: bool) -> Verdict:
     """A process that holds a card in exclusive-process mode, from an earlier run, has to make the trial itself."""
     if not holds_card:
-        (outcome,) = outcomes([trial])
-        return outcome
+        (verdict,) = verdicts([trial])
+        return verdict
     try:
         with quietly():
             return judged(trial, trial.run())
     except RuntimeError as error:
-        return Outcome(f"it failed: {error}")
+        return Verdict(f"it failed: {error}")

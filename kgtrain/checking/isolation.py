@@ -26,20 +26,22 @@ _QUEUE_TOLERANCE = 2e-2
 _OF_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
-class Outcome(NamedTuple):
+class Verdict(NamedTuple):
     problem: str | None
     difference: float | None = None
     examples_per_second: float | None = None
 
 
 def versions() -> dict[str, str | None]:
-    """Those on which an outcome can depend. None for what is not installed."""
-    own = {"kgtrain": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    """Those on which an verdict can depend. None for what is not installed."""
+    loaded = {"kgtrain": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in ("triton", "numba", "numpy")}
-    return own | {"cuda": torch.version.cuda} | {name: each.version if each else None for name, each in found.items()}
+    return (
+        loaded | {"cuda": torch.version.cuda} | {name: each.version if each else None for name, each in found.items()}
+    )
 
 
-def outcomes(trials: Sequence[Trial]) -> Iterator[Outcome]:
+def verdicts(trials: Sequence[Trial]) -> Iterator[Verdict]:
     """One for each trial, in order.
 
     Trials share a child where they can. One that starts workers gets its own, which has not opened a context yet: a
@@ -55,7 +57,7 @@ def outcomes(trials: Sequence[Trial]) -> Iterator[Outcome]:
         yield from _in_children([trial for _, trial in group])
 
 
-def _in_children(waiting: list[Trial]) -> Iterator[Outcome]:
+def _in_children(waiting: list[Trial]) -> Iterator[Verdict]:
     """After a crash, a new child takes the rest."""
     # A trial is no rank, even if this process is one.
     environment = {name: value for name, value in child_environment().items() if not name.startswith(_OF_TORCHRUN)}
@@ -76,18 +78,18 @@ def _in_children(waiting: list[Trial]) -> Iterator[Outcome]:
             if waiting:
                 errors.seek(0)
                 del waiting[0]
-                yield Outcome(f"it crashed: {_cause(child.returncode, errors.read())}")
+                yield Verdict(f"it crashed: {_cause(child.returncode, errors.read())}")
 
 
-def judged(trial: Trial, result: Result) -> Outcome:
+def judged(trial: Trial, result: Result) -> Verdict:
     tolerance = (
         _QUEUE_TOLERANCE if trial.comparison == "queue" else _TOLERANCES.get(trial.settings["train.precision"], 0)
     )
     if result.difference <= tolerance:
-        return Outcome(None, *result)
+        return Verdict(None, *result)
     if trial.comparison in ("sampler", "ranking"):
-        return Outcome("it differs from the host's", result.difference)
-    return Outcome(
+        return Verdict("it differs from the host's", result.difference)
+    return Verdict(
         f"it differs from the reference by {result.difference:.2g} of its effect", min(result.difference, 1e30)
     )
 

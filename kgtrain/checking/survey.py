@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from kgtrain.checking.isolation import outcomes, versions
+from kgtrain.checking.isolation import verdicts, versions
 from kgtrain.checking.scratch import RECIPE
 from kgtrain.checking.trial import Trial
 from kgtrain.console import byte_size, progress, table
@@ -57,8 +57,8 @@ def check(device: str | int = "auto") -> dict[str, Any]:
     trials = dict(_on_one_device(numbers[:1] or "cpu", card.has_bf16 if card else has_bf16()))
     trials |= dict(_on_all_cards(numbers)) if numbers else {}
     with progress("checking", len(trials), " cases") as bar:
-        for name, outcome in zip(trials, outcomes(list(trials.values())), strict=True):
-            checks.append({"name": name, "passed": not outcome.problem, **outcome._asdict()})
+        for name, verdict in zip(trials, verdicts(list(trials.values())), strict=True):
+            checks.append({"name": name, "passed": not verdict.problem, **verdict._asdict()})
             bar.update()
     lack = accelerator().lack_of_peer_access(numbers) if len(numbers) > 1 else None
     return {

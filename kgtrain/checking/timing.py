@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kgtrain.checking.isolation import outcomes
+from kgtrain.checking.isolation import verdicts
 from kgtrain.checking.trial import Trial
 from kgtrain.config.tags import Tag
 from kgtrain.console import log
@@ -24,12 +24,12 @@ def timed(plan: Plan) -> Plan:
         return plan
     log.info("Timing some steps %s and %s.", mode.title, rival.title)
     modes, examples = [mode, rival], plan.total_steps * plan.config.train.batch_size
-    for number, outcome in enumerate(outcomes([_trial(plan, each) for each in modes])):
-        if not outcome.examples_per_second:
-            log.warning("steps %s cannot be timed: %s. The estimate stands.", modes[number].title, outcome.problem)
+    for number, verdict in enumerate(verdicts([_trial(plan, each) for each in modes])):
+        if not verdict.examples_per_second:
+            log.warning("steps %s cannot be timed: %s. The estimate stands.", modes[number].title, verdict.problem)
             return plan
         start = scaling.START_SECONDS * modes[number].config.parallel.is_sharded
-        modes[number] = modes[number]._replace(seconds=start + examples / outcome.examples_per_second)
+        modes[number] = modes[number]._replace(seconds=start + examples / verdict.examples_per_second)
     best, other = sorted(modes, key=lambda each: each.seconds)
     return replace(plan, config=best.config, mode=best.against(other, "by timing, about"))
 

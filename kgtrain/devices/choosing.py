@@ -81,11 +81,11 @@ def _lack_of_code(number: int) -> str | None:
     card = accelerator().card(number)
     if card.is_supported:
         return None
-    own = "sm_{}{}".format(*card.capability)
+    architecture = "sm_{}{}".format(*card.capability)
     return (
-        f"torch {torch.__version__} has no code for GPU {number} ({card.name}, {own}), but only for "
-        f"{', '.join(card.architectures)}. Install a build of torch that lists {own} in torch.cuda.get_arch_list(); "
-        "those for CUDA 12.6 have the V100 and the P100."
+        f"torch {torch.__version__} has no code for GPU {number} ({card.name}, {architecture}), but only for "
+        f"{', '.join(card.architectures)}. Install a build of torch that lists {architecture} in "
+        "torch.cuda.get_arch_list(); those for CUDA 12.6 have the V100 and the P100."
     )
 
 

@@ -94,10 +94,10 @@ def map_parts(device: torch.device, size: int, alignment: int, trade: Trade) -> 
     size += -size % page
     stride = size + -size % math.lcm(page, alignment)
     handles = [_call("cuMemCreate", size, wanted, 0)]
-    own = int(_call("cuMemExportToShareableHandle", handles[0], kind, 0))
-    others = trade(own)
+    exported = int(_call("cuMemExportToShareableHandle", handles[0], kind, 0))
+    others = trade(exported)
     handles += [_call("cuMemImportFromShareableHandle", descriptor, kind) for descriptor in others]
-    for descriptor in (own, *others):
+    for descriptor in (exported, *others):
         os.close(descriptor)
     start = int(_call("cuMemAddressReserve", len(handles) * stride, page, 0, 0))
     for number, handle in enumerate(handles):

@@ -41,7 +41,7 @@ def has_bf16() -> bool:
 
 
 def bf16_pays() -> bool:
-    """Only matrix units make up for the conversion. With vector instructions alone, a Zen 4 ran 0.92 times as fast."""
+    """Only matrix units make up for the conversion. With vector instructions alone, bf16 is slower than fp32."""
     return "amx_bf16" in _description()
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kgtrain.graph.products import PLACES, Place, Placed, Reciprocal, operands, product_sum
+from kgtrain.graph.products import LOCATIONS, Located, Location, Reciprocal, operands, product_sum
 from kgtrain.graph.structure import Graph, check_choice, checked_ids
 from kgtrain.kernels.messages import OPERATORS
 
 _OPS = (*OPERATORS, "copy_lhs", "copy_rhs")
-_SOURCE, _EDGE, _DESTINATION = map(Place, PLACES)
+_SOURCE, _EDGE, _DESTINATION = map(Location, LOCATIONS)
 
 
 def gspmm(
@@ -32,7 +32,7 @@ def gspmm(
     check_choice("reduce", reduce, ("sum", "mean", "max", "min"))
     edge = _EDGE
     if edge_types is not None and isinstance(edge_values, Tensor) and edge_values.dim():
-        edge = Place("edge", types := checked_ids("edge_types", edge_types, len(edge_values), graph.device))
+        edge = Location("edge", types := checked_ids("edge_types", edge_types, len(edge_values), graph.device))
         if len(types) != graph.num_edges:
             raise ValueError(f"edge_types has {len(types)} entries, but the graph has {graph.num_edges} edges")
     inputs, trailing = _aligned(graph, op, node_values=(node_values, _SOURCE), edge_values=(edge_values, edge))
@@ -55,9 +55,9 @@ def gsddmm(
     `dot` multiplies and sums the last dimension, which stays with size 1.
     """
     check_choice("op", op, (*_OPS, "dot"))
-    check_choice("lhs_target", lhs_target, PLACES)
-    check_choice("rhs_target", rhs_target, PLACES)
-    inputs, trailing = _aligned(graph, op, lhs=(lhs, Place(lhs_target)), rhs=(rhs, Place(rhs_target)))
+    check_choice("lhs_target", lhs_target, LOCATIONS)
+    check_choice("rhs_target", rhs_target, LOCATIONS)
+    inputs, trailing = _aligned(graph, op, lhs=(lhs, Location(lhs_target)), rhs=(rhs, Location(rhs_target)))
     if op == "dot" and not trailing:
         raise ValueError("dot needs a dimension to sum, but lhs and rhs have only that of the nodes or edges")
     return _summed(graph, op, inputs, _EDGE, (graph.num_edges, *((*trailing[:-1], 1) if op == "dot" else trailing)))
@@ -96,7 +96,7 @@ class _Softmax(torch.autograd.Function):
         return None, weighted - gsddmm(ctx.graph, "mul", out, totals, "edge")
 
 
-def _check(graph: Graph, name: str, values: Any, place: Place) -> None:
+def _check(graph: Graph, name: str, values: Any, place: Location) -> None:
     if not isinstance(values, Tensor) or not values.is_floating_point():
         raise TypeError(
             f"{name} must be a floating-point tensor, not {getattr(values, 'dtype', type(values).__name__)}"
@@ -108,12 +108,12 @@ def _check(graph: Graph, name: str, values: Any, place: Place) -> None:
         raise ValueError(f"{name} has shape {tuple(values.shape)}, but needs a row for each of {rows} {place.name}s")
 
 
-def _aligned(graph: Graph, op: str, **given: tuple[Any, Place]) -> tuple[list[Placed], torch.Size]:
+def _aligned(graph: Graph, op: str, **given: tuple[Any, Location]) -> tuple[list[Located], torch.Size]:
     """The inputs that `op` uses, with one type and one number of dimensions, and the broadcast of their rows."""
     names = list(given)[:1] if op == "copy_lhs" else list(given)[1:] if op == "copy_rhs" else list(given)
     for name in names:
         _check(graph, name, *given[name])
-    inputs = [Placed(*given[name]) for name in names]
+    inputs = [Located(*given[name]) for name in names]
     try:
         trailing = torch.broadcast_shapes(*(values.shape[1:] for values, _ in inputs))
     except RuntimeError:
@@ -121,12 +121,12 @@ def _aligned(graph: Graph, op: str, **given: tuple[Any, Place]) -> tuple[list[Pl
         raise ValueError(f"the dimensions after the first do not broadcast: {shapes}") from None
     dtype = torch.promote_types(inputs[0].values.dtype, inputs[-1].values.dtype)
     return [
-        Placed(values.to(dtype)[(slice(None), *[None] * (1 + len(trailing) - values.dim()))], place)
+        Located(values.to(dtype)[(slice(None), *[None] * (1 + len(trailing) - values.dim()))], place)
         for values, place in inputs
     ], trailing
 
 
-def _summed(graph: Graph, op: str, inputs: list[Placed], place: Place, shape: tuple[int, ...]) -> Tensor:
+def _summed(graph: Graph, op: str, inputs: list[Located], place: Location, shape: tuple[int, ...]) -> Tensor:
     if op in ("add", "sub"):
         return OPERATORS[op](*(product_sum(graph, place, (shape[0], *each.values.shape[1:]), each) for each in inputs))
     if op == "div":
@@ -134,10 +134,10 @@ def _summed(graph: Graph, op: str, inputs: list[Placed], place: Place, shape: tu
     return product_sum(graph, place, shape, *inputs)
 
 
-def _extreme(graph: Graph, op: str, inputs: list[Placed], trailing: torch.Size, sign: int) -> Tensor:
+def _extreme(graph: Graph, op: str, inputs: list[Located], trailing: torch.Size, sign: int) -> Tensor:
     """The winning edges are found without gradients. Their messages are then computed again, under autograd."""
     winners = torch.empty(graph.num_destinations, *trailing, dtype=torch.int64, device=graph.device)
-    found, left, right = operands(graph, Placed(winners, _DESTINATION), *[*inputs, None][:2])
+    found, left, right = operands(graph, Located(winners, _DESTINATION), *[*inputs, None][:2])
     with torch.no_grad():
         graph._kernels_for(left.values).find_winners(found, op, left, right, sign)
     reached = graph.in_degrees.nonzero().flatten()

@@ -12,30 +12,32 @@ from torch import Tensor
 from kgtrain.graph.structure import Graph
 from kgtrain.kernels.messages import Operand
 
-PLACES = ("source", "edge", "destination")
+LOCATIONS = ("source", "edge", "destination")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Whose rows some values are. With (edges,) `types`, an edge takes the row of its type."""
 
     name: str
     types: Tensor | None = None
 
 
-class Placed(NamedTuple):
+class Located(NamedTuple):
     values: Tensor
-    place: Place
+    location: Location
 
 
-def operands(graph: Graph, out: Placed, *inputs: Placed | None) -> list[Any]:
+def operands(graph: Graph, out: Located, *inputs: Located | None) -> list[Any]:
     """The kernels' operands. Edges come in the order that finishes one node's output row before the next."""
-    if out.place.name == "source":
+    if out.location.name == "source":
         edges = graph.reverse._edges_by_destination[::-1]
     else:
-        edges = graph._edges if out.place.name == "edge" and out.place.types is None else graph._edges_by_destination
+        edges = (
+            graph._edges if out.location.name == "edge" and out.location.types is None else graph._edges_by_destination
+        )
 
-    def operand(values: Tensor, place: Place) -> Operand:
-        rows = edges[PLACES.index(place.name)]
+    def operand(values: Tensor, place: Location) -> Operand:
+        rows = edges[LOCATIONS.index(place.name)]
         return Operand(values.contiguous(), rows if place.types is None else place.types.index_select(0, rows))
 
     return [placed and operand(*placed) for placed in (out, *inputs)]
@@ -44,33 +46,44 @@ def operands(graph: Graph, out: Placed, *inputs: Placed | None) -> list[Any]:
 class _ProductSum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, graph: Graph, shape: torch.Size, places: list[Place], left: Tensor, right: Tensor | None
+        ctx: Any, graph: Graph, shape: torch.Size, locations: list[Location], left: Tensor, right: Tensor | None
     ) -> Tensor:
-        ctx.graph, ctx.places, ctx.shapes = graph, places, [getattr(values, "shape", None) for values in (left, right)]
+        ctx.graph, ctx.locations, ctx.shapes = (
+            graph,
+            locations,
+            [getattr(values, "shape", None) for values in (left, right)],
+        )
         # Each input is needed only for the other's gradient.
         ctx.save_for_backward(left if ctx.needs_input_grad[4] else None, right if ctx.needs_input_grad[3] else None)
         out = left.new_zeros(shape)
-        factor = None if right is None else Placed(right, places[2])
-        graph._kernels_for(left).add_products(*operands(graph, Placed(out, places[0]), Placed(left, places[1]), factor))
+        factor = None if right is None else Located(right, locations[2])
+        graph._kernels_for(left).add_products(
+            *operands(graph, Located(out, locations[0]), Located(left, locations[1]), factor)
+        )
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (out, *places), grad = ctx.places, grad.contiguous()
+        (out, *locations), grad = ctx.locations, grad.contiguous()
 
-        def gradient(own: int, other: int) -> Tensor:
-            exchanged = [places[own], out, places[other]]
-            return _ProductSum.apply(ctx.graph, ctx.shapes[own], exchanged, grad, ctx.saved_tensors[other])
+        def gradient(operand: int, other: int) -> Tensor:
+            exchanged = [locations[operand], out, locations[other]]
+            return _ProductSum.apply(ctx.graph, ctx.shapes[operand], exchanged, grad, ctx.saved_tensors[other])
 
-        return None, None, None, *(gradient(own, 1 - own) if ctx.needs_input_grad[3 + own] else None for own in (0, 1))
+        return (
+            None,
+            None,
+            None,
+            *(gradient(operand, 1 - operand) if ctx.needs_input_grad[3 + operand] else None for operand in (0, 1)),
+        )
 
 
 def product_sum(
-    graph: Graph, place: Place, shape: tuple[int, ...], left: Placed, right: Placed | None = None
+    graph: Graph, place: Location, shape: tuple[int, ...], left: Located, right: Located | None = None
 ) -> Tensor:
     """A tensor of `shape` whose rows belong to `place`. Dimensions in which it has size 1 are summed over."""
-    places = [place, left.place, (right or left).place]
-    return _ProductSum.apply(graph, shape, places, left.values, right and right.values)
+    locations = [place, left.location, (right or left).location]
+    return _ProductSum.apply(graph, shape, locations, left.values, right and right.values)
 
 
 class Reciprocal(torch.autograd.Function):

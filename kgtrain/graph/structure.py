@@ -26,7 +26,9 @@ def checked_ids(name: str, ids: Any, count: int | None, device: torch.device | N
     if ids.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(ids.shape)}")
     ids = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-    for extreme in torch.stack(ids.aminmax()).tolist() if len(ids) else ():
+    if not len(ids):
+        return ids
+    for extreme in torch.stack(ids.aminmax()).tolist():
         if extreme < 0 or (count is not None and extreme >= count):
             limit = f" for {count} rows" if extreme >= 0 else ""
             raise IndexError(f"{name} holds {extreme}, which is out of range{limit}")

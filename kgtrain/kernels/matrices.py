@@ -9,13 +9,19 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.types import Queries, ValueAndGrad
+from kgtrain.kernels.types import QueryVectors, ValueAndGrad
 
 
 @runtime_checkable
 class MatrixKernels(Protocol):
     def matrix_queries(
-        self, entities: Lookup, matrices: Tensor, head_side: Tensor, reciprocal: bool, examples: range, out: Queries
+        self,
+        entities: Lookup,
+        matrices: Tensor,
+        head_side: Tensor,
+        reciprocal: bool,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         """`Kernels.queries` for the score h M t, given the (C, 1, dim * dim) matrices of the examples' C chunks."""
 
@@ -26,7 +32,7 @@ class MatrixKernels(Protocol):
         head_side: Tensor,
         reciprocal: bool,
         examples: range,
-        out: Queries,
+        out: QueryVectors,
     ) -> None:
         """Give the anchors and the answers their gradients, as `Lookup.give` does, and set that of the matrices."""
 

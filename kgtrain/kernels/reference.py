@@ -22,8 +22,8 @@ from kgtrain.kernels.types import (
     Contrast,
     Loss,
     MergedGradients,
-    Queries,
     QueryRule,
+    QueryVectors,
     Runs,
     ValueAndGrad,
 )
@@ -102,7 +102,13 @@ class Kernels:
     # Queries. The reference is the models' own torch code under autograd, so only subclasses set `fuses_queries`.
 
     def queries(
-        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+        self,
+        rule: QueryRule,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         """Look up the rows of some of a batch's B examples, drop values out, and fill in what the examples ask.
 
@@ -112,7 +118,13 @@ class Kernels:
         raise NotImplementedError
 
     def queries_backward(
-        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+        self,
+        rule: QueryRule,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         """Give those uses their gradients, as `Lookup.give` does. May overwrite the gradients in `out`."""
         raise NotImplementedError
@@ -221,10 +233,11 @@ class Kernels:
         examples = torch.arange(first, first + len(scores), device=self.device)
         groups = examples // (len(contrast.weights) // len(contrast.candidate_ids))
         parts = zip(contrast, (examples, groups, groups, examples), strict=True)
-        own = Contrast(*(part.index_select(0, rows) if len(part) > 1 else part for part, rows in parts))
+        of_examples = Contrast(*(part.index_select(0, rows) if len(part) > 1 else part for part, rows in parts))
         operands = [negative, positive] if positive else [negative]
         value, backward = differentiate(
-            lambda n, p=None: formulas.loss(kind, p, n, own), *(operand.value.flatten(0, 1) for operand in operands)
+            lambda n, p=None: formulas.loss(kind, p, n, of_examples),
+            *(operand.value.flatten(0, 1) for operand in operands),
         )
         for operand, grad in zip(operands, backward(), strict=True):
             operand.grad.copy_(grad.view_as(operand.grad))

@@ -59,7 +59,7 @@ class ValueAndGrad(NamedTuple):
         return ValueAndGrad(self.value.view(shape), self.grad.view(shape))
 
 
-class Queries(NamedTuple):
+class QueryVectors(NamedTuple):
     """What C chunks of S examples ask."""
 
     for_entities: ValueAndGrad  # (C, S, width)

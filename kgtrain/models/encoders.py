@@ -25,7 +25,7 @@ class Block(NamedTuple):
     sources: Tensor  # (edges,) positions among the inputs
     destinations: Tensor  # (edges,) positions among the outputs
     types: Tensor  # (edges,)
-    own: Tensor  # (outputs,) each output entity's position among the inputs
+    positions: Tensor  # (outputs,) each output entity's position among the inputs
 
 
 class Encoder:
@@ -64,9 +64,9 @@ class Encoder:
     def layer(self, number: int, weights: Weights, block: Block, inputs: Tensor, kept: Tensor | None = None) -> Tensor:
         """(outputs, dim). In training, (outputs, 1) `kept` is 0 for the entities that must do without their own row."""
         own_weights = {table.name: weights[f"{_PREFIX}{number}.{table.name}"] for table in self.layer_tables()}
-        received, own = self.messages(own_weights, block, inputs), inputs.index_select(0, block.own)
+        received, rows = self.messages(own_weights, block, inputs), inputs.index_select(0, block.positions)
         is_last = number == self.config.layers - 1
-        return (own if kept is None else own * kept) + (received if is_last else received.tanh())
+        return (rows if kept is None else rows * kept) + (received if is_last else received.tanh())
 
     def entities(self, weights: Weights, blocks: Sequence[Block], rows: Tensor, kept: Tensor | None) -> Tensor:
         for number, block in enumerate(blocks):
@@ -88,7 +88,7 @@ class RGCN(Encoder):
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
         # Averaging once for each basis and multiplying afterwards takes one product an output, not one an edge.
-        graph = self._graph(block.sources, block.destinations, (len(inputs), len(block.own)))
+        graph = self._graph(block.sources, block.destinations, (len(inputs), len(block.positions)))
         means = gspmm(graph, "mul", "mean", inputs[:, None], weights["mixes"][..., None], edge_types=block.types)
         return means.flatten(1) @ weights["bases"]
 
@@ -109,7 +109,7 @@ class CompGCN(Encoder):
         return super().tables() | {shifts.name: shifts}
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
-        outputs = len(block.own)
+        outputs = len(block.positions)
         graph = self._graph(block.sources, 2 * block.destinations + block.types % 2, (len(inputs), 2 * outputs))
         sums = gspmm(graph, self.config.composition, "sum", inputs, weights["types"], edge_types=block.types)
         degrees = graph.in_degrees.view(outputs, 2).sum(1, keepdim=True).clamp(min=1)
@@ -144,7 +144,7 @@ class GAT(Encoder):
         ]
 
     def messages(self, weights: Weights, block: Block, inputs: Tensor) -> Tensor:
-        heads, outputs = self.config.heads, len(block.own)
+        heads, outputs = self.config.heads, len(block.positions)
         vectors, terms = weights["types"].split_with_sizes([self.dim, heads], dim=1)
         projected = (inputs @ weights["projection"]).view(len(inputs), heads, -1)
         for_source, for_destination = weights["attention"].view(2, heads, -1)
@@ -152,7 +152,7 @@ class GAT(Encoder):
             self._graph(block.sources, block.destinations, (len(inputs), outputs)),
             projected,
             (projected * for_source).sum(-1),
-            (projected.index_select(0, block.own) * for_destination).sum(-1),
+            (projected.index_select(0, block.positions) * for_destination).sum(-1),
             terms.index_select(0, block.types) * _TYPE_TERM_SCALE,
         )
         from_types = self._graph(block.types, block.destinations, (len(vectors), outputs))

@@ -62,9 +62,12 @@ def _start_children(supervisor: Supervisor, jobs: list[WorkerJob]) -> list[Child
             updater = UpdaterJob(first.config, first.tables, box, rings, supervisor.next_heartbeat())
             supervisor.start(f"updater {box.number}", updater, [box.incoming, *box.outgoing], 1)
         workers = []
-        for job, ring, own in zip_longest(jobs, rings, of_workers):
-            pipes = [*([own.incoming, *own.outgoing] if own else []), *([] if job.dealer is None else [job.dealer])]
-            ready = replace(job, ring=ring, mailbox=own, heartbeat=supervisor.next_heartbeat())
+        for job, ring, mailbox in zip_longest(jobs, rings, of_workers):
+            pipes = [
+                *([mailbox.incoming, *mailbox.outgoing] if mailbox else []),
+                *([] if job.dealer is None else [job.dealer]),
+            ]
+            ready = replace(job, ring=ring, mailbox=mailbox, heartbeat=supervisor.next_heartbeat())
             workers.append(supervisor.start(f"worker {job.rank}", ready, pipes, parallel.threads))
         return workers
     finally:  # A pipe reports its peers' death only once the parent has let go of it.

@@ -57,8 +57,8 @@ def make_mailboxes(workers: int, updaters: int) -> tuple[list[Mailbox], list[Mai
     """The workers' and the updaters'."""
     of_workers, of_updaters = ([os.pipe() for _ in range(count)] for count in (workers, updaters))
 
-    def mailboxes(own: list[tuple[int, int]], others: list[tuple[int, int]]) -> list[Mailbox]:
-        return [Mailbox(number, reading, [end for _, end in others]) for number, (reading, _) in enumerate(own)]
+    def mailboxes(pipes: list[tuple[int, int]], others: list[tuple[int, int]]) -> list[Mailbox]:
+        return [Mailbox(number, reading, [end for _, end in others]) for number, (reading, _) in enumerate(pipes)]
 
     return mailboxes(of_workers, of_updaters), mailboxes(of_updaters, of_workers)
 
@@ -164,8 +164,8 @@ def receive(
         on_poll()
         for worker in mailbox.senders(POLL_MILLISECONDS):
             for table, (gradients, starts, lr) in enumerate(records[worker][received[worker] % len(records[worker])]):
-                own = slice(*starts.numpy()[mailbox.number : mailbox.number + 2])
-                yield table, MergedGradients(*(part[own] for part in gradients)), float(lr)
+                entries = slice(*starts.numpy()[mailbox.number : mailbox.number + 2])
+                yield table, MergedGradients(*(part[entries] for part in gradients)), float(lr)
             received[worker] += 1
             mailbox.notify(worker)
             on_poll()

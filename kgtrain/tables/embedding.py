@@ -112,9 +112,10 @@ class EmbeddingTable:
         if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
             raise TypeError(f"ids must be integers, not {ids.dtype}")
         ids = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-        for extreme in map(int, ids.aminmax()) if ids.numel() else ():
-            if not 0 <= extreme < len(self.weight):
-                raise IndexError(f"id {extreme} is outside a table of {len(self.weight)} rows")
+        if ids.numel():
+            for extreme in map(int, ids.aminmax()):
+                if not 0 <= extreme < len(self.weight):
+                    raise IndexError(f"id {extreme} is outside a table of {len(self.weight)} rows")
         if trace and torch.is_grad_enabled() and ids.numel():
             return _TracedLookup.apply(self._hook, self, ids)
         return self._rows(ids)

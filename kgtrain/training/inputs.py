@@ -41,8 +41,8 @@ def block_inputs(block: Batch, uses: dict[str, Uses], layout: Layout, config: Co
     }
     entities, relations = Contrast(block.answers.flatten(1), block.candidate_ids, block.log_draws, weights), None
     if layout.relation_candidates:
-        own, rows = block.relations.flatten(1), block.relation_candidate_ids
-        relations = Contrast(own, rows, weights.new_zeros(rows.shape), weights * config.loss.relation_weight)
+        true_rows, rows = block.relations.flatten(1), block.relation_candidate_ids
+        relations = Contrast(true_rows, rows, weights.new_zeros(rows.shape), weights * config.loss.relation_weight)
     if model.encoder is None:
         return Inputs(block.head_side.flatten(1), entities, relations, uses | scored, None)
     in_order = {name: torch.ones_like(block.ids(name)).cumsum(1) - 1 for name in scored}

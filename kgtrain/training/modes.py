@@ -158,7 +158,9 @@ class _Chooser:
         return workers == 1 and not parallel.updaters
 
     def _on_one_card(self) -> Iterator[Mode]:
-        for number in self.gpus if self._may_be_alone else []:
+        if not self._may_be_alone:
+            return
+        for number in self.gpus:
             config = self._resolved([number], "device")
             if self._need(config) <= self.cards[number].free_bytes:
                 yield self._estimated(config, f"the whole run takes {self._fit(number)}")

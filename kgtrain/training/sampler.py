@@ -118,8 +118,8 @@ class Sampler:
         anchors = torch.where(head_side, triples[..., TAIL], triples[..., HEAD])
         answers = torch.where(head_side, triples[..., HEAD], triples[..., TAIL])
         rows = self.model.relation_rows(triples[..., RELATION], head_side)
-        own = list(compress([answers, anchors], [self.negatives.in_batch, self.negatives.anchors]))
-        candidates, unmasked, log_draws = self._candidates(steps, group[..., None], own)
+        from_chunk = list(compress([answers, anchors], [self.negatives.in_batch, self.negatives.anchors]))
+        candidates, unmasked, log_draws = self._candidates(steps, group[..., None], from_chunk)
         looked_up = rows[..., 0] if self.model.relation_table.is_per_chunk else rows.flatten(1)
         predicted = self._range(self.layout.relation_candidates).expand(len(steps), -1)
         weights = present / self.batch_size
@@ -160,7 +160,7 @@ class Sampler:
             examples = self.groups.examples[examples].long()
         return examples, present.float(), group
 
-    def _candidates(self, steps: Tensor, group: Tensor, own: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def _candidates(self, steps: Tensor, group: Tensor, from_chunk: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """For (K, C, 1) groups: the candidates to look up, and `Batch.candidate_ids` and `Batch.log_draws`."""
         pools, pool, count = self.data.pools, self.groups.pools[group], self.negatives.count
         start, stop = pools.starts[pool], pools.starts[pool + 1]
@@ -180,7 +180,7 @@ class Sampler:
             low, high = pools.degree_totals[start], pools.degree_totals[stop]
             ends = low + bits[..., uniform:] % (high - low)
             by_degree = pools.entities(torch.searchsorted(pools.degree_totals, ends, right=True) - 1)
-            candidates = torch.cat([candidates, by_degree, *own], dim=-1)
+            candidates = torch.cat([candidates, by_degree, *from_chunk], dim=-1)
         if local_pools := self.data.local_pools:
             first, size = local_pools.starts[pool], local_pools.starts.diff()[pool]
             candidates = torch.cat([local_pools.entities(first + bits[..., :local] % size), candidates], dim=-1)

@@ -42,12 +42,14 @@ class Division:
 
     def _triples(self, worker: int) -> np.ndarray:
         """Positions among the training triples. A sampler needs at least one."""
-        own = np.flatnonzero(self._owners == worker)
-        return own if len(own) else np.zeros(1, int)
+        positions = np.flatnonzero(self._owners == worker)
+        return positions if len(positions) else np.zeros(1, int)
 
     def _part(self, graph: KnowledgeGraph, rank: int) -> KnowledgeGraph:
-        own = self._triples(rank)
-        return replace(graph, train=graph.train[own], weights=None if graph.weights is None else graph.weights[own])
+        positions = self._triples(rank)
+        return replace(
+            graph, train=graph.train[positions], weights=None if graph.weights is None else graph.weights[positions]
+        )
 
     def shares(self, graph: KnowledgeGraph) -> Iterator[Share]:
         """One for each worker or rank. Those on one machine have the same triples in memory."""
@@ -96,9 +98,9 @@ def partition_relations(graph: KnowledgeGraph, workers: int, seed: int) -> tuple
     owners = np.full(len(counts), CROSS)
     # The largest relation first, to the worker with the most room; one that fits nowhere is dealt out with the rest.
     rooms = [(-int(quota), worker) for worker, quota in enumerate(_quotas(total, workers))]
-    for relation in np.argsort(-counts, kind="stable") if total >= workers else ():
+    for relation in np.argsort(-counts, kind="stable"):
         (room, worker), count = rooms[0], counts[relation]
-        if count <= -room and (workers == 1 or count <= _LARGEST_OWN_SHARE * total / workers):
+        if workers <= total and count <= -room and (workers == 1 or count <= _LARGEST_OWN_SHARE * total / workers):
             owners[relation] = worker
             heapq.heapreplace(rooms, (room + count, worker))
     worker_of = owners.astype(np.int16)[graph.train[:, RELATION]]

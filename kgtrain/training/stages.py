@@ -11,7 +11,7 @@ from kgtrain.kernels import Kernels
 from kgtrain.kernels.buffers import Buffers
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.matrices import MatrixKernels
-from kgtrain.kernels.types import Contrast, Loss, Queries, QueryForm, QueryRule, RowRules, Rows, Uses, ValueAndGrad
+from kgtrain.kernels.types import Contrast, Loss, QueryForm, QueryRule, QueryVectors, RowRules, Rows, Uses, ValueAndGrad
 from kgtrain.models import Model
 
 
@@ -100,7 +100,7 @@ class Stages:
         examples: range,
         chunks: int,
         predicts: bool,
-    ) -> Queries:
+    ) -> QueryVectors:
         """`take`, `queries`, `compare_answers` and, if it `predicts` relations, `relation_queries`, in one kernel."""
         model, kernels = self.model, self.kernels
         rule = QueryRule(form, model.comparator, model.config.reciprocal, model.config.phase_scale)
@@ -109,7 +109,9 @@ class Stages:
         self._tape.append(lambda: kernels.queries_backward(rule, entities, relations, head_side, examples, out))
         return out
 
-    def matrix_queries(self, entities: Lookup, matrices: ValueAndGrad, head_side: Tensor, examples: range) -> Queries:
+    def matrix_queries(
+        self, entities: Lookup, matrices: ValueAndGrad, head_side: Tensor, examples: range
+    ) -> QueryVectors:
         """`take`, `queries` and `compare_answers` in one kernel, for h M t and (C, 1, dim * dim) matrices."""
         kernels, asked = self._matrix_kernels, (head_side, self.model.config.reciprocal, examples)
         out = self._query_buffers(examples, len(matrices.value), entities.width, predicts=False)
@@ -117,9 +119,9 @@ class Stages:
         self._tape.append(lambda: kernels.matrix_queries_backward(entities, matrices, *asked, out))
         return out
 
-    def _query_buffers(self, examples: range, chunks: int, width: int, predicts: bool) -> Queries:
+    def _query_buffers(self, examples: range, chunks: int, width: int, predicts: bool) -> QueryVectors:
         shape, dtype = (chunks, len(examples) // chunks), self.kernels.operand_type(self.model.comparator)
-        return Queries(
+        return QueryVectors(
             self.buffers.with_grad("queries", *shape, width, dtype=dtype),
             self.buffers.with_grad("answer scores", *shape),
             self.buffers.with_grad("relation queries", *shape, width, dtype=dtype) if predicts else None,

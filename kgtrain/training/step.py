@@ -13,7 +13,7 @@ from kgtrain.kernels.chunks import ChunkKernels
 from kgtrain.kernels.hashing import dropout_scales
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.matrices import MatrixKernels
-from kgtrain.kernels.types import Loss, MatrixForm, Queries, QueryForm, QueryRule, RowRules, Uses, ValueAndGrad
+from kgtrain.kernels.types import Loss, MatrixForm, QueryForm, QueryRule, QueryVectors, RowRules, Uses, ValueAndGrad
 from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.tables.store import RowStore
@@ -126,10 +126,10 @@ class Step:
 
     def _queries_and_candidates(
         self, head_side: Tensor, lookups: Lookups, piece: Piece, shared: dict[str, ValueAndGrad]
-    ) -> tuple[Queries, ValueAndGrad]:
+    ) -> tuple[QueryVectors, ValueAndGrad]:
         stages, chunks, projections = self.stages, len(piece.chunks), None
         if self._projections:
-            projections = stages.take("own", lookups[self._projections.name], piece.chunks, chunks).view(chunks, -1)
+            projections = stages.take("rows", lookups[self._projections.name], piece.chunks, chunks).view(chunks, -1)
         candidate_projections = projections and stages.branch("candidate projections", projections)
         queries = self._queries(head_side, lookups, piece, projections, shared)
         entities = shared.get(ENTITY) or self._candidates(stages, lookups[ENTITY], piece.candidates, chunks)
@@ -137,7 +137,7 @@ class Step:
             entities = stages.project("projected candidates", entities, candidate_projections)
         return queries, entities
 
-    def _fused_projection(self, head_side: Tensor, lookups: Lookups, piece: Piece) -> tuple[Queries, ValueAndGrad]:
+    def _fused_projection(self, head_side: Tensor, lookups: Lookups, piece: Piece) -> tuple[QueryVectors, ValueAndGrad]:
         """The projected rows stand where the entities' would, and the rest is a translation."""
         assert self._projections is not None
         stages, chunks, matrices = self.stages, len(piece.chunks), lookups[self._projections.name]
@@ -158,27 +158,27 @@ class Step:
         piece: Piece,
         projections: ValueAndGrad | None,
         shared: dict[str, ValueAndGrad],
-    ) -> Queries:
+    ) -> QueryVectors:
         stages, chunks, predicts = self.stages, len(piece.chunks), self.layout.relation_candidates > 0
         entities, relations = lookups[ENTITY], lookups[self._relations]
         tables = [shared[name] for name in self._shared_tables]
         if isinstance(self.form, QueryForm):
             return stages.fused_queries(self.form, entities, relations, head_side, piece.examples, chunks, predicts)
         if self.form:
-            own = stages.take("own", relations, piece.relations, chunks)
-            matrices = stages.mix(own, tables[0]) if self.form is MatrixForm.MIXED_PRODUCT else own
+            relation_rows = stages.take("rows", relations, piece.relations, chunks)
+            matrices = stages.mix(relation_rows, tables[0]) if self.form is MatrixForm.MIXED_PRODUCT else relation_rows
             return stages.matrix_queries(entities, matrices, head_side, piece.examples)
         # The reference for the fused stages, and the way of any model that has no kernel.
         sides = head_side[piece.examples.start : piece.examples.stop].view(chunks, -1)
         anchors = stages.take("anchors", entities, piece.examples, chunks)
         answers = stages.take("answers", entities, piece.answers, chunks)
-        own = stages.take("own", relations, piece.relations, chunks)
+        relation_rows = stages.take("rows", relations, piece.relations, chunks)
         for_relations = stages.relation_queries(anchors, answers, sides) if predicts else None
         if projections:
             answers = stages.project("projected answers", answers, stages.branch("answer projections", projections))
             anchors = stages.project("projected anchors", anchors, projections)
-        queries = stages.queries(anchors, own, tables, sides)
-        return Queries(queries, stages.compare_answers(queries, answers), for_relations)
+        queries = stages.queries(anchors, relation_rows, tables, sides)
+        return QueryVectors(queries, stages.compare_answers(queries, answers), for_relations)
 
     def _encoded(self, inputs: Inputs, lookups: Lookups, around: Neighbourhood) -> dict[str, Lookup]:
         """An encoder's vectors stand where the rows of the batch's entities and relations would."""
@@ -187,7 +187,7 @@ class Step:
         assert inputs.encoded is not None
         if rate := encoder.config.own_dropout:
             key = inputs.encoded[ENTITY].dropout_key >> 1
-            kept = dropout_scales(key, rate, range(len(around.blocks[-1].own)))[:, None]
+            kept = dropout_scales(key, rate, range(len(around.blocks[-1].positions)))[:, None]
         names = list(encoder.tables())
 
         def encode(entities: Tensor, relations: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:

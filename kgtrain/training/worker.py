@@ -142,15 +142,15 @@ class Worker:
         return steps[len(steps) * self.rank // self.size : len(steps) * (self.rank + 1) // self.size]
 
     def run(self, steps: range) -> list[Totals]:
-        own = taken = self.share(steps)
+        real = taken = self.share(steps)
         if self.config.parallel.is_sharded:  # Each worker serves the others in every step, so all take equally many.
-            taken = range(own.start, own.start + math.ceil(len(steps) / self.size))
-        self._idle_from.fill_(own.stop)
+            taken = range(real.start, real.start + math.ceil(len(steps) / self.size))
+        self._idle_from.fill_(real.stop)
         totals = self.train([taken])
         while taken := self.transport.make_room(taken):
             self.warm_up()
             totals += self.train([taken])
-        return [replace(totals, steps=len(own))]
+        return [replace(totals, steps=len(real))]
 
     def train(self, shares: Iterable[range]) -> Totals:
         started, count = time.perf_counter(), 0

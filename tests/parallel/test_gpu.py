@@ -11,7 +11,7 @@ from support import MODEL_NAMES, assert_same_model, run, saved, settings, train
 
 import kgtrain
 import kgtrain.pipeline.training
-from kgtrain.checking.isolation import outcomes
+from kgtrain.checking.isolation import verdicts
 from kgtrain.checking.scratch import RECIPE
 from kgtrain.checking.trial import Trial
 from kgtrain.devices.bus import PinningError
@@ -115,8 +115,8 @@ def test_shards_apply_each_gradient_once(has_peers):
         pytest.skip("NCCL needs a card for each worker")
     place = {"parallel.devices": list(range(torch.cuda.device_count())), "parallel.table": "sharded"}
     place |= {"parallel.workers": max(2, torch.cuda.device_count()), "parallel.peer_access": has_peers}
-    (outcome,) = outcomes([Trial("queue", RECIPE | place | {"parallel.queue_depth": 7})])
-    assert outcome.problem is None
+    (verdict,) = verdicts([Trial("queue", RECIPE | place | {"parallel.queue_depth": 7})])
+    assert verdict.problem is None
 
 
 def test_a_wrong_triton_kernel_is_found_and_left_out(small_data):

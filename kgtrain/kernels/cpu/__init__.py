@@ -16,7 +16,16 @@ from kgtrain.kernels.cpu.llvm import targets
 from kgtrain.kernels.cpu.lookup import NO_ROWS, NumbaLookup, arrays
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Band, Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, ValueAndGrad
+from kgtrain.kernels.types import (
+    Band,
+    Comparator,
+    Contrast,
+    Loss,
+    MergedGradients,
+    QueryRule,
+    QueryVectors,
+    ValueAndGrad,
+)
 
 # NumPy's threads spin for a while after a product, and hold up torch's. That costs more than a small product gains.
 _FLOATS_FOR_THREADS = 2**24
@@ -55,13 +64,25 @@ class CpuKernels(Kernels):
         rows.adagrad(*arrays(weights, accumulators, *gradients), float(lr))
 
     def queries(
-        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+        self,
+        rule: QueryRule,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         values = [operand.value for operand in out if operand]
         queries.forward(*self._query_arguments(rule, entities, relations, head_side, examples, values))
 
     def queries_backward(
-        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+        self,
+        rule: QueryRule,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         grads = [operand.grad for operand in out if operand]
         self.add_to_tally(
@@ -165,7 +186,9 @@ class CpuKernels(Kernels):
                 distances.l1_backward(*chunk[:2], chunk[2] / 2, np.zeros_like(chunk[2][0]), *chunk[3:])
             else:
                 distances.modulus_backward(*chunk)
-        for operand, padded in zip(operands, grads, strict=True) if is_padded else ():
+        if not is_padded:
+            return
+        for operand, padded in zip(operands, grads, strict=True):
             target = operand.grad.unflatten(2, (parts, -1))
             target.copy_(padded.unflatten(2, (parts, -1))[..., : target.shape[3]])
 

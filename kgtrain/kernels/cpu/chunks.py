@@ -59,11 +59,11 @@ class Scratch(NamedTuple):
 
 
 @kernel
-def _loss(costs: losses.Costs, contrast: tuple[ndarray, ...], first: int, own: Scratch) -> float:
-    scores = own.answer_scores, own.d_answer_scores, own.scores, own.d_scores
+def _loss(costs: losses.Costs, contrast: tuple[ndarray, ...], first: int, scratch: Scratch) -> float:
+    scores = scratch.answer_scores, scratch.d_answer_scores, scratch.scores, scratch.d_scores
     if costs.is_softmax:
-        return losses.softmax(costs, *scores, contrast, first, own.for_loss)
-    return losses.per_negative(costs, *scores, contrast, first, own.for_loss)
+        return losses.softmax(costs, *scores, contrast, first, scratch.for_loss)
+    return losses.per_negative(costs, *scores, contrast, first, scratch.for_loss)
 
 
 @kernel
@@ -75,11 +75,11 @@ def differentiate(
     head_side: ndarray,
     contrast: tuple[ndarray, ...],
     penalises_candidates: bool,
-    own: Scratch,
+    scratch: Scratch,
 ) -> float:
     """Give every use its gradient, for a dot product or an L2 distance. Gives the loss with the penalty."""
-    (_, size, count), batch, total = own.scores.shape, len(head_side), 0.0
-    examples, no_relation_queries = (rule, entities, relations, head_side, own.for_queries), own.queries[:0]
+    (_, size, count), batch, total = scratch.scores.shape, len(head_side), 0.0
+    examples, no_relation_queries = (rule, entities, relations, head_side, scratch.for_queries), scratch.queries[:0]
     is_l2, table, positions = rule.comparator == _L2, entities.source, entities.positions
     for chunk in range(batch // size):
         first, first_candidate = chunk * size, 2 * batch + chunk * count
@@ -87,22 +87,53 @@ def differentiate(
         next_answers = table, positions[batch + first + size : 2 * batch][:size]
         next_candidates = table, positions[first_candidate + count :][:count]
 
-        queries.forward(*examples, first, own.queries, own.answer_scores, no_relation_queries)
-        uses.take(entities, first_candidate, own.candidates)
-        product(_FP32, own.queries, _AS_STORED, own.candidates, _FLIPPED, own.panel, own.scores, next_answers)
+        queries.forward(*examples, first, scratch.queries, scratch.answer_scores, no_relation_queries)
+        uses.take(entities, first_candidate, scratch.candidates)
+        product(
+            _FP32,
+            scratch.queries,
+            _AS_STORED,
+            scratch.candidates,
+            _FLIPPED,
+            scratch.panel,
+            scratch.scores,
+            next_answers,
+        )
         if is_l2:
-            comparators.products_to_distances(own.queries, own.candidates, own.candidate_totals[0], own.scores)
-        total += _loss(costs, contrast, first, own)
+            comparators.products_to_distances(
+                scratch.queries, scratch.candidates, scratch.candidate_totals[0], scratch.scores
+            )
+        total += _loss(costs, contrast, first, scratch)
         if is_l2:
-            comparators.divide_by_distances(own.scores, own.d_scores, own.query_totals, own.candidate_totals)
+            comparators.divide_by_distances(
+                scratch.scores, scratch.d_scores, scratch.query_totals, scratch.candidate_totals
+            )
 
-        product(_FP32, own.d_scores, _FLIPPED, own.queries, _AS_STORED, own.panel, own.d_candidates, next_candidates)
+        product(
+            _FP32,
+            scratch.d_scores,
+            _FLIPPED,
+            scratch.queries,
+            _AS_STORED,
+            scratch.panel,
+            scratch.d_candidates,
+            next_candidates,
+        )
         if is_l2:
-            comparators.subtract_multiples(own.candidates, own.d_candidates, own.candidate_totals)
-        total += uses.give(entities, first_candidate, own.d_candidates, penalises_candidates)
+            comparators.subtract_multiples(scratch.candidates, scratch.d_candidates, scratch.candidate_totals)
+        total += uses.give(entities, first_candidate, scratch.d_candidates, penalises_candidates)
 
-        product(_FP32, own.d_scores, _AS_STORED, own.candidates, _AS_STORED, own.panel, own.d_queries, next_anchors)
+        product(
+            _FP32,
+            scratch.d_scores,
+            _AS_STORED,
+            scratch.candidates,
+            _AS_STORED,
+            scratch.panel,
+            scratch.d_queries,
+            next_anchors,
+        )
         if is_l2:
-            comparators.subtract_multiples(own.queries, own.d_queries, own.query_totals)
-        total += queries.backward(*examples, first, own.d_queries, own.d_answer_scores, no_relation_queries)
+            comparators.subtract_multiples(scratch.queries, scratch.d_queries, scratch.query_totals)
+        total += queries.backward(*examples, first, scratch.d_queries, scratch.d_answer_scores, no_relation_queries)
     return total

@@ -131,20 +131,20 @@ def softmax(
             scores[j] = _score(raw[j], offset, bound)
             logit = scores[j] - corrections[j]
             logits[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
-        own = _score(positive[chunk, i], offset, bound) if len(positive) else scores[answer]
-        shift = _largest(logits, own)
+        answer_score = _score(positive[chunk, i], offset, bound) if len(positive) else scores[answer]
+        shift = _largest(logits, answer_score)
         negatives = _exponentiate(logits, shift)
-        total = negatives + _exp(own - shift)
+        total = negatives + _exp(answer_score - shift)
         scale = weight / total
         for j in range(len(grad)):
             grad[j] = logits[j] * scale
         _mask_clamped(scores, bound, grad)
-        d_own = -negatives * scale if abs(own) < bound else _ZERO
+        d_answer = -negatives * scale if abs(answer_score) < bound else _ZERO
         if len(positive):
-            d_positive[chunk, i] = d_own
+            d_positive[chunk, i] = d_answer
         else:
-            grad[answer] = d_own
-        loss += weight * (np.log(total) + (shift - own))
+            grad[answer] = d_answer
+        loss += weight * (np.log(total) + (shift - answer_score))
     return loss
 
 
@@ -179,14 +179,14 @@ def per_negative(
     for row, (chunk, i) in enumerate(np.ndindex(negative.shape[:2])):
         answer, weight = answer_ids[first + row], weights[first + row] * (_ONE if pairwise else float32(0.5))
         ids = candidate_ids[(first + row) // group_size]
-        raw, grad, own = negative[chunk, i], d_negative[chunk, i], _score(positive[chunk, i], offset, bound)
+        raw, grad, answer_score = negative[chunk, i], d_negative[chunk, i], _score(positive[chunk, i], offset, bound)
         for j in range(len(raw)):
             scores[j] = _score(raw[j], offset, bound)
             logit = temperature * scores[j]
             shares[j] = _MASKED if (ids[j] == answer) | (ids[j] < 0) else logit
         total = _exponentiate(shares, _largest(shares, _MASKED / float32(2)))
         scale = _ZERO if total == 0 else weight / total
-        shift = gap - own if pairwise else gap
+        shift = gap - answer_score if pairwise else gap
         # In one loop with the rest, each score would be too long a chain for the processor to overlap several.
         for j in range(0 if is_hinge else len(grad)):
             grad[j] = _exp(-abs(scores[j] + shift))
@@ -199,8 +199,8 @@ def per_negative(
             grad[j] = share * slope
         _mask_clamped(scores, bound, grad)
         if not pairwise:
-            cost, slope = _hinge(gap - own) if is_hinge else _softplus(-own, _exp(-abs(own)))
+            cost, slope = _hinge(gap - answer_score) if is_hinge else _softplus(-answer_score, _exp(-abs(answer_score)))
             own_loss, slopes = own_loss + weight * cost, weight * slope
-        d_positive[chunk, i] = -slopes if abs(own) < bound else _ZERO
+        d_positive[chunk, i] = -slopes if abs(answer_score) < bound else _ZERO
         loss += float(own_loss)
     return loss

@@ -58,8 +58,8 @@ def _multiply_complex(left: ndarray, right: ndarray, right_sign: float32, out_si
 def _crossed_halves(width: int, part: int, reverse: bool) -> tuple[slice, slice, slice]:
     """Which half of the entity and of the relation make up one half of a crossed query, and that half."""
     half = width // 2
-    own, other = slice(part * half, (part + 1) * half), slice((1 - part) * half, (2 - part) * half)
-    return other, own if reverse else other, own
+    same, other = slice(part * half, (part + 1) * half), slice((1 - part) * half, (2 - part) * half)
+    return other, same if reverse else other, same
 
 
 @kernel

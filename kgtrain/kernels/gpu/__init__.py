@@ -13,7 +13,16 @@ from kgtrain.kernels.gpu.lookup import Blocks, TritonLookup, sum_runs
 from kgtrain.kernels.gpu.matrices import TritonMatrixKernels
 from kgtrain.kernels.lookup import Lookup
 from kgtrain.kernels.reference import Kernels
-from kgtrain.kernels.types import Comparator, Contrast, Loss, MergedGradients, Queries, QueryRule, Runs, ValueAndGrad
+from kgtrain.kernels.types import (
+    Comparator,
+    Contrast,
+    Loss,
+    MergedGradients,
+    QueryRule,
+    QueryVectors,
+    Runs,
+    ValueAndGrad,
+)
 
 # They take a span's entries in turn. This many fill a large card.
 _SPAN_PROGRAMS = 2048
@@ -79,7 +88,13 @@ class TritonKernels(Kernels, TritonMatrixKernels):
         return constants | {"PER_COORDINATE": accumulators.shape[1] > 1, "SQUARED": gradients.squares.shape[1] > 0}
 
     def queries(
-        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+        self,
+        rule: QueryRule,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         assert isinstance(entities, TritonLookup)
         arguments, constants = self._query_arguments(rule, entities, relations, head_side, examples)
@@ -87,7 +102,13 @@ class TritonKernels(Kernels, TritonMatrixKernels):
         self.launch(queries.forward, (len(examples),), *arguments, *values, **constants, **entities.taking)
 
     def queries_backward(
-        self, rule: QueryRule, entities: Lookup, relations: Lookup, head_side: Tensor, examples: range, out: Queries
+        self,
+        rule: QueryRule,
+        entities: Lookup,
+        relations: Lookup,
+        head_side: Tensor,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         assert isinstance(entities, TritonLookup)
         assert isinstance(relations, TritonLookup)

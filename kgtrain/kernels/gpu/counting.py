@@ -48,13 +48,13 @@ def count(
 ) -> None:
     """`RankCounter.add`. Each row of scores has a program to itself, so only the list needs atomic additions."""
     program, lanes, zero = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.zeros([], tl.int64)
-    row, own = first_row + program, scores + program * width
+    row, row_scores = first_row + program, scores + program * width
     origin, end = tl.load(origins + row) + first_column, zero + known_count
     entry = _first_at_least(known, zero, end, origin)
     stop = _first_at_least(known, entry, end, origin + width)
     while entry < stop:
         is_known = entry + lanes < stop
-        targets = own + (tl.load(known + entry + lanes, mask=is_known, other=0) - origin)
+        targets = row_scores + (tl.load(known + entry + lanes, mask=is_known, other=0) - origin)
         tl.store(targets, tl.load(targets, mask=is_known, other=0.0) + _MASKED_SCORE, mask=is_known)
         entry += BLOCK
     tl.debug_barrier()  # Other threads of this program read those cells next.
@@ -65,7 +65,7 @@ def count(
     start = tl.zeros([], tl.int32)
     while start < width:
         inside, columns = start + lanes < width, first_column + start + lanes
-        values = tl.load(own + start + lanes, mask=inside, other=0.0)
+        values = tl.load(row_scores + start + lanes, mask=inside, other=0.0)
         gaps, reach = values - centre, least + slope * tl.load(norms + columns, mask=inside, other=0.0)
         is_within = inside & (tl.abs(gaps) <= reach)
         is_level = is_within & ((tl.load(column_keys + columns, mask=inside, other=0) == key) | (reach == 0))

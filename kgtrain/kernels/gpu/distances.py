@@ -81,7 +81,7 @@ def forward(
 
 @triton.jit
 def _gradient(
-    own: tl.tensor,
+    side: tl.tensor,
     other: tl.tensor,
     grads: tl.tensor,
     d_own: tl.tensor,
@@ -98,8 +98,8 @@ def _gradient(
     i, j = rows[:, None, None], tl.arange(0, OTHERS)[None, :, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
     cells, inside = i * WIDTH + columns, (i < counts[0]) & (columns < span)
-    own_x = tl.load(own + cells, mask=inside, other=0.0)
-    own_y = tl.load(own + cells + span, mask=inside, other=0.0) if MODULUS else own_x
+    side_x = tl.load(side + cells, mask=inside, other=0.0)
+    side_y = tl.load(side + cells + span, mask=inside, other=0.0) if MODULUS else side_x
     pulls_x = tl.zeros([rows.shape[0], OTHERS, COLUMNS], tl.float32)
     pulls_y = tl.zeros_like(pulls_x)
     start = tl.zeros([], tl.int64)
@@ -109,12 +109,12 @@ def _gradient(
         others = other + (start + j) * WIDTH + columns
         other_x = tl.load(others, mask=exists & (columns < span), other=0.0)
         if MODULUS:
-            x, y = other_x - own_x, tl.load(others + span, mask=exists & (columns < span), other=0.0) - own_y
+            x, y = other_x - side_x, tl.load(others + span, mask=exists & (columns < span), other=0.0) - side_y
             scale = grad * tl.rsqrt(x * x + (y * y + _TINY))
             pulls_x += scale * x
             pulls_y += scale * y
         else:
-            pulls_x += grad * ((other_x > own_x).to(tl.float32) - (other_x < own_x).to(tl.float32))
+            pulls_x += grad * ((other_x > side_x).to(tl.float32) - (other_x < side_x).to(tl.float32))
         start += OTHERS
     tl.store(d_own + cells, tl.sum(pulls_x, axis=1, keep_dims=True), mask=inside)
     if MODULUS:

@@ -42,7 +42,7 @@ def forward(
 
 @triton.jit
 def _gradient(
-    own: tl.tensor,
+    side: tl.tensor,
     other: tl.tensor,
     scores: tl.tensor,
     grads: tl.tensor,
@@ -54,7 +54,7 @@ def _gradient(
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """As `distances._gradient`. With w = gradient / distance, a row's gradient is the sum of w x (other - own)."""
+    """As `distances._gradient`. With w = gradient / distance, a row's gradient is the sum of w x (other - side)."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     pulls, totals = tl.zeros([BLOCK, COLUMNS], tl.float32), tl.zeros([BLOCK, BLOCK], tl.float32)
     start = tl.zeros([], tl.int64)
@@ -68,7 +68,7 @@ def _gradient(
         ratios = tl.where(distances * distances > 2 * _TINY, ratios, 0.0)
         pulls = add_product(pulls, ratios, load_tile(other, j, j < counts[1], columns, WIDTH))
         totals += ratios
-    pulls -= tl.sum(totals, axis=1)[:, None] * load_tile(own, i, i < counts[0], columns, WIDTH)
+    pulls -= tl.sum(totals, axis=1)[:, None] * load_tile(side, i, i < counts[0], columns, WIDTH)
     store_tile(d_own, i, i < counts[0], columns, pulls, WIDTH)
 
 

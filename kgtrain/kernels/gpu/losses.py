@@ -61,27 +61,27 @@ def softmax(
     row = tl.program_id(0).to(tl.int64)
     group, raw = (first + row) // group_size * COUNT, negative + row * COUNT
     answer, weight = tl.load(answer_ids + first + row), tl.load(weights + first + row)
-    own = _score(tl.load(raw + answer) if positive is None else tl.load(positive + row), offset, bound)
-    shift, negatives = own, tl.zeros([], tl.float32)
+    answer_score = _score(tl.load(raw + answer) if positive is None else tl.load(positive + row), offset, bound)
+    shift, negatives = answer_score, tl.zeros([], tl.float32)
     for start in range(0, COUNT, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores, kept = _scores(raw, candidate_ids + group, answer, offset, bound, columns, COUNT)
         logits = scores - tl.load(log_draws + group + columns, mask=columns < COUNT, other=0.0)
         shift, negatives = _running_sum(shift, negatives, tl.where(kept, logits, _MASKED))
-    total = negatives + tl.exp(own - shift)
+    total = negatives + tl.exp(answer_score - shift)
     scale = weight / total
-    d_own = tl.where(tl.abs(own) < bound, -scale * negatives, 0.0)
+    d_answer = tl.where(tl.abs(answer_score) < bound, -scale * negatives, 0.0)
     for start in range(0, COUNT, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores, kept = _scores(raw, candidate_ids + group, answer, offset, bound, columns, COUNT)
         logits = scores - tl.load(log_draws + group + columns, mask=columns < COUNT, other=0.0)
         grad = tl.exp(tl.where(kept & (tl.abs(scores) < bound), logits, _MASKED) - shift) * scale
         if positive is None:
-            grad = tl.where(columns == answer, d_own, grad)
+            grad = tl.where(columns == answer, d_answer, grad)
         tl.store(d_negative + row * COUNT + columns, grad, mask=columns < COUNT)
     if positive is not None:
-        tl.store(d_positive + row, d_own)
-    add_to_tally(tally, weight * (tl.log(total) + (shift - own)))
+        tl.store(d_positive + row, d_answer)
+    add_to_tally(tally, weight * (tl.log(total) + (shift - answer_score)))
 
 
 @triton.jit
@@ -120,7 +120,7 @@ def per_negative(
     """The hinge and log-sigmoid losses, which add up a cost for each negative."""
     row = tl.program_id(0).to(tl.int64)
     ids, raw = candidate_ids + (first + row) // group_size * COUNT, negative + row * COUNT
-    own, answer = _score(tl.load(positive + row), offset, bound), tl.load(answer_ids + first + row)
+    answer_score, answer = _score(tl.load(positive + row), offset, bound), tl.load(answer_ids + first + row)
     weight = tl.load(weights + first + row) * (1.0 if PAIRWISE else 0.5)
     shift, total = tl.full([], _MASKED / 2, tl.float32), tl.zeros([], tl.float32)
     for start in range(0, COUNT, BLOCK):
@@ -132,13 +132,13 @@ def per_negative(
         columns = start + tl.arange(0, BLOCK)
         scores, kept = _scores(raw, ids, answer, offset, bound, columns, COUNT)
         shares = tl.exp(tl.where(kept, temperature * scores, _MASKED) - shift) * scale
-        cost, slope = _cost_and_slope(scores - own if PAIRWISE else scores, margin, HINGE)
+        cost, slope = _cost_and_slope(scores - answer_score if PAIRWISE else scores, margin, HINGE)
         grad = tl.where(tl.abs(scores) < bound, shares * slope, 0.0)
         tl.store(d_negative + row * COUNT + columns, grad, mask=columns < COUNT)
         loss += tl.sum(shares * cost)
         slopes += tl.sum(shares * slope)
     if not PAIRWISE:
-        own_cost, own_slope = _cost_and_slope(-own, margin, HINGE)
-        loss, slopes = loss + weight * own_cost, weight * own_slope
-    tl.store(d_positive + row, tl.where(tl.abs(own) < bound, -slopes, 0.0))
+        answer_cost, answer_slope = _cost_and_slope(-answer_score, margin, HINGE)
+        loss, slopes = loss + weight * answer_cost, weight * answer_slope
+    tl.store(d_positive + row, tl.where(tl.abs(answer_score) < bound, -slopes, 0.0))
     add_to_tally(tally, loss)

@@ -8,7 +8,7 @@ from triton import cdiv
 from kgtrain.kernels.gpu import bilinear, projections
 from kgtrain.kernels.gpu.lookup import TritonLookup
 from kgtrain.kernels.lookup import Lookup
-from kgtrain.kernels.types import Queries, ValueAndGrad
+from kgtrain.kernels.types import QueryVectors, ValueAndGrad
 
 # The shapes of a product's tiles. Where a program has whole rows it takes few, so that there are enough programs.
 _SQUARE = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 16}
@@ -37,7 +37,13 @@ class TritonMatrixKernels:
     """The protocol documents each method."""
 
     def matrix_queries(
-        self, entities: Lookup, matrices: Tensor, head_side: Tensor, reciprocal: bool, examples: range, out: Queries
+        self,
+        entities: Lookup,
+        matrices: Tensor,
+        head_side: Tensor,
+        reciprocal: bool,
+        examples: range,
+        out: QueryVectors,
     ) -> None:
         assert isinstance(entities, TritonLookup)
         chunks, size = out.answer_scores.value.shape
@@ -53,7 +59,7 @@ class TritonMatrixKernels:
         head_side: Tensor,
         reciprocal: bool,
         examples: range,
-        out: Queries,
+        out: QueryVectors,
     ) -> None:
         assert isinstance(entities, TritonLookup)
         (chunks, size), rows, width = out.answer_scores.value.shape, _HALF_SQUARE["ROWS"], entities.width

@@ -61,7 +61,9 @@ def agree(ranks: Ranks, config: Config, options: dict[str, Any], problem: str | 
     settings = config.flat() | options | {"the version of kgtrain": __version__}
     inputs = {key: settings.pop(key) for key in tagged(Tag.INPUT)}
     everyone = ranks.gather(Introduction(settings, inputs, _input_files(config), _launch_name(), problem))
-    return sorted({own.launch for own in everyone if own.launch}), next(_objections(everyone), None)
+    return sorted({introduction.launch for introduction in everyone if introduction.launch}), next(
+        _objections(everyone), None
+    )
 
 
 def _objections(everyone: list[Introduction]) -> Iterator[str]:
@@ -70,7 +72,9 @@ def _objections(everyone: list[Introduction]) -> Iterator[str]:
         if other.problem:
             yield f"rank {rank}: {other.problem}"
         compares_files = first.files is not None and other.files is not None
-        ours, theirs = (own.settings | ({} if compares_files else own.inputs) for own in (first, other))
+        ours, theirs = (
+            introduction.settings | ({} if compares_files else introduction.inputs) for introduction in (first, other)
+        )
         for key in (key for key in ours if ours[key] != theirs.get(key)):
             yield (
                 f"the ranks disagree: {key} is {ours[key]} on rank 0 and {theirs.get(key)} on rank {rank}. "

@@ -37,9 +37,9 @@ class _Rank(ExitStack):
 
     def call(self, method: str, arguments: Iterable[tuple[Any, ...]] = ()) -> list[Any] | None:
         """Rank 0 has everyone's arguments, and gets everyone's result."""
-        own = self._ranks.scatter(arguments)
+        received = self._ranks.scatter(arguments)
         with self._deadline(is_needed=method == "train" and self._parallel.cuda_graph):
-            result = getattr(self._shard, method)(*own)
+            result = getattr(self._shard, method)(*received)
         return self._ranks.collect(result)
 
     @contextmanager
@@ -97,9 +97,9 @@ def follow(ranks: Ranks, check_own_card: Callable[..., Any]) -> Any:
             elif order.name == CHECK:
                 ranks.gather(check_own_card(*order.arguments))
             elif order.name == CREATE:
-                own = stack.enter_context(_Rank(ranks))
+                rank = stack.enter_context(_Rank(ranks))
             elif order.name == LOOK:
                 ranks.gather((os.getpid(), stop.signal))
             else:
-                own.call(order.name)
+                rank.call(order.name)
     return order.arguments[0]

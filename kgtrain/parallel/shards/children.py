@@ -75,11 +75,13 @@ class ChildOwners(ExitStack):
             # The parent swaps its triples for the shared ones, so that the host has one copy in all.
             plan.graph = plan.graph.with_train(memory.share(torch.from_numpy(plan.graph.train)).numpy())
             with peer_sockets(parallel.shards) as sockets:
-                for job, own in zip(WorkerJob.each_of(plan), sockets, strict=True):
+                for job, ends in zip(WorkerJob.each_of(plan), sockets, strict=True):
                     owner = _OwnerJob(
-                        replace(job, heartbeat=self._supervisor.next_heartbeat()), own, f"{folder}/meeting"
+                        replace(job, heartbeat=self._supervisor.next_heartbeat()), ends, f"{folder}/meeting"
                     )
-                    self._supervisor.start(f"worker {job.rank}", owner, [own.incoming, *own.outgoing], parallel.threads)
+                    self._supervisor.start(
+                        f"worker {job.rank}", owner, [ends.incoming, *ends.outgoing], parallel.threads
+                    )
             self._supervisor.wait_until_ready()
             self.push(starting.pop_all())
 
@@ -87,7 +89,7 @@ class ChildOwners(ExitStack):
         patience = self._parallel.stall_seconds
         if method != "train":  # Compiling kernels and writing files show no sign of life meanwhile.
             patience = max(START_SECONDS, PATIENCE_FOR_FILES * patience)
-        return self._supervisor.ask(self._supervisor.children, ((method, own) for own in arguments), patience)
+        return self._supervisor.ask(self._supervisor.children, ((method, each) for each in arguments), patience)
 
     def process_ids(self) -> dict[str, int]:
         return self._supervisor.process_ids()

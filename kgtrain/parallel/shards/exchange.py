@@ -32,9 +32,9 @@ _NO_STEP = 2**62
 class Route(NamedTuple):
     """The rows of this worker's shard that one step uses, with -1 for padding."""
 
-    own: Tensor  # for its own batch
+    local: Tensor  # for its own batch
     served: Tensor  # for the others' batches, worker after worker
-    own_moved: Tensor  # `own` without the frozen ones
+    local_moved: Tensor  # `local` without the frozen ones
     served_moved: Tensor  # the same for `served`, or for the ids of `served_runs`
     served_runs: Runs | None  # where several others may want one row
 
@@ -99,17 +99,17 @@ class ExchangeStore(RowStore):
         runs = self.segmented(ids)
         wanted = runs.ids[:, : self._remote].T.contiguous()
         self._exchange(arriving := torch.empty_like(wanted), wanted).wait()
-        own, served = runs.ids[:, self._remote :].clone(), arriving.T.contiguous()
+        local, served = runs.ids[:, self._remote :].clone(), arriving.T.contiguous()
         served_runs = runs_of(served, len(self.data.weights) + 1) if self._size > 2 else None
-        moved = (self._unfrozen(rows) for rows in (own, served_runs.ids if served_runs else served))
-        self._routes = deque(unstacked(Route(own, served, next(moved), next(moved), served_runs)))
+        moved = (self._unfrozen(rows) for rows in (local, served_runs.ids if served_runs else served))
+        self._routes = deque(unstacked(Route(local, served, next(moved), next(moved), served_runs)))
         return runs
 
     def lookup(self, ids: Tensor, runs: Runs | None = None) -> Rows:
         assert runs is not None
         rows = self._rows(0)
         (self._rows_arrive or self._send_rows(0)).wait()
-        self.kernels.gather(self.data.weights, self._routes[0].own, rows[self._remote :])
+        self.kernels.gather(self.data.weights, self._routes[0].local, rows[self._remote :])
         self._rows_arrive = self._send_rows(1) if self._depth > 1 and len(self._routes) > 1 else None
         return Rows(rows, runs.of_use)
 
@@ -125,7 +125,7 @@ class ExchangeStore(RowStore):
         pairs = (pair for pair in zip(arriving, values, strict=True) if pair[0].numel())
         self._returning = [self._exchange(target, source[:remote]) for target, source in pairs]
         self._received = route, lr
-        self.kernels.adagrad(*self.data, MergedGradients(route.own_moved, *(part[remote:] for part in values)), lr)
+        self.kernels.adagrad(*self.data, MergedGradients(route.local_moved, *(part[remote:] for part in values)), lr)
         if not (self._depth and self._routes):  # Nothing may be under way when a recorded block ends.
             self._apply_received()
 
@@ -238,8 +238,8 @@ class ExchangeLink:
 
     def fetch(self, table: str, ids: np.ndarray) -> Tensor:
         positions, owners = np.divmod(ids, self._group.size())
-        shard, own = self.tables[table].weights, np.flatnonzero(owners == self._group.rank())
-        targets, sources = (torch.tensor(array).to(shard.device) for array in (own, positions[own]))
+        shard, local = self.tables[table].weights, np.flatnonzero(owners == self._group.rank())
+        targets, sources = (torch.tensor(array).to(shard.device) for array in (local, positions[local]))
         rows = shard.new_zeros(len(ids), shard.shape[1]).index_copy_(0, targets, shard.index_select(0, sources))
         dist.all_reduce(rows, group=self._group)  # Adding the others' zeros is exact.
         return rows

@@ -89,8 +89,8 @@ class Peers:
     def shared_zeros(self, device: torch.device, size: int, alignment: int) -> Tensor:
         """(workers, at least size) uint8, with a part on each worker's card."""
 
-        def trade(own: int) -> list[int]:
-            return [message.descriptors[0] for message in self.meet(descriptors=[own])]
+        def trade(descriptor: int) -> list[int]:
+            return [message.descriptors[0] for message in self.meet(descriptors=[descriptor])]
 
         memory = accelerator().map_parts(device, size, alignment, trade)
         memory[0, :size].zero_()
@@ -103,10 +103,13 @@ class _SharedEvents:
     """One event of each worker."""
 
     def __init__(self, peers: Peers) -> None:
-        own = accelerator().event(is_shared=True)
-        self.record = own.record
-        own.record()  # So that nobody waits for an event that was never recorded.
-        self._every = [own, *(accelerator().open_event(message.content) for message in peers.meet(own.ipc_handle()))]
+        local = accelerator().event(is_shared=True)
+        self.record = local.record
+        local.record()  # So that nobody waits for an event that was never recorded.
+        self._every = [
+            local,
+            *(accelerator().open_event(message.content) for message in peers.meet(local.ipc_handle())),
+        ]
 
     def wait(self) -> None:
         for event in self._every:
