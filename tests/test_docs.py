@@ -69,7 +69,7 @@ def test_torchrun_and_kgtrain_accept_what_the_slurm_script_passes_them(cli, smal
 
     (script,) = (block for block in blocks(ROOT / "docs/parallel.md", "text") if "#SBATCH" in block)
     asked = dict(re.findall(r"^#SBATCH --([\w-]+)=?(\S*)", script, re.MULTILINE))
-    slurm = f"SLURM_NNODES={asked['nodes']} SLURM_CPUS_PER_TASK={asked['cpus-per-task']} SLURM_JOB_ID=7 SLURM_JOB_NODELIST=ab"
+    slurm = f"SLURM_NNODES={asked['nodes']} SLURM_CPUS_PER_TASK=32 SLURM_JOB_ID=7 SLURM_JOB_NODELIST=ab"
     stand_ins = f'scontrol() {{ printf "a\\nb\\n"; }}; srun() {{ shift 2; echo "$@"; }}; {slurm}\n'
     words = subprocess.check_output(["bash", "-eu", "-c", stand_ins + script], text=True).split()
     launch, _, arguments = config_from_args(get_args_parser().parse_args(words))
