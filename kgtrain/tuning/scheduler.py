@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from enum import Enum, auto
 
-from kgtrain.tuning.trainers import FAILED, FINISHED, Message, Task, Trainer, TrainerPool
+from kgtrain.tuning.trainers import FAILED, FINISHED, Task, Trainer, TrainerMessage, TrainerPool
 
 _POLL_SECONDS = 0.2
 
@@ -23,12 +23,12 @@ class Workload(ABC):
     def next_task(self) -> Task | None:
         """None if there is nothing to start now. It is asked again when a task has ended."""
 
-    def should_prune(self, task: Task, event: Message) -> bool:
+    def should_prune(self, task: Task, event: TrainerMessage) -> bool:
         """Called for each event that a trial logs."""
         return False
 
     @abstractmethod
-    def on_end(self, task: Task, outcome: Message) -> None:
+    def on_end(self, task: Task, outcome: TrainerMessage) -> None:
         """The outcome is FINISHED, with the run's results, or FAILED, with a `message` and an exit `status`."""
 
     @abstractmethod

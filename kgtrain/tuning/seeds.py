@@ -30,7 +30,7 @@ from kgtrain.training.compatibility import is_importable
 from kgtrain.training.plan import make_plan, note_ignored_settings
 from kgtrain.training.stopping import StopRequest
 from kgtrain.tuning.scheduler import Action, Workload, schedule
-from kgtrain.tuning.trainers import FINISHED, Message, Slot, Task, TrainerPool, slots_for
+from kgtrain.tuning.trainers import FINISHED, Slot, Task, TrainerMessage, TrainerPool, slots_for
 
 _ENSEMBLE, _MOST_SEEDS = "ensemble", 1000
 
@@ -168,7 +168,7 @@ class _SeedRunner(Workload):
     def next_task(self) -> Task | None:
         return None if self._is_stopping else next(self._waiting, None)
 
-    def on_end(self, task: Task, outcome: Message) -> None:
+    def on_end(self, task: Task, outcome: TrainerMessage) -> None:
         if outcome.kind == FINISHED:
             self._results[task.out] = dict(outcome.fields)
             log.info("%s is finished.", task.out)

@@ -41,7 +41,7 @@ class Task(NamedTuple):
     overwrite: bool = False
 
 
-class Message(NamedTuple):
+class TrainerMessage(NamedTuple):
     kind: str
     fields: Mapping[str, Any]
 
@@ -84,22 +84,22 @@ class _TrainerJob:
         graph = self.graph.with_train(self.train.numpy())
 
         def report(kind: str, fields: Mapping[str, Any]) -> None:
-            control.send(Message(kind, fields))
+            control.send(TrainerMessage(kind, fields))
             if control.poll() and control.recv() == _PRUNE:
                 raise Pruned
 
-        control.send(Message(READY, {}))
+        control.send(TrainerMessage(READY, {}))
         while True:
             if not isinstance(task := control.recv(), Task):
                 continue  # A request to prune a trial that had ended by then.
             request = TrainingRequest(task.config, None, False, graph, report if task.is_trial else None)
             try:
                 result = train_alone(request, task.out, resume=task.resume, overwrite=task.overwrite)
-                control.send(Message(FINISHED, result))
+                control.send(TrainerMessage(FINISHED, result))
             except Exception as error:
                 if (message := describe_failure(error)) is None:
                     raise
-                control.send(Message(FAILED, {"message": message, "status": getattr(error, "exit_status", 1)}))
+                control.send(TrainerMessage(FAILED, {"message": message, "status": getattr(error, "exit_status", 1)}))
 
 
 class Trainer:
@@ -158,14 +158,14 @@ class TrainerPool(ExitStack):
             on_failure.pop_all()
         return self
 
-    def messages(self, timeout: float) -> Iterator[tuple[Trainer, Message]]:
+    def messages(self, timeout: float) -> Iterator[tuple[Trainer, TrainerMessage]]:
         """Those that have come, or come within `timeout` seconds. A process that has died is replaced."""
         ready = wait([trainer.child.control for trainer in self.trainers], timeout)
         for trainer in [trainer for trainer in self.trainers if trainer.child.control in ready]:
             try:
                 message, is_lost = receive(trainer.child), False
             except RunError as error:
-                message, is_lost = Message(FAILED, {"message": str(error), "status": 1}), True
+                message, is_lost = TrainerMessage(FAILED, {"message": str(error), "status": 1}), True
             # After a failure, a GPU's context may be spoilt or its memory still held.
             if is_lost or (message.kind == FAILED and message.fields["message"] and trainer.has_gpu):
                 trainer.stop()

@@ -17,7 +17,7 @@ from kgtrain.tuning.scheduler import Action, Workload, schedule
 from kgtrain.tuning.space import SearchSpace
 from kgtrain.tuning.strategy import Budget, Strategy
 from kgtrain.tuning.study import COMPLETE, FAILED, PRUNED, STOPPED, Study, TrialRecord
-from kgtrain.tuning.trainers import FINISHED, Message, Task, TrainerPool
+from kgtrain.tuning.trainers import FINISHED, Task, TrainerMessage, TrainerPool
 
 # A trial's speed is too noisy to act on until it has taken this share of its steps.
 _SHARE_BEFORE_TIMING = 0.1
@@ -66,14 +66,14 @@ class TrialRunner(Workload):
         self._running[self.folder_of(trial)] = _RunningTrial(trial, self._space.work(config).final, time.monotonic())
         return Task(config, self.folder_of(trial), is_trial=True)
 
-    def should_prune(self, task: Task, event: Message) -> bool:
+    def should_prune(self, task: Task, event: TrainerMessage) -> bool:
         running = self._running[task.out]
         if running.verdict:
             return False  # It has been told already.
         running.verdict = self._judge(running, event)
         return running.verdict is not None
 
-    def on_end(self, task: Task, outcome: Message) -> None:
+    def on_end(self, task: Task, outcome: TrainerMessage) -> None:
         running = self._running[task.out]
         if outcome.kind == FINISHED and running.trial.valid:
             self._end(running, COMPLETE)
@@ -90,7 +90,7 @@ class TrialRunner(Workload):
         is_overdue = self._study.best and self._budget.left_at_most < 0
         return Action.ABANDON if self._stop.signal or is_overdue else Action.CONTINUE
 
-    def _judge(self, running: _RunningTrial, event: Message) -> str | None:
+    def _judge(self, running: _RunningTrial, event: TrainerMessage) -> str | None:
         """The state to end a trial with, if it should not go on."""
         (kind, fields), trial, now = event, running.trial, time.monotonic()
         if kind == "start":
