@@ -49,15 +49,15 @@ class FeatureExtractor:
         return ScoreFeatures(ranker.margins(scores, of_queries[positions, 0]), of_queries[positions], queries.relations)
 
     def _query_features(self, scorer: Scorer, queries: Queries) -> ndarray:
+        """(n, features). *Known* answers are those in training."""
         known, count = self._adjacency.answers(queries), len(queries.anchors)
         baseline, with_known, mean = self._baselines(scorer, queries, known.among(self._reference))
         which, answers = known.pairs(np.arange(count), 0, 2**31)
         answered = np.bincount(which, minlength=count)
-        lead = np.bincount(which, scorer.score_cells(queries, which, answers) - baseline[which], count) / answered.clip(
-            1
-        )
+        known_margins = scorer.score_cells(queries, which, answers) - baseline[which]
+        mean_known_margin = np.bincount(which, known_margins, count) / answered.clip(1)
         sizes = answered == 0, np.log1p(answered), np.log1p(self._degrees[queries.anchors])
-        return np.stack([baseline, with_known - baseline, mean - baseline, lead, *sizes], axis=1)
+        return np.stack([baseline, with_known - baseline, mean - baseline, mean_known_margin, *sizes], axis=1)
 
     def _baselines(self, scorer: Scorer, queries: Queries, known: KnownAnswers) -> ndarray:
         """(3, n) over the reference entities: the log-sum-exp without and with the known answers, and the mean."""

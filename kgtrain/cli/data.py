@@ -14,7 +14,7 @@ from kgtrain.cli import options
 @options.as_json
 def inspect(data: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Show how triples are read, and what is in them."""
-    from kgtrain.api import preparing
+    from kgtrain.pipeline import preparing
 
     options.show(preparing.inspect(options.reading(overrides, data).data), preparing.describe_inspection, as_json)
 
@@ -38,7 +38,7 @@ def split(file: str, out: str, overrides: tuple[str, ...], as_json: bool, **flag
 
     Every entity and relation that is held out also stays in training, unless --type is given.
     """
-    from kgtrain.api import preparing
+    from kgtrain.pipeline import preparing
 
     changes = {f"data.{key}": value for key, value in flags.items() if value}
     config = options.reading(overrides, file).updated(changes, dict.fromkeys(changes, "command line"))

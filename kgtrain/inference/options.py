@@ -1,7 +1,9 @@
 """The options of an evaluation. They are the keywords of `evaluate` and `compare`, and the commands' flags.
 
-The command line imports this for `--help`, so it must not import torch.
+The command line imports this for `--help`, so it must import nothing that is slow to load.
 """
+
+# ruff: noqa: RUF009
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +21,6 @@ def _flag(default: object, help: str | None = None, takes: str | Sequence[str] |
     return field(default=default, metadata={"help": help, "takes": takes, **how})
 
 
-# ruff: noqa: RUF009  (`_flag` gives a `field`.)
 @dataclass
 class EvalOptions:
     split: str = _flag("test", None, ("test", "valid", "train"), show_default=True)

@@ -1,1 +1,1 @@
-"""The steps that write a run: planning, resuming, training, re-ranking, joining and finishing."""
+"""The steps that make a run: splitting, planning, resuming, training, re-ranking, joining and finishing."""

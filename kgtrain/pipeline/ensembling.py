@@ -1,12 +1,13 @@
 """Joining trained runs of one graph into a run of its own."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from kgtrain.config.schema import Config
 from kgtrain.config.tags import Tag
@@ -20,7 +21,7 @@ from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
 from kgtrain.models.ensemble import ENSEMBLE, table_name
 from kgtrain.models.tables import ENTITY, Index, TableSpec
-from kgtrain.runs.arrays import Descriptions, write_array
+from kgtrain.runs.arrays import Descriptions, write_array, write_arrays
 from kgtrain.runs.claim import Claim
 from kgtrain.runs.manifest import MemberEntry
 from kgtrain.runs.snapshots import best_models
@@ -109,22 +110,15 @@ def _write_tables(members: list[LoadedRun], folder: Path) -> Descriptions:
     graph = members[0].graph
     alignments = [Alignment.between(graph, member.graph) for member in members]
     shape = len(graph.entities), sum(member.model.dim for member in members)
-    joined = (
-        np.hstack(
-            [member.tables[ENTITY].numpy()[ids.entities[part]] for member, ids in zip(members, alignments, strict=True)]
-        )
-        for part in row_blocks(*shape)
-    )
-    arrays: dict[str, tuple[tuple[int, int], Iterator[np.ndarray]]] = {ENTITY: (shape, joined)}
-    for number, member in enumerate(members):
+    tables = [(member.tables[ENTITY].numpy(), ids.entities) for member, ids in zip(members, alignments, strict=True)]
+    joined = (np.hstack([table[ids[part]] for table, ids in tables]) for part in row_blocks(*shape))
+    written = {ENTITY: {"shape": list(shape), "crc32": write_array(folder / f"{ENTITY}.npy", shape, joined)}}
+    for number, (member, alignment) in enumerate(zip(members, alignments, strict=True)):
         for table in member.model.scoring_tables.values():
             if table.name != ENTITY:
-                values = member.tables[table.name].numpy()[_rows_of(table, alignments[number])]
-                arrays[table_name(number, table.name)] = values.shape, iter([values])
-    return {
-        name: {"shape": list(size), "crc32": write_array(folder / f"{name}.npy", size, blocks)}
-        for name, (size, blocks) in arrays.items()
-    }
+                rows = torch.tensor(member.tables[table.name].numpy()[_rows_of(table, alignment)])
+                written |= write_arrays({table_name(number, table.name): rows}, folder)
+    return written
 
 
 def _rows_of(table: TableSpec, alignment: Alignment) -> np.ndarray | slice:

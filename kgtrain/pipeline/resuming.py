@@ -39,11 +39,11 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
     kept = {key: value for key, value in saved.items() if key not in tagged(Tag.FREE_ON_RESUME)}
     earlier = {key: value for key, value in run.manifest.given.items() if key not in tagged(Tag.ONE_COMMAND)}
     free = {key: value for key, value in (earlier | now).items() if key in tagged(Tag.FREE_ON_RESUME)}
+    length = {key: value for key, value in now.items() if key in tagged(Tag.LENGTH)}
     # A setting that is only repeated keeps its saved value. A path may mean another file from another directory.
-    new = {key: value for key, value in now.items() if key in tagged(Tag.PATH) or (key, value) not in earlier.items()}
-    now_allowed = {key: value for key, value in now.items() if key in tagged(Tag.LENGTH)}
-    now_allowed |= {key: value for key, value in new.items() if key.startswith("data.")}
-    return Config().updated(kept | free).updated(now_allowed)
+    repeated = {key for key, value in now.items() if (key, value) in earlier.items() and key not in tagged(Tag.PATH)}
+    data = {key: value for key, value in now.items() if key.startswith("data.") and key not in repeated}
+    return Config().updated(kept | free).updated(length | data)
 
 
 def resumed_graph(

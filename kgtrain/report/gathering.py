@@ -102,15 +102,8 @@ def _explained(run: LoadedRun, relations: list[int]) -> list[dict[str, Any]]:
     graph, found = run.graph, []
     for relation in relations[: 3 * _PREDICTIONS]:
         heads = np.random.default_rng(0).permutation(np.unique(graph.train[graph.train[:, 1] == relation, 0]))[:50]
-        question = Question(
-            {
-                "head": graph.entities.take(heads).to_pylist(),
-                "relation": graph.relations[relation].as_py(),
-                "tail": None,
-            },
-            per=(),
-            top=1,
-        )
+        slots = {"head": graph.entities.take(heads).to_pylist(), "relation": graph.relations[relation].as_py()}
+        question = Question(slots | {"tail": None}, per=(), top=1)
         with quietly(), computing_on(run.device):
             search, ranker = question.search(run.index), run.ranker()
             for hits in ranker.top(search):

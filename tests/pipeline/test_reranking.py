@@ -1,4 +1,4 @@
-"""The re-ranker: one order in every command, honesty about held-out triples, and its life in a run folder."""
+"""The re-ranker: its order under types and lists, honesty about held-out triples, and its life in a run folder."""
 
 import json
 import shutil
@@ -196,7 +196,7 @@ def test_resuming_makes_it_stale_and_overwriting_removes_it(cli, data, runs):
         assert finished.out == cli(command[0], "run", *command[1:], "--no-rerank").out
     assert cli("train", "--out", "run", "--resume", "--rerank", "--json").json["test"]["reranked"]
     assert "stale" not in cli("eval", "run").err
-    assert stored("run")
+    assert "combiner.inner" in stored("run")
     train(data, "run", overwrite=True)
     assert not kgtrain.load("run").reranked
     assert not list(Path("run").glob("reranker/*"))
@@ -235,9 +235,9 @@ def test_a_run_without_validation_triples_takes_another_runs_combiner(cli, data,
 
 
 def test_a_time_limit_that_is_too_short_is_said_and_leaves_a_sound_run(cli, data):
-    train(data, "run")
+    before = train(data, "run")["test"]["mrr"]
     assert "time limit" in cli("rerank", "run", "--time-limit", 0.001).err
-    assert cli("eval", "run", "--json").json["mrr"] > 0
+    assert cli("eval", "run", "--json").json["mrr"] == before
 
 
 def test_a_working_re_ranker_is_not_lost_in_silence(cli, data, runs):
