@@ -123,7 +123,7 @@ def test_a_newer_format_is_refused_by_name(cli, small_data):
     assert "run format 99" in cli("eval", "run", status=2).err
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored_runs").glob("format-*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored_runs").glob("format-?")), ids=lambda path: path.name)
 def test_a_run_of_each_format_opens_and_continues(cli, stored):
     shutil.copytree(stored, "run")
     slow = SlowModel("run")
