@@ -25,9 +25,10 @@ def operations() -> None:
     print(run([sys.executable, ROOT / "benchmarks/operations.py"], TRITON_INTERPRET="1").out, end="")
 
 
-def _simulated(cards: int) -> dict[str, str]:
-    """The environment for the tests' simulated cards, which call themselves H100s."""
-    simulator = {"KGTRAIN_ACCELERATOR": "simulated_gpu", "PYTHONPATH": str(ROOT / "tests"), "SIMULATED_UNCHECKED": "1"}
+def _simulated(cards: int, module: str = "simulated_gpu") -> dict[str, str]:
+    """The environment for the tests' simulated cards, with the capability of an H100."""
+    simulator = {"KGTRAIN_ACCELERATOR": module, "SIMULATED_UNCHECKED": "1"}
+    simulator["PYTHONPATH"] = f"{ROOT}/tests:{ROOT}/benchmarks"
     return simulator | {"SIMULATED_CARDS": str(cards), "SIMULATED_CAPABILITY": "9.0 " * cards}
 
 
@@ -42,7 +43,8 @@ def simulated_shards() -> None:
     alone = run([*KGTRAIN, "train", *recipe, *ONE_WORKER]).json
     # A simulated graph would keep the temporaries of all its steps.
     sharded = run(
-        [*KGTRAIN, "train", *recipe, "parallel.table=sharded", "parallel.cuda_graph=false"], **_simulated(4)
+        [*KGTRAIN, "train", *recipe, "parallel.table=sharded", "parallel.cuda_graph=false"],
+        **_simulated(4, "paced_gpu"),
     ).json
     depth = kgtrain.load_config("run/config.yaml").parallel.queue_depth
     report("test MRR", one_worker=alone["test"]["mrr"], four_shards=sharded["test"]["mrr"], queue_depth=depth)
