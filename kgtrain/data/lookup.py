@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from kgtrain.data.formats.fields import PADDING
 from kgtrain.data.formats.layouts import TYPE_MARK, has_optional_types, without_types
 from kgtrain.data.formats.lists import are_all_ids, read_lines, read_names
 from kgtrain.data.formats.report import note_reading
+from kgtrain.data.formats.spreadsheets import unguarded
 from kgtrain.data.formats.triples import Triples, read_triples
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike
@@ -102,7 +104,10 @@ class NameLookup:
             raise InputError(f"{kind} names must be UTF-8 text: {error}.") from None
         if array.null_count:
             raise InputError(f"{kind} names must be text, and one is None.")
-        ids = self.entity_ids(array) if kind == "entity" else find_ids(array, self._graph.relations)
+        find = self.entity_ids if kind == "entity" else partial(find_ids, names=self._graph.relations)
+        ids = find(array)
+        if len(missing := np.flatnonzero(ids < 0)):  # Columns that were cut from results have lost their header.
+            ids[missing] = find(unguarded(array.take(missing)))
         self._unknown |= dict.fromkeys((kind, name) for name in array.filter(ids < 0).to_pylist())
         return ids
 

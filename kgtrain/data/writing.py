@@ -1,7 +1,7 @@
 """Writing names as text that reads back as the same names."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.formats.fields import NEEDS_QUOTES
+from kgtrain.data.formats.spreadsheets import formulas, guarded
 from kgtrain.data.formats.triples import read_triples
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import ROLES, SPLITS, KnowledgeGraph, names_array, offsets_and_text
 
 _LINES = 2**18
-_FORMULA, _NUMBER = r"^\s*[=+@-].", r"^\s*[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
 
 
 def _text(value: str) -> pa.Scalar:
@@ -40,16 +40,12 @@ def write_lines(stream: IO[bytes], columns: Iterable[pa.Array], delimiter: str =
         stream.write(offsets_and_text(pc.binary_join_element_wise(fields, _text(""), _text("\n")))[1].data)
 
 
-def formulas(names: pa.LargeStringArray) -> set[str]:
-    """The names that a spreadsheet would run."""
-    suspects = names.filter(pc.match_substring_regex(names, _FORMULA))
-    return set(suspects.filter(pc.invert(pc.match_substring_regex(suspects, _NUMBER))).to_pylist())
-
-
-def warn_of_formulas(names: Collection[str]) -> None:
-    if names:
+def warn_of_formulas(graph: KnowledgeGraph) -> None:
+    """For files of a graph that other tools train on. Those would take a guard for a part of the name."""
+    if names := formulas(graph.entities) | formulas(graph.relations):
         log.warning(
-            "a spreadsheet would run %s as a formula, such as %r. They are written as they are: import them as text.",
+            "a spreadsheet would run %s as a formula, such as %r. These files are for other programs, and have the "
+            "names as they are.",
             *(counted(len(names), "name"), min(names)[:80]),
         )
 
@@ -67,18 +63,17 @@ def _as_text(column: pa.Array) -> pa.LargeStringArray:
 
 def write_tables(stream: IO[bytes], tables: Iterable[pa.Table]) -> None:
     """As TSV under one header. Only a name that would not read back is quoted, so that `cut` sees the others as is."""
-    found: set[str] = set()
-    try:
-        for number, table in enumerate(tables):
-            if number == 0:
-                write_lines(stream, (quoted(names_array([name]), NEEDS_QUOTES) for name in table.column_names))
-            for batch in table.to_batches(_LINES):
-                columns = list(map(_as_text, batch.columns))
-                found = found.union(*map(formulas, columns))
-                write_lines(stream, (quoted(column, NEEDS_QUOTES) for column in columns))
-            stream.flush()
-    finally:
-        warn_of_formulas(found)
+    for number, table in enumerate(tables):
+        if number == 0:
+            write_lines(stream, (_as_cells(names_array([name])) for name in table.column_names))
+        for batch in table.to_batches(_LINES):
+            write_lines(stream, map(_as_cells, batch.columns))
+        stream.flush()
+
+
+def _as_cells(column: pa.Array) -> pa.LargeStringArray:
+    is_numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    return _as_text(column) if is_numeric else quoted(guarded(_as_text(column)), NEEDS_QUOTES)
 
 
 def write_json_rows(stream: IO[bytes], tables: Iterable[pa.Table], key: str, **fields: object) -> None:
@@ -111,7 +106,7 @@ def write_splits(graph: KnowledgeGraph, folder: Path) -> None:
     for split, path in paths.items():
         _write_tsv(path, _named(graph, split))
     if all(_reads_back(path, graph, split) for split, path in paths.items()):
-        warn_of_formulas(formulas(graph.entities) | formulas(graph.relations))
+        warn_of_formulas(graph)
         return
     log.info("The splits are written as Parquet, since some names would not read back from plain TSV files.")
     for split, path in paths.items():

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from kgtrain.config.schema import ModelConfig
 from kgtrain.console import log
 from kgtrain.data.dglke_names import MODEL_NAMES, WRITTEN_MAPS
-from kgtrain.data.writing import formulas, warn_of_formulas, write_lines
+from kgtrain.data.writing import warn_of_formulas, write_lines
 from kgtrain.errors import InputError
 from kgtrain.files import atomic, write_text
 from kgtrain.kg.graph import KnowledgeGraph, pieces
@@ -98,7 +98,7 @@ def write_model(
 ) -> None:
     """The arrays, the maps and a config.json that has the keys of both schemas."""
     write_maps(folder, graph)
-    warn_of_formulas(formulas(graph.entities) | formulas(graph.relations))
+    warn_of_formulas(graph)
     for table, values in tables.items():
         with atomic(Shape.of(flags).file(folder, table)) as partial:
             write_array(partial, values.shape, (values[rows] for rows in row_blocks(len(values), values.shape[1])))

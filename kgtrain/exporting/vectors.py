@@ -12,8 +12,9 @@ from torch import Tensor
 
 from kgtrain.console import counted, log
 from kgtrain.data.formats.fields import NEEDS_QUOTES
+from kgtrain.data.formats.spreadsheets import guarded
 from kgtrain.data.formats.vectors import as_word
-from kgtrain.data.writing import formulas, quoted, warn_of_formulas, write_lines
+from kgtrain.data.writing import quoted, write_lines
 from kgtrain.errors import InputError, check_choice
 from kgtrain.exporting.dglke_layout import write_dglke
 from kgtrain.files import new_folder, new_output
@@ -97,12 +98,9 @@ def _write_tsv(stream: IO[bytes], vectors: VectorSet, *, with_values: bool = Tru
     if vectors.labels_of:
         columns.append("label")
     stream.write("\t".join(columns).encode() + b"\n")
-    found: set[str] = set()
     for before, values, after in vectors.blocks():
-        found = found.union(*map(formulas, (before | after).values()))
-        first, last = ([quoted(column, _NEEDS_QUOTES) for column in texts.values()] for texts in (before, after))
+        first, last = ([quoted(guarded(each), _NEEDS_QUOTES) for each in texts.values()] for texts in (before, after))
         write_lines(stream, [*first, _as_text(values, "\t"), *last] if with_values else [*first, *last])
-    warn_of_formulas(found)
 
 
 def _write_parquet(stream: IO[bytes], vectors: VectorSet) -> None:

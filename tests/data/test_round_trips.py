@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import train, write_tsv
+from support import read_tsv, train, write_tsv
 
 import kgtrain
 from kgtrain.data.formats.vectors import read_vectors
@@ -17,6 +17,8 @@ from kgtrain.kg.graph import names_array
 FRAGMENTS = [
     *'\t\n\r"",,;| \xa0\ufeff\u3000\x0b\x85\0#%=\\',
     "%20",
+    "'",
+    "'=",
     "a",
     "b",
     "007",
@@ -106,12 +108,35 @@ def test_parquet_has_the_limit_of_a_line(cli):
     )
 
 
-def test_names_that_a_spreadsheet_would_run_are_kept_and_counted(cli):
-    names = ["=1+1", "@SUM(A1)", "-7", "plain"]
-    graph = write_tsv("graph.tsv", [(a, "r", b) for a in names for b in names])
+CELLS = {
+    '=HYPERLINK("x")': '\'=HYPERLINK("x")',
+    "@SUM(A1)": "'@SUM(A1)",
+    "-2+3": "'-2+3",
+    "=1+1": "'=1+1",
+    "'=1+1": "''=1+1",
+    "''+a": "'''+a",
+    **{name: name for name in ("-7", "'-7", "'s-Hertogenbosch", "-", "plain")},
+}
+
+
+def test_results_guard_the_names_that_a_spreadsheet_would_run(cli):
+    graph = write_tsv("graph.tsv", [(a, "+r", b) for a in CELLS for b in CELLS])
     train(graph, "run", "train.steps=2")
-    printed = cli("predict", "run", "--known", "keep", "--top", 16)
-    assert "\n=1+1\t" in printed.out
-    exports = (cli("export", "run", "--format", format, "--out", format) for format in ("tsv", "npy", "dglke"))
-    for finished in (printed, cli("split", graph, "--out", "split"), *exports):
-        assert finished.err.count("a spreadsheet would run 2 names") == 1
+    model, question = kgtrain.load("run"), ("predict", "run", "--known", "keep", "--top", 999)
+    assert set(model.entities) == {row["head"] for row in cli(*question, "--json").json["predictions"]} == set(CELLS)
+    Path("predicted.tsv").write_text(cli(*question).out)
+    Path("similar.tsv").write_text(cli("similar", "run", "plain", "--top", 99).out)
+    assert {row[1] for row in read_tsv("similar.tsv")[1:]} == set(CELLS.values()) - {"plain"}
+    assert {row[:2] for row in read_tsv("predicted.tsv")[1:]} == {(cell, "'+r") for cell in CELLS.values()}
+    read_back = load_graph(kgtrain.load_config(data="predicted.tsv").data, 0)
+    assert (set(read_back.entities.to_pylist()), read_back.relations.to_pylist()) == (set(CELLS), ["+r"])
+    for format, file in (("tsv", "tsv"), ("npy", "npy/entities.tsv")):
+        assert cli("export", "run", "--format", format, "--out", format).err == ""
+        assert not any(row[0].lstrip('"').startswith(("=", "@", "-2")) for row in read_tsv(file))
+        assert read_vectors(Path(format)).names.to_pylist() == model.entities
+
+    write_tsv("cut.tsv", [("'@SUM(A1)", "'+r", "'s-Hertogenbosch", "=2+2")])
+    scored = cli("score", "run", "cut.tsv", "data.columns=1,2,3").out.splitlines()[1].split("\t")
+    assert scored[:3] + scored[4:] == ["'@SUM(A1)", "'+r", "'s-Hertogenbosch", "'=2+2"]
+    for command in (("split", graph), ("export", "run", "--format", "dglke")):
+        assert "a spreadsheet would run 5 names" in cli(*command, "--out", command[0]).err

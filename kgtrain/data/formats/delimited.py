@@ -29,6 +29,7 @@ from kgtrain.data.formats.fields import (
 )
 from kgtrain.data.formats.layouts import OUTPUT_TRIPLES, are_numbered
 from kgtrain.data.formats.report import FileReport
+from kgtrain.data.formats.spreadsheets import unguarded
 from kgtrain.data.formats.table import ColumnBatch, ColumnBatches, ColumnChooser, ColumnSelection, TableHeader
 from kgtrain.data.formats.text import FIRST_LINE, MAX_LINE_BYTES, TextBlock, count_lines, from_line
 from kgtrain.errors import InputError
@@ -47,6 +48,7 @@ class Dialect(NamedTuple):
     first_line: int  # the first line of data
     width: int  # fields in a row, without those that are always empty at its end
     columns: TableHeader
+    is_guarded: bool  # It is kgtrain's output, with an apostrophe before each formula.
 
 
 def read_delimited(
@@ -74,8 +76,8 @@ def read_delimited(
         block = TextBlock(unfinished.data + block.data, unfinished.line) if unfinished.data else block
         fast = parser.read_with_arrow(block)
         batch, unfinished = (fast, TextBlock(b"", 0)) if fast else parser.read_row_by_row(block, is_last=False)
-        yield batch
-    yield parser.read_row_by_row(unfinished, is_last=True)[0]
+        yield parser.as_meant(batch)
+    yield parser.as_meant(parser.read_row_by_row(unfinished, is_last=True)[0])
 
 
 def _preamble_lines(text: str, chooser: ColumnChooser) -> int:
@@ -192,6 +194,7 @@ def _detect_dialect(path: Path, text: str, line: int, config: DataConfig, choose
     if chooser.keeps_others and config.columns and all(map(str.isdecimal, config.columns)):
         width = max(widths)  # The rows may be ragged, and their further fields are wanted.
     names = header.fields if header else []
+    names = unguarded(names_array(names)).to_pylist() if is_output else names
     if names and len(widths) == 1 and width == len(names) + 1 and _starts_with_row_numbers(data):
         names = ["", *names]  # R leaves out the name of its index column.
     width = len(names) or width
@@ -199,7 +202,8 @@ def _detect_dialect(path: Path, text: str, line: int, config: DataConfig, choose
     used = set(range(width)) if len(used) < least else used | {column for column, name in enumerate(names) if name}
     where = f"{path}, line {(header or rows[0]).line}"
     columns = TableHeader(names, sorted(used), where, "" if header else _shape_hint(widths))
-    return Dialect(delimiter, quoting, header, header.line + 1 if header else line + bool(hint), width, columns)
+    first_line = header.line + 1 if header else line + bool(hint)
+    return Dialect(delimiter, quoting, header, first_line, width, columns, bool(is_output))
 
 
 def _starts_with_row_numbers(data: list[TextRow]) -> bool:
@@ -217,6 +221,11 @@ class _Parser:
         delimiter = f"\\x{{{ord(dialect.delimiter):x}}}"
         field = rf'(?:"(?:[^"\r\n]|"")*"|[^"{delimiter}\r\n]*)'
         self._regular_quoting = rf"\A(?:{field}[{delimiter}\r\n])*{field}\z"
+
+    def as_meant(self, batch: ColumnBatch) -> ColumnBatch:
+        if not self.dialect.is_guarded:
+            return batch
+        return batch._replace(columns={position: unguarded(texts) for position, texts in batch.columns.items()})
 
     def read_with_arrow(self, block: TextBlock) -> ColumnBatch | None:
         """None unless the block is so regular that pyarrow is sure to read it as `read_row_by_row` would."""

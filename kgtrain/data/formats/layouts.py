@@ -16,8 +16,8 @@ PLAIN, OPENKE, TYPED, KGTRAIN_OUTPUT = "plain", "openke", "typed", "kgtrain"
 TYPE_MARK, TYPED_NAMES = "::", "type::id"
 DIRECTIONS = ("directed", "undirected", "mixed", "mutual")
 _ID_SPACE = r"(\(.*\))?(\{.*\})?"
-# How the output of `predict`, `score` and `eval --ranks` starts. Any columns may follow, the user's among them.
-OUTPUT_TRIPLES = r"head\trelation\ttail\t(score|side\trank)(?![^\t\r\n])"
+# How the output of `predict`, `dglke predict`, `score` and `eval --ranks` starts. Any columns may follow.
+OUTPUT_TRIPLES = r"head\trel(ation)?\ttail\t(score|side\trank)(?![^\t\r\n])"
 # How the vectors of `export --format tsv` start.
 OUTPUT_VECTORS = r"name\t(type\t)?v0[\t\r\n]"
 

@@ -16,6 +16,7 @@ from pyarrow import csv
 from kgtrain.data.formats.fields import PADDING, likeliest_delimiters, split_line
 from kgtrain.data.formats.layouts import OUTPUT_VECTORS
 from kgtrain.data.formats.lists import first_repeated
+from kgtrain.data.formats.spreadsheets import unguarded
 from kgtrain.data.formats.table_readers import is_parquet
 from kgtrain.data.formats.text import MAX_LINE_BYTES, TextBlock, TextFile, numbered_lines, opened
 from kgtrain.errors import InputError
@@ -71,7 +72,7 @@ def _read_file(path: Path) -> NamedVectors:
         if re.match(OUTPUT_VECTORS.encode(), first.data):
             table = _read_exported_tsv(b"".join(block.data for block in chain([first], blocks)))
             numbers = [table[name].to_numpy() for name in table.column_names if name not in _TEXT_COLUMNS]
-            return NamedVectors(table["name"].combine_chunks(), np.stack(numbers, axis=1))
+            return NamedVectors(unguarded(table["name"].combine_chunks()), np.stack(numbers, axis=1))
         if re.match(rb"\s*\d+ \d+[ \t]*[\r\n]", first.data):  # word2vec's count and width
             return _read_text(path, islice(_rows(chain([first], blocks), " "), 1, None), are_words=True)
         sample = first.data[:_SAMPLE_BYTES].decode(errors="ignore")
@@ -89,7 +90,7 @@ def _read_exported_tsv(text: bytes) -> pa.Table:
 
 def _read_export(folder: Path) -> NamedVectors:
     names = _read_exported_tsv((folder / "entities.tsv").read_bytes())["name"].combine_chunks()
-    return NamedVectors(names, np.load(folder / "entities.npy").astype(np.float32, copy=False))
+    return NamedVectors(unguarded(names), np.load(folder / "entities.npy").astype(np.float32, copy=False))
 
 
 def _from_columns(table: pa.Table) -> NamedVectors:
