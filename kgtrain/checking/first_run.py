@@ -22,7 +22,7 @@ from kgtrain.errors import RunError
 from kgtrain.kernels.types import Comparator
 from kgtrain.machine import launch
 from kgtrain.models import MODELS, Model
-from kgtrain.parallel.cluster.ranks import CHECK, Order, Ranks
+from kgtrain.parallel.cluster.ranks import CHECK, Ranks
 from kgtrain.training.compatibility import is_built_in
 from kgtrain.training.placement import gpus_of
 from kgtrain.training.plan import Plan
@@ -80,7 +80,7 @@ def _with_fallbacks(
 def _first_problem(trial: Trial, ranks: Ranks | None) -> str | None:
     if ranks:
         with ranks.in_step():
-            ranks.broadcast(Order(CHECK, (trial,)))
+            ranks.order(CHECK, *trial)
             problems = ranks.gather(problem_of_rank(trial))
         return next((f"{problem}, for rank {rank}" for rank, problem in enumerate(problems) if problem), None)
     devices = trial.settings["parallel.devices"]

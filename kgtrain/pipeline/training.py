@@ -9,16 +9,17 @@ from typing import Any
 
 from kgtrain.checking.first_run import checked, problem_of_rank
 from kgtrain.checking.timing import timed
+from kgtrain.checking.trial import Trial
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.devices.choosing import check_gpus
 from kgtrain.devices.processor import threads
-from kgtrain.errors import InputError, KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
+from kgtrain.errors import InputError, RunInterrupted, describe_failure
 from kgtrain.machine import launch
 from kgtrain.models import model_class
 from kgtrain.parallel.cluster.agreement import agree, check_shared
 from kgtrain.parallel.cluster.owners import follow
-from kgtrain.parallel.cluster.ranks import END, Order, Ranks
+from kgtrain.parallel.cluster.ranks import END, Ranks
 from kgtrain.pipeline import resuming
 from kgtrain.pipeline.planning import TrainingRequest, plan_run
 from kgtrain.pipeline.reranking import NO_VALIDATION, with_reranker
@@ -80,10 +81,7 @@ def _train_as_rank(request: TrainingRequest, out: Path | None, options: dict[str
             agents, problem = agree(ranks, config, {"--out": out and str(out), **options}, problem)
         if ranks.rank:
             with threads(config.parallel.threads):
-                outcome = follow(ranks, problem_of_rank)
-            if isinstance(outcome, KgtrainError):
-                raise outcome
-            return outcome
+                return follow(ranks, lambda *trial: problem_of_rank(Trial(*trial)))
         return _lead(request, out, ranks, agents, options, problem)
     finally:
         ranks.close()
@@ -97,24 +95,22 @@ def _lead(
     options: dict[str, Any],
     problem: str | None,
 ) -> dict[str, Any]:
-    outcome: dict[str, Any] | KgtrainError
+    result, failure = {}, None
     try:
         if problem:
             raise InputError(problem)
         if earlier := run_of_launch(out, agents):
             log.info("torchrun has restarted the ranks of %s.", earlier)
             out, options = earlier, options | {"resume": True, "overwrite": False}
-        outcome = result = _train(request, out, ranks, agents, **options)
+        result = _train(request, out, ranks, agents, **options)
         return result
     except BaseException as error:
-        outcome = ReportedElsewhere(
-            f"rank 0: {describe_failure(error) or repr(error)}", getattr(error, "exit_status", 1)
-        )
+        failure = f"rank 0: {describe_failure(error) or repr(error)}", getattr(error, "exit_status", 1)
         raise
     finally:
         if ranks.can_talk:
             with ranks.in_step():
-                ranks.broadcast(Order(END, (outcome,)))
+                ranks.order(END, result, failure)
 
 
 def _train(

@@ -196,6 +196,16 @@ support.train(sys.argv[1], "run", "parallel.devices=auto", "parallel.table=host"
     assert [finish(process).out for process in processes] == ["sim:0\n", "sim:1\n"]
 
 
+def test_ranks_train_a_users_own_model_and_send_no_pickle(small_data):
+    script = """
+import faulty_model, support, sys, torch.distributed.distributed_c10d as c10d
+del c10d._object_to_tensor, c10d._tensor_to_object
+print(support.train(sys.argv[1], "run", "model.name=lopsided", "train.steps=81")["test"]["mrr"])
+"""
+    first, second = (finish(process).out for process in ranks([small_data], [small_data], module=("-c", script)))
+    assert float(first) == float(second) > 0.15
+
+
 def test_an_error_of_nccl_keeps_its_cause():
     cause = "Error while creating shared memory segment /dev/shm/nccl-a1 (size 9637888)"
     text = f"NCCL error in: Utils.cpp:77, unhandled system error\nncclSystemError: Call failed.\nLast error:\n{cause}"

@@ -14,7 +14,7 @@ from kgtrain.console import quietly
 from kgtrain.data.sources import find_sources
 from kgtrain.errors import InputError
 from kgtrain.files import PARTIAL_SUFFIX
-from kgtrain.parallel.cluster.ranks import SEE, Order, Ranks
+from kgtrain.parallel.cluster.ranks import SEE, Ranks
 from kgtrain.version import __version__
 
 _SAMPLE_BYTES = 2**20
@@ -60,7 +60,8 @@ def agree(ranks: Ranks, config: Config, options: dict[str, Any], problem: str | 
     """The names of the torchrun agents, and the first reason, if any, why these ranks cannot run together."""
     settings = config.flat() | options | {"the version of kgtrain": __version__}
     inputs = {key: settings.pop(key) for key in tagged(Tag.INPUT)}
-    everyone = ranks.gather(Introduction(settings, inputs, _input_files(config), _launch_name(), problem))
+    answers = ranks.gather((settings, inputs, _input_files(config), _launch_name(), problem))
+    everyone = [Introduction(*answer) for answer in answers]
     return sorted({introduction.launch for introduction in everyone if introduction.launch}), next(
         _objections(everyone), None
     )
@@ -97,7 +98,7 @@ def check_shared(ranks: Ranks, folder: Path) -> None:
     marker.touch()
     try:
         with ranks.in_step():
-            ranks.broadcast(Order(SEE, (folder.absolute(), marker.name)))
+            ranks.order(SEE, folder.absolute(), marker.name)
             answers = ranks.gather(True)
     finally:
         marker.unlink()

@@ -8,28 +8,34 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from kgtrain.devices.choosing import CPU, using
+from kgtrain.errors import ReportedElsewhere, RunError
 from kgtrain.machine import launch
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.cluster.agreement import sees
-from kgtrain.parallel.cluster.ranks import CHECK, CREATE, END, LOOK, SEE, Order, Ranks
+from kgtrain.parallel.cluster.ranks import CHECK, CREATE, END, LOOK, SEE, Ranks
 from kgtrain.parallel.jobs import WorkerJob
 from kgtrain.parallel.network import lost_rank
 from kgtrain.parallel.shards.exchange import ExchangeLink
 from kgtrain.parallel.shards.shard import Shard
 from kgtrain.training.placement import Place, worker_device
 from kgtrain.training.plan import Plan
+from kgtrain.training.recipe import build_model
 from kgtrain.training.stopping import StopRequest
 
 _WITHOUT_GRAPHS = "If that happens at the first step, try parallel.cuda_graph=false."
+_SHARD_METHODS = "write", "read", "start", "train", "count_ahead", "write_checkpoint"
 
 
 class _Rank(ExitStack):
     """One rank's part in each order."""
 
     def __init__(self, ranks: Ranks, jobs: Iterable[WorkerJob] = ()) -> None:
-        """Rank 0 alone has the `jobs`, and sends each rank its own."""
+        """Rank 0 alone has the `jobs`, and sends each rank its own. A model is code, so every rank builds it."""
         super().__init__()
-        self._ranks, job = ranks, ranks.scatter(jobs)
+        config, *rest = ranks.scatter(
+            (job.config, job.placements, job.total_steps, job.rank, job.share) for job in jobs
+        )
+        self._ranks, job = ranks, WorkerJob(config, build_model(config), *rest)
         self._parallel, device = job.config.parallel, worker_device(job.config, launch().local_rank)
         home = device if job.placements[ENTITY].place is Place.DEVICE else CPU
         self.enter_context(using(device))
@@ -66,13 +72,13 @@ class RankOwners(ExitStack):
         super().__init__()
         self._ranks, self._stop = ranks, stop
         with ranks.in_step():
-            ranks.broadcast(Order(CREATE))
-            self._own = self.enter_context(_Rank(ranks, WorkerJob.each_of(plan)))
+            ranks.order(CREATE)
+            self._rank = self.enter_context(_Rank(ranks, WorkerJob.each_of(plan)))
 
     def call(self, method: str, arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
         with self._ranks.in_step():
-            self._ranks.broadcast(Order(method))
-            return self._own.call(method, arguments) or []
+            self._ranks.order(method)
+            return self._rank.call(method, arguments) or []
 
     def process_ids(self) -> dict[str, int]:
         return {f"rank {rank}": process for rank, (process, _) in enumerate(self._look()) if rank}
@@ -84,14 +90,14 @@ class RankOwners(ExitStack):
 
     def _look(self) -> list[tuple[int, int | None]]:
         with self._ranks.in_step():
-            self._ranks.broadcast(Order(LOOK))
+            self._ranks.order(LOOK)
             return self._ranks.gather((os.getpid(), None))
 
 
-def follow(ranks: Ranks, check_own_card: Callable[..., Any]) -> Any:
-    """Obey rank 0 until it ends the run, and give what it says then."""
+def follow(ranks: Ranks, check_own_card: Callable[..., Any]) -> dict[str, Any]:
+    """Obey rank 0 until it ends the run. Give its result, or raise if it has failed."""
     with StopRequest() as stop, ranks.in_step(), ExitStack() as stack:
-        while (order := ranks.broadcast()).name != END:
+        while (order := ranks.next_order()).name != END:
             if order.name == SEE:
                 ranks.gather(sees(*order.arguments))
             elif order.name == CHECK:
@@ -100,6 +106,13 @@ def follow(ranks: Ranks, check_own_card: Callable[..., Any]) -> Any:
                 rank = stack.enter_context(_Rank(ranks))
             elif order.name == LOOK:
                 ranks.gather((os.getpid(), stop.signal))
-            else:
+            elif order.name in _SHARD_METHODS:
                 rank.call(order.name)
-    return order.arguments[0]
+            else:
+                raise RunError(
+                    f"rank 0 gave the order {order.name!r:.60}, which this version of kgtrain does not have."
+                )
+    result, failure = order.arguments
+    if failure:
+        raise ReportedElsewhere(*failure)
+    return result

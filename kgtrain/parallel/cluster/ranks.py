@@ -1,4 +1,4 @@
-"""The process groups of a torchrun launch, and the small messages that ranks exchange through them."""
+"""The process groups of a torchrun launch, and the messages that ranks exchange through them."""
 
 import os
 import secrets
@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,10 @@ import torch.distributed as dist
 
 from kgtrain.devices.choosing import accelerator
 from kgtrain.machine import Launch
+from kgtrain.parallel.cluster.encoding import decode, encode
 from kgtrain.parallel.network import is_of_network, lost_rank
 from kgtrain.parallel.supervisor import PATIENCE_FOR_FILES, START_SECONDS
+from kgtrain.runs.arrays import as_tensor
 
 _LONGEST_WAIT_SECONDS = 10**7
 
@@ -24,7 +27,7 @@ class Order(NamedTuple):
     """What rank 0 tells the others: a method of `Shard`, or one of the names below."""
 
     name: str
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[Any, ...]
 
 
 SEE, CHECK, CREATE, LOOK, END = "see", "check", "create", "look", "end"
@@ -62,8 +65,25 @@ def _attempt_name(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
     return token
 
 
+def _send(value: Any, rank: int) -> None:
+    parts = [as_tensor(part) for part in encode(value)]
+    for tensor in (torch.tensor([len(parts)]), torch.tensor([len(part) for part in parts]), *filter(len, parts)):
+        dist.send(tensor, rank)
+
+
+def _receive(rank: int) -> Any:
+    def filled(size: int, dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(size, dtype=dtype)
+        if size:
+            dist.recv(tensor, rank)
+        return tensor
+
+    sizes = filled(int(filled(1, torch.int64)), torch.int64).tolist()
+    return decode([filled(size, torch.uint8).numpy() for size in sizes])
+
+
 class Ranks:
-    """Messages here are pickled, and like all of torch.distributed they are not authenticated."""
+    """Messages hold only data, and never a pickle. Like all of torch.distributed, they are not authenticated."""
 
     def __init__(self, launch: Launch, stall_seconds: float) -> None:
         self.rank, self.size = launch.rank, launch.ranks
@@ -97,35 +117,33 @@ class Ranks:
             backend="gloo" if device.type == "cpu" else accelerator().collectives, timeout=self._stall
         )
 
-    def broadcast(self, value: Any = None) -> Any:
-        """Rank 0's value."""
-        box = [value]
-        dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
-        return box[0]
+    def order(self, name: str, *arguments: Any) -> None:
+        """On rank 0, to all the others."""
+        self.scatter(repeat((name, arguments), self.size))
+
+    def next_order(self) -> Order:
+        return Order(*self.scatter(()))
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
-        values = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        values = self.collect(value)
+        return self.scatter(repeat(values, self.size) if values else ())
 
     def collect(self, value: Any) -> list[Any] | None:
         """Every rank's value, on rank 0."""
-        values = None if self.rank else [None] * self.size
-        dist.gather_object(value, values)
-        return values
+        if self.rank:
+            _send(value, 0)
+            return None
+        return [value, *map(_receive, range(1, self.size))]
 
     def scatter(self, values: Iterable[Any]) -> Any:
         """This rank's own among rank 0's values. They are sent one by one, so that rank 0 need not hold them all."""
-        box = [None]
-        for rank, value in enumerate(values):
-            if rank:
-                dist.send_object_list([value], rank, device=torch.device("cpu"))
-            else:
-                box[0] = value
         if self.rank:
-            dist.recv_object_list(box, 0, device=torch.device("cpu"))
-        return box[0]
+            return _receive(0)
+        first = next(values := iter(values))
+        for rank, value in enumerate(values, 1):
+            _send(value, rank)
+        return first
 
     def close(self) -> None:
         if self.can_talk:
