@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -12,7 +14,16 @@ from kgtrain.errors import InputError
 from kgtrain.files import atomic
 from kgtrain.kg.graph import SPLITS
 
-_ATTEMPTS = 3
+# For a download, and for all that an archive holds. The largest data set unpacks to 23 MiB.
+MAX_BYTES = 64 * 2**20
+_ATTEMPTS, _SILENT_SECONDS, _BLOCK_BYTES = 3, 30, 2**16
+
+
+class _TooLargeError(Exception):
+    """No ValueError, after which pooch would try again."""
+
+    def __str__(self) -> str:
+        return f"it holds more than {MAX_BYTES // 2**20} MiB, which is the limit for a named data set"
 
 
 class Download(NamedTuple):
@@ -85,20 +96,53 @@ def _fetch(download: Download, into: Path) -> None:
         log.info("Downloading %s", url)
     pooch.get_logger().setLevel("WARNING")
     cache = pooch.Pooch(folder, "", {download.file: download.sha256}, {download.file: url}, _ATTEMPTS - 1)
-    unpack = pooch.Untar(extract_dir=str(into)) if target.suffix == ".gz" else None
     try:
-        file = cache.fetch(download.file, unpack, _copy if url.startswith("file:") else None)
-    except (OSError, ValueError) as error:
+        cache.fetch(download.file, downloader=_download)
+    except (OSError, ValueError, _TooLargeError) as error:
         problem = "its checksum is wrong" if "SHA256 hash" in str(error) else error
         misplaced = " The file that is there now has another checksum." if target.exists() else ""
         raise InputError(
             f"cannot download {url}: {problem}. Fetch {download.url} elsewhere "
             f"(SHA-256 {download.sha256}) and put it at {target}.{misplaced}"
         ) from None
-    if not unpack:
-        shutil.copyfile(file, into / target.name)
+    if target.suffix == ".gz":
+        _unpack(target, into)
+    else:
+        shutil.copyfile(target, into / target.name)
 
 
-def _copy(url: str, target: str, _cache: Any) -> None:
-    """A mirror may be a folder, for which pooch has no downloader."""
-    shutil.copyfile(unquote(urlsplit(url).path), target)
+def _download(url: str, target: str, _cache: Any) -> None:
+    """pooch's own downloader has no limit of size, and cannot read a mirror that is a folder."""
+    import requests
+
+    if url.startswith("file:"):
+        with Path(unquote(urlsplit(url).path)).open("rb") as stream:
+            _save(iter(lambda: stream.read(_BLOCK_BYTES), b""), Path(target))
+        return
+    with requests.get(url, stream=True, timeout=_SILENT_SECONDS) as response:
+        response.raise_for_status()
+        if (announced := response.headers.get("Content-Length", "")).isdecimal() and int(announced) > MAX_BYTES:
+            raise _TooLargeError
+        _save(response.iter_content(_BLOCK_BYTES), Path(target))
+
+
+def _save(blocks: Iterable[bytes], target: Path) -> None:
+    with target.open("wb") as stream:
+        for block in blocks:
+            if stream.tell() + len(block) > MAX_BYTES:
+                raise _TooLargeError
+            stream.write(block)
+
+
+def _unpack(archive: Path, into: Path) -> None:
+    """Its plain files, side by side. Each size is checked before any of that file is unpacked."""
+    size = 0
+    with tarfile.open(archive) as members:
+        for member in members:
+            if (size := size + member.size) > MAX_BYTES:
+                raise InputError(
+                    f"cannot unpack {archive}: {_TooLargeError()}. Unpack it yourself, and pass that folder."
+                )
+            if member.isfile() and (content := members.extractfile(member)):
+                with (into / Path(member.name).name).open("wb") as stream:
+                    shutil.copyfileobj(content, stream)

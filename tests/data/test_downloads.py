@@ -1,13 +1,18 @@
 """Named data sets, from a server that the test starts on the loopback address."""
 
 import functools
+import hashlib
+import io
 import shutil
+import tarfile
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from kgtrain.data import downloads
 
 
 @pytest.fixture
@@ -19,6 +24,10 @@ def mirror(tmp_path, monkeypatch):
     class Handler(SimpleHTTPRequestHandler):
         def log_request(self, *_):
             requests.append(self.path)
+
+        def send_header(self, name, value):
+            if name != "Content-Length" or not (folder / "no lengths").exists():
+                super().send_header(name, value)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -54,3 +63,31 @@ def test_offline_the_message_says_which_file_to_put_where(cli, reference_data):
     target = cli("inspect", "umls", status=2).err.rpartition("put it at ")[2].strip().removesuffix(".")
     shutil.copy(reference_data / "datasets/archives/umls.tar.gz", target)
     assert cli("inspect", "umls", "--json").json["entities"] == 135
+
+
+@pytest.mark.parametrize("source", ["announced", "unannounced", "folder"])
+def test_a_download_over_the_limit_is_refused_at_once(cli, mirror, monkeypatch, source):
+    monkeypatch.setattr(downloads, "MAX_BYTES", 2**20)
+    (mirror[0] / "umls.tar.gz").write_bytes(bytes(2**20 + 1))
+    if source == "unannounced":
+        (mirror[0] / "no lengths").touch()
+    if source == "folder":
+        monkeypatch.setenv("KGTRAIN_MIRROR", mirror[0].as_uri())
+    assert "more than 1 MiB" in cli("inspect", "umls", status=2).err
+    assert len(mirror[1]) == (source != "folder")
+    assert not [path for path in Path("cache").rglob("*") if path.is_file()]
+
+
+def test_the_limit_counts_all_that_an_archive_holds(cli, mirror, monkeypatch):
+    with tarfile.open(file := mirror[0] / "umls.tar.gz", "w:gz") as archive:
+        for split in ("train", "test"):
+            content = f"{split}\tr\t{'x' * 600_000}\n".encode()
+            (member := tarfile.TarInfo(f"{split}.txt")).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    download = downloads.Download(file.name, file.as_uri(), hashlib.sha256(file.read_bytes()).hexdigest())
+    monkeypatch.setitem(downloads.DOWNLOADS, "umls", [download])
+    with monkeypatch.context() as patch:
+        patch.setattr(downloads, "MAX_BYTES", 2**20)
+        assert "more than 1 MiB" in cli("inspect", "umls", status=2).err
+    assert [path.name for path in Path("cache").iterdir()] == ["downloads"]
+    assert cli("inspect", "umls", "--json").json["triples"] == 2
