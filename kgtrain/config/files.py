@@ -43,14 +43,14 @@ def _load(file: PathLike | None, overrides: Sequence[str], data: PathLike | None
     config = Config()
     if file is not None:
         values, origins = _read_file(Path(file))
-        config = _layered(config, _with_absolute_paths(values, Path(file).absolute().parent), origins, ranges)
+        config = _layered(config, _resolved(values, Path(file).absolute().parent), origins, ranges)
     values = _parse_overrides(overrides)
     if data is not None:
         for key in filter(values.get, tagged(Tag.INPUT)):
             log.warning("%s is ignored, because --data replaces every input. Use data.train instead of --data.", key)
         values = {key: value for key, value in values.items() if key not in tagged(Tag.INPUT)}
         values["data.path"] = str(data)
-    return _layered(config, _with_absolute_paths(values, Path.cwd()), dict.fromkeys(values, "command line"), ranges)
+    return _layered(config, _resolved(values, Path.cwd()), dict.fromkeys(values, "command line"), ranges)
 
 
 def _layered(config: Config, values: dict[str, Any], origins: Mapping[str, str], ranges: Ranges | None) -> Config:
@@ -91,7 +91,17 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def _with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def with_absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key that were made in Python, with their paths from the current folder.
+
+    A run reads its config from its own folder, so it must save no relative path. A built-in name stays one, since
+    `load_config` may have decided that from another folder.
+    """
+    names = {key: values[key] for key, known in _BUILT_IN_NAMES.items() if str(values.get(key)).lower() in known}
+    return _resolved(values, Path.cwd()) | names
+
+
+def _resolved(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """The same values with relative paths made absolute against `base`."""
 
     def absolute(key: str, text: str) -> str:

@@ -77,8 +77,12 @@ class DataConfig(Section):
     entities: Text | None = automatic(
         None, "A file that maps ids to entity names, for triples that hold ids.", Tag.PATH
     )
-    relations: Text | None = automatic(None, "The same for relations.", Tag.PATH)
-    ids: bool | None = automatic(None, "Whether the triples hold the maps' ids, or their names.")
+    relations: Text | None = automatic(None, "The same for relations. Either map works without the other.", Tag.PATH)
+    ids: bool | None = automatic(
+        None,
+        "Whether the triples hold the maps' ids, or their names. In a column of ids, `12` and `12.0` are one name, "
+        "unless this is false.",
+    )
     type_separator: Text | None = setting(
         None, "An entity's type is the part of its name before this, such as `::`.", Tag.ENTITY_DETAILS
     )
@@ -116,8 +120,6 @@ class DataConfig(Section):
             raise ValueError("set data.path, or data.train with data.valid and data.test, but not both")
         if self.type_separator and self.types:
             raise ValueError("set data.type_separator or data.types, but not both")
-        if bool(self.entities) != bool(self.relations):
-            raise ValueError("data.entities and data.relations go together: set both")
         if self.valid_share + self.test_share >= 1:
             raise ValueError("data.valid_share and data.test_share leave nothing to train on")
         if self.folds and self.test_share != DataConfig.model_fields["test_share"].default:

@@ -42,25 +42,24 @@ def apply_maps(
     splits: dict[str, np.ndarray], found: tuple[pa.Array, pa.Array], found_maps: MapFiles | None, config: DataConfig
 ) -> tuple[pa.Array, pa.Array] | None:
     """Renumber the triples in place, and give the maps' names. Maps that no setting names apply only to ids."""
-    paths: MapFiles = found_maps or (None, None)
-    hold_ids = found_maps and all(are_all_ids(texts) for texts, path in zip(found, paths, strict=True) if path)
-    if config.entities and config.relations:
-        paths = Path(config.entities), Path(config.relations)
-    elif config.ids and not hold_ids:
-        raise InputError("data.ids needs triples of whole numbers, and the maps data.entities and data.relations.")
-    elif config.ids is False or not hold_ids:
-        if found_maps:
-            log.info("Ignored %s, since the triples hold names.", _listed(paths))
+    named = {kind: Path(path) for kind, path in enumerate((config.entities, config.relations)) if path}
+    unnamed = {kind: path for kind, path in enumerate(found_maps or ()) if path and kind not in named}
+    if unnamed and (config.ids is False or not all(are_all_ids(found[kind]) for kind in unnamed)):
+        log.info("Ignored %s, since the triples hold names.", _listed(unnamed))
+        unnamed = {}
+    if not (paths := dict(sorted((named | unnamed).items()))):
+        if config.ids:
+            raise InputError("data.ids needs triples of whole numbers, and the map data.entities or data.relations.")
         return None
-    maps = {kind: (path, read_id_map(path, config.encoding)) for kind, path in enumerate(paths) if path}
+    maps = {kind: (path, read_id_map(path, config.encoding)) for kind, path in paths.items()}
     _renumber(splits, found, maps, config.ids)
     log.info("Names and ids are those of %s.", _listed(paths))
     entities, relations = (maps[kind][1].names if kind in maps else texts for kind, texts in enumerate(found))
     return entities, relations
 
 
-def _listed(paths: MapFiles) -> str:
-    return " and ".join(path.name for path in paths if path)
+def _listed(paths: dict[int, Path]) -> str:
+    return " and ".join(path.name for path in paths.values())
 
 
 def _renumber(

@@ -122,6 +122,8 @@ def import_model(folder: Path, out: Path, given: Config) -> dict[str, Any]:
     saved = read_config(folder)
     config, tables = read_tables(folder, shape := Shape.of(saved))
     data, source = given.data, given.data.path or (given.data.train or [""])[0]
+    if bool(data.entities) != bool(data.relations):
+        raise InputError("the rows of both tables need names. Set data.entities and data.relations, or neither.")
     if data.entities and data.relations:
         maps: tuple[Path, Path] | None = Path(data.entities), Path(data.relations)
     else:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kgtrain.config.files import load_config
+from kgtrain.config.files import load_config, with_absolute_paths
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.formats.triples import Triples
@@ -39,6 +39,7 @@ class TrainingRequest(NamedTuple):
     def of(cls, config: Config, data: Data | None, reranks: bool = False) -> "TrainingRequest":
         if not isinstance(config, Config):
             raise InputError(f"config must be a kgtrain.Config, not a {type(config).__name__}. Pass triples as data.")
+        config = config.updated(with_absolute_paths(config.flat(given_only=True)))
         if data is None:
             return cls(config, None, reranks)
         if isinstance(data, str | os.PathLike):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from kgtrain.config.files import with_absolute_paths
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import log
@@ -30,7 +31,7 @@ def resumed_settings(given: Config, run: RunFolder) -> Config:
         f"{key} was {saved[key]} and is now {value}"
         for key, value in now.items()
         if value != saved[key]
-        and value != run.manifest.given.get(key, saved[key])
+        and value != with_absolute_paths(run.manifest.given).get(key, saved[key])
         and key not in (*tagged(Tag.LENGTH), *tagged(Tag.FREE_ON_RESUME))
         and not key.startswith("data.")  # Judged by the triples that they give, so that files may move.
     ]

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from kgtrain.config.files import config_text
+from kgtrain.config.files import config_text, with_absolute_paths
 from kgtrain.config.ranges import Range, Ranges, parse_ranges
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
@@ -102,7 +102,10 @@ def _resumed_settings(config: Config, ranges: Ranges, previous: Group | None) ->
     """A resumed search has its earlier settings. The machine's may change, and the data is judged by its content."""
     if not previous:
         return config, ranges
-    now, before = config.flat(given_only=True), previous.fields["given"] | previous.fields["ranges"]
+    now, before = (
+        config.flat(given_only=True),
+        with_absolute_paths(previous.fields["given"]) | previous.fields["ranges"],
+    )
     for key, value in (now | _as_json(ranges)).items():
         if value != before.get(key) and key not in tagged(Tag.ENVIRONMENT):
             raise InputError(

@@ -2,8 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
-from support import train
+from support import train, write_tsv
 
+import kgtrain
 from kgtrain import Config, InputError, load_config
 from kgtrain.config.files import config_text
 from kgtrain.config.schema import KEYS
@@ -26,6 +27,21 @@ def test_numbers_read_as_people_write_them(encoding):
 def test_paths_follow_the_place_where_they_were_written():
     assert load("data:\n  path: x.tsv").data.path == str(Path("sub/x.tsv").absolute())
     assert load("data:\n  train: x.tsv", "data.path=y.tsv").data.path == str(Path("y.tsv").absolute())
+
+
+def test_paths_from_python_start_from_the_current_folder_and_outlive_it(monkeypatch):
+    write_tsv("edges.tsv", [(f"e{number}", "r", f"e{(number + 1) % 9}") for number in range(9)])
+    write_tsv("nodes.tsv", [("id", "label", "type"), *((f"e{number}", f"L{number}", "t") for number in range(10))])
+    Path("among.txt").write_text("e1\ne2\n")
+    data, quick = {"train": "edges.tsv", "nodes": "nodes.tsv"}, {"train.steps": 1, "parallel.devices": "cpu"}
+    config = Config(data=data, eval={"among": "among.txt"}).updated(quick | {"parallel.workers": 1})
+    kgtrain.train(config, "run")
+    assert kgtrain.train(config, "run", resume=True)["resumed_from_step"] == 1
+    start = Path.cwd()
+    monkeypatch.chdir("run/best")
+    saved = kgtrain.load(start / "run").config
+    found = *saved.data.train, saved.data.nodes, saved.eval.among
+    assert found == tuple(str(start / name) for name in ("edges.tsv", "nodes.tsv", "among.txt"))
 
 
 def test_an_override_replaces_its_alternative():

@@ -134,6 +134,20 @@ def test_id_files_take_names_from_their_maps_in_either_column_order(order):
         read("data")
 
 
+@pytest.mark.parametrize("ids", ["", "true"])
+def test_either_map_can_be_named_alone(ids):
+    entities, relations = [(2, "a"), (0, "b"), (1, "c")], list(enumerate(["hates", "likes"]))
+    write_tsv("people.tsv", entities)
+    write_tsv("feelings.tsv", relations)
+    assert read_bytes("2\tlikes\t0\n0\tlikes\t1\n1\thates\t2\n", "data.entities=people.tsv", f"data.ids={ids}") == CLEAN
+    assert read_bytes("a\t1\tb\nb\t1\tc\nc\t0\ta\n", "data.relations=feelings.tsv", f"data.ids={ids}") == CLEAN
+    Path("data").mkdir()
+    write_tsv("data/train.txt", [(2, 1, 0), (0, 1, 1), (1, 0, 2)])
+    write_tsv("data/entities.dict", enumerate("xyz"))
+    write_tsv("data/relations.dict", relations)
+    assert read("data", "data.entities=people.tsv", f"data.ids={ids}") == CLEAN
+
+
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
