@@ -80,16 +80,20 @@ class SlowModel:
         row = 2 * relation + head_side if self.model["reciprocal"] else relation
         return query_scores(self.model, self.tables, anchor, row, head_side, slice(None)).numpy()
 
-    def ranks(self, triples, *, filtered=True, tie_share=0.5, competes=lambda answer, other: True):
-        """Of the tail queries, and then of the head queries."""
+    def ranks(self, triples, *, filtered=True, tie_share=0.5, competes=lambda answer, other: True, typed=False):
+        """Of the tail queries, and then of the head queries. A type is the part of a name before `::`."""
+        types = [name.partition("::")[0] for name in self.entities]
         ranks = []
         for head_side in (False, True):
             for head, relation, tail in triples:
                 anchor, answer = (tail, head) if head_side else (head, tail)
                 scores, rank = self.scores(anchor, relation, head_side), 1.0
+                usual = {types[h if head_side else t] for h, r, t in self.splits["train"] if r == relation}
                 for other, score in enumerate(scores):
+                    if typed and types[other] not in usual:
+                        continue
                     triple = (other, relation, tail) if head_side else (head, relation, other)
                     if other != answer and competes(answer, other) and not (filtered and triple in self.known):
                         rank += (score > scores[answer]) + tie_share * (score == scores[answer])
-                ranks.append(rank)
+                ranks.append(len(scores) if typed and types[answer] not in usual else rank)
         return np.array(ranks)

@@ -15,6 +15,7 @@ from kgtrain.calibration.odds import OddsMap, probabilities
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
+from kgtrain.kg.learned import Learned
 from kgtrain.ranking.ranker import Ranker
 
 _FEWEST, _MOST, _FOLDS = 10, 20_000, 5
@@ -67,7 +68,8 @@ class CalibrationSet:
     """Validation triples, and false triples that are given or else drawn, as the answers on one side."""
 
     def __init__(self, graph: KnowledgeGraph, given: ndarray | None, side: str) -> None:
-        true = np.random.default_rng(0).permutation(graph.valid)[:_MOST]
+        valid = Learned(graph).held_out("valid")
+        true = np.random.default_rng(0).permutation(valid)[:_MOST]
         false = corrupted(graph, true, side) if given is None else np.random.default_rng(0).permutation(given)[:_MOST]
         if min(len(true), len(false)) < _FEWEST:
             raise InputError(
@@ -75,7 +77,7 @@ class CalibrationSet:
                 f"there are {len(true)} and {len(false)}. Hold out more triples, or give more after --negatives."
             )
         self.is_true = np.repeat([True, False], [len(true), len(false)])
-        self.base_rate = 0.5 if given is None else len(graph.valid) / (len(graph.valid) + len(given))
+        self.base_rate = 0.5 if given is None else len(valid) / (len(valid) + len(given))
         self._relations = len(graph.relations)
         self._queries, self._answers = Queries.one_side(np.concatenate([true, false]), side)
 

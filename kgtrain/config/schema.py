@@ -365,7 +365,7 @@ class EvalConfig(Section):
         0, "Validate during training on a fixed, seeded sample of this many triples; 0 for all."
     )
     typed: bool = automatic(
-        False, "Rank against the answer's type alone. On where `negatives.typed` is.", Tag.KEPT_BY_UPDATE
+        False, "Rank against the relation's types alone. On where `negatives.typed` is.", Tag.KEPT_BY_UPDATE
     )
     relations: Texts = setting(
         (), "Rank the triples of these relations only, in validation and at the end.", Tag.LIST, Tag.KEPT_BY_UPDATE

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ from kgtrain.errors import InputError
 from kgtrain.exporting import dglke_layout
 from kgtrain.exporting.dglke_layout import Shape
 from kgtrain.inference.loaded_run import LoadedRun
+from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import METRICS
+from kgtrain.report.text import describe_learned
 from kgtrain.runs.claim import numbered_folder
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import saved_model
@@ -40,12 +43,17 @@ def _print_metrics(result: dict[str, Any], line: str) -> None:
 
 
 def _rank_test(config: Config, graph: KnowledgeGraph, tables: Mapping[str, Tensor], flags: Flags) -> dict[str, Any]:
+    if len(graph.valid) and occur_in(graph.test, graph.valid).all():  # DGL-KE's scripts may name one file for both.
+        graph = replace(graph, valid=graph.valid[~occur_in(graph.valid, graph.test)])
     run = LoadedRun(config, graph, tables, device_named(flags.gpu[0] if flags.gpu[0] >= 0 else "cpu"))
     sample = max(1, int(flags.eval_percent * len(graph.test)))
     candidates = max(0, flags.neg_sample_size_eval)
-    return TrainedModel(run).evaluate(
+    result = TrainedModel(run).evaluate(
         raw=flags.no_eval_filter, sample=sample, sample_candidates=candidates, baseline=False
     )
+    for note in describe_learned(result):
+        log.warning("%s.", note)
+    return result
 
 
 def train(flags: Flags) -> None:

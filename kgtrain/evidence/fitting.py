@@ -16,8 +16,9 @@ from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, CombinerExample
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.reranker import FittedReranker, folds_of, member_scores, shortlists_of
-from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, no_triples
+from kgtrain.kg.graph import KnowledgeGraph, no_triples
 from kgtrain.kg.known import KnownAnswers, Queries
+from kgtrain.kg.learned import Learned
 from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
 from kgtrain.ranking.reranking import Reranker, Shortlists, count_listed, in_parts
 from kgtrain.ranking.scorer import Scorer
@@ -90,7 +91,7 @@ def _chosen_triples(graph: KnowledgeGraph, scorer: Scorer, protocol: Protocol, l
     """As many validation triples as the effort allows, in a random order, but those of the run's question first."""
     products = 2 * np.count_nonzero(graph.degrees) * scorer.model.dim
     affordable = limits.effort * min(_TRIPLES_PER_EFFORT, _PRODUCTS_PER_EFFORT / products)
-    triples = np.random.default_rng(0).permutation(graph.valid)
+    triples = np.random.default_rng(0).permutation(Learned(graph).held_out("valid"))
     triples = triples[np.argsort(~protocol.asks(triples).any(0), kind="stable")]
     return triples[: round(min(_MOST_TRIPLES, max(_LEAST_TRIPLES, affordable)))]
 
@@ -128,16 +129,7 @@ class _HeldOut:
         competes = (entities[listed] >= 0) & (~is_known | (entities[listed] == answers[listed, None]))
         folds = np.tile(folds_of(graph, triples), 2)[listed]
         self.examples = CombinerExamples(self._candidates.features, self._steps, rows[listed], places, competes, folds)
-        # An entity that is only in test triples must not compete either.
-        is_seen = graph.degrees > 0
-        is_seen[graph.valid[:, [HEAD, TAIL]]] = True
-        among = np.flatnonzero(is_seen) if protocol.among is None else protocol.among[is_seen[protocol.among]]
-        self._evaluation = Evaluation(
-            graph,
-            triples,
-            "valid",
-            replace(protocol, among=None if is_seen.all() and protocol.among is None else among),
-        )
+        self._evaluation = Evaluation(graph, triples, "valid", protocol)
 
     def _find_candidates(self, triples: ndarray, finder: CandidateFinder, scorer: Scorer, deadline: float) -> ndarray:
         """Gives the triples that there was time for."""

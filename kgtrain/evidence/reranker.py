@@ -32,6 +32,7 @@ class FittedReranker(NamedTuple):
     rules: dict[int, Rules]  # by step
     combiner: Combiner | None  # None if it did not beat the vectors
     summary: dict[str, Any]  # of its fitting; without timings, so that the same fit gives the same file
+    fitted_on: ndarray | None = None  # for a borrowed combiner, the (n, 3) hashes of the triples that it has learned
 
     def as_arrays(self) -> dict[str, ndarray]:
         description = json.dumps({"scope": self.limits._asdict(), "summary": self.summary})
@@ -41,6 +42,7 @@ class FittedReranker(NamedTuple):
             "description": np.frombuffer(description.encode(), np.uint8),
             **{f"rules.{name}": array for name, array in rules.items()},
             **{f"combiner.{name}": tensor.numpy() for name, tensor in weights.items()},
+            **({} if self.fitted_on is None else {"fitted_on": self.fitted_on}),
         }
 
     def as_json(self) -> dict[str, Any]:
@@ -54,7 +56,11 @@ class FittedReranker(NamedTuple):
         description, weights = json.loads(arrays["description"].tobytes()), part("combiner.")
         combiner = Combiner(**{name: torch.from_numpy(array) for name, array in weights.items()}) if weights else None
         return cls(
-            MiningLimits(**description["scope"]), rules_from_arrays(part("rules.")), combiner, description["summary"]
+            MiningLimits(**description["scope"]),
+            rules_from_arrays(part("rules.")),
+            combiner,
+            description["summary"],
+            arrays.get("fitted_on"),
         )
 
 

@@ -1,6 +1,5 @@
 """`kgtrain compare`: several runs on the same queries, and whether their differences are more than noise."""
 
-from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
@@ -14,6 +13,7 @@ from kgtrain.inference.evaluating import chosen_negatives, chosen_triples, measu
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.inference.options import EvalOptions
 from kgtrain.kg.alignment import Alignment
+from kgtrain.kg.common_ground import common_ground
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.ranking.evaluation import Evaluation
 from kgtrain.ranking.intervals import interval
@@ -46,58 +46,29 @@ def _in_run(triples: np.ndarray, first: LoadedRun, run: LoadedRun, name: str) ->
 
 
 def _on_the_same_queries(names: list[str], runs: list[LoadedRun], options: EvalOptions) -> list[Evaluation]:
-    """Every run gets the first one's triples, in that order. So their ranks pair up."""
-    triples, evaluations, leaks = chosen_triples(runs[0], options), [], []
+    """Every run gets the first one's triples, in order, less those that any has learned. So their ranks pair up."""
+    triples, translated = chosen_triples(runs[0], options), []
     for name, run in zip(names, runs, strict=True):
         if options.triples is None:
             ids = Alignment.between(runs[0].graph, run.graph).translate(triples)
             theirs = run.graph.splits[options.split]
             if not (occur_in(ids, theirs).all() and occur_in(theirs, ids).all()):
-                leaked = int(occur_in(ids, run.graph.train).sum())
                 raise InputError(
-                    f"{names[0]} and {name} have different {options.split} triples, so they cannot be compared."
-                    + (f" {name} was trained on {leaked:,} of those of {names[0]}." if leaked else "")
-                    + " Train both on one split, with the same files or the same data.seed."
+                    f"{names[0]} and {name} have different {options.split} triples. Give the triples to rank with "
+                    "--triples, or train both on one split, with the same files or the same data.seed."
                 )
         else:
             ids = _in_run(triples, runs[0], run, name)
-        evaluations.append(prepare(run, options, ids))
-        leaks.append(occur_in(ids, run.graph.train))
-    _check_leaks(names, leaks, options.split)
-    if options.triples is None:
-        check_warm_starts(runs, [options.split])
+        translated.append(ids)
     _check_drawn_candidates(runs, options)
+    grounds = common_ground([run.graph_as_learned(options.rerank) for run in runs])
+    evaluations = [
+        prepare(run, options, ids, ground) for run, ids, ground in zip(runs, translated, grounds, strict=True)
+    ]
     _check_protocols(names, evaluations)
+    if shared := [len(ground.entities) for ground in grounds if ground.entities is not None]:
+        log.info("The candidates are the %s that all runs have.", counted(shared[0], "entity", "entities"))
     return evaluations
-
-
-def check_warm_starts(runs: Sequence[LoadedRun], splits: Sequence[str]) -> None:
-    """A run may have learned held-out triples from the model that it started from."""
-    for split in splits:
-        counts = [run.manifest.leaked.get(split, 0) for run in runs]
-        if (most := max(counts)) > min(counts):
-            raise InputError(
-                f"{runs[counts.index(most)].name} started from a run that was trained on {most:,} of its {split} "
-                "triples. With that leak, its metrics are too high. Start it from a run of the same split."
-            )
-        if most:
-            log.warning(
-                "all runs started from one that knew %s, which flatters them.", counted(most, f"{split} triple")
-            )
-
-
-def _check_leaks(names: list[str], leaks: list[np.ndarray], split: str) -> None:
-    in_all = np.all(leaks, axis=0)
-    for name, is_leaked in zip(names, leaks, strict=True):
-        if count := int((is_leaked & ~in_all).sum()):
-            raise InputError(
-                f"{name} was trained on {count:,} of the triples to rank, which another run holds out. That leak makes "
-                "the comparison unfair. Train it without them."
-            )
-    if in_all.any() and split != "train":
-        log.warning(
-            "all runs were trained on %s to rank, so the metrics are too high.", counted(in_all.sum(), "triple")
-        )
 
 
 def _check_drawn_candidates(runs: list[LoadedRun], options: EvalOptions) -> None:
@@ -119,9 +90,6 @@ def _check_protocols(names: list[str], evaluations: list[Evaluation]) -> None:
                 f"{names[0]} and {name} are judged by different questions, which differ in `{key}`. "
                 f"Choose one for all, as with {_UNIFYING_FLAGS[key]}."
             )
-    if len(sizes := {len(evaluation.graph.entities) for evaluation in evaluations}) > 1:
-        counts = f"{min(sizes):,}", f"{max(sizes):,}"
-        log.warning("the runs have from %s to %s entities. More candidates make ranking harder.", *counts)
 
 
 def _choices(evaluation: Evaluation) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,7 @@ from kgtrain.files import PathLike, new_output
 from kgtrain.inference.classifying import classified, read_false_triples
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
-from kgtrain.inference.scoring import warn_of_fitted_triples
-from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.common_ground import CommonGround
 from kgtrain.kg.graph import ROLES
 from kgtrain.kg.labels import Labels
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
@@ -27,7 +27,8 @@ from kgtrain.ranking.ranker import Ranker
 
 
 def evaluate(run: LoadedRun, options: EvalOptions, ranks_file: PathLike | None = None) -> dict[str, Any]:
-    evaluation = prepare(run, options, chosen_triples(run, options))
+    ground = CommonGround(run.graph_as_learned(options.rerank), None)
+    evaluation = prepare(run, options, chosen_triples(run, options), ground)
     return measure(run, options, evaluation, chosen_negatives(run, options), ranks_file)[0]
 
 
@@ -44,17 +45,17 @@ def chosen_negatives(run: LoadedRun, options: EvalOptions) -> np.ndarray | None:
     return read_false_triples(run.lookup(options.skip_unknown), options.negatives, options.reading)
 
 
-def prepare(run: LoadedRun, options: EvalOptions, triples: np.ndarray) -> Evaluation:
+def prepare(run: LoadedRun, options: EvalOptions, triples: np.ndarray, ground: CommonGround) -> Evaluation:
     lookup, split = run.lookup(options.skip_unknown), options.split if options.triples is None else "given"
     if not options.candidate_files:
-        return Evaluation(run.graph, triples, split, _protocol(run, options, lookup))
+        return Evaluation(ground.graph, triples, split, replace(_protocol(run, options, lookup), pool=ground.entities))
     narrowing = options.sample, options.sample_candidates, options.typed, options.relation, options.side
     if any(narrowing) or options.among is not None:
         raise InputError(
             "given candidates cannot go with --sample, --sample-candidates, --typed, --relation, --side or --among."
         )
     lists = {side: lookup.candidates(file, side) for side, file in options.candidate_files.items()}
-    return GivenCandidates(run.graph, triples, split, options.ties, lists)
+    return GivenCandidates(ground.graph, triples, split, options.ties, lists)
 
 
 def _protocol(run: LoadedRun, options: EvalOptions, lookup: NameLookup) -> Protocol:
@@ -92,19 +93,16 @@ def measure(
         if partial:
             _write_ranks(partial, evaluation, ranks)
     warn_if_no_better(result)
-    return result | how | of_classes, ranks
+    return result | {"without_twins": evaluation.without_twins(ranks)} | how | of_classes, ranks
 
 
 def _fair_ranker(ranker: Ranker, evaluation: Evaluation) -> Ranker:
-    """Out of fold for the validation split. For other triples that the ranker has seen, there is a warning."""
-    triples, memorised = evaluation.triples, ranker.memorised_triples
-    if evaluation.split == "valid" and len(ranker.fitted_triples):
+    """Out of fold for validation triples."""
+    if evaluation.is_validation and len(ranker.fitted_triples):
         log.info("Each validation triple is ranked by a part of the re-ranker that was not fitted on it.")
         return ranker.out_of_fold()
-    if evaluation.split == "given":
-        warn_of_fitted_triples(ranker, triples)
-    if evaluation.split in ("train", "given") and len(memorised) and (count := occur_in(triples, memorised).sum()):
-        log.warning("the re-ranker puts training triples first, and these have %s. Try --no-rerank.", f"{count:,}")
+    if evaluation.split == "train" and ranker.reranked:
+        log.warning("the re-ranker puts training triples first. --no-rerank shows how well the vectors fit them.")
     return ranker
 
 

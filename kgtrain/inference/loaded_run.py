@@ -28,6 +28,7 @@ from kgtrain.files import PathLike
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.index import GraphIndex, GraphScan
 from kgtrain.kg.known import Queries
+from kgtrain.kg.learned import among_hashed, hashed, with_inherited
 from kgtrain.machine import usable_cores
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble, Member
@@ -151,6 +152,15 @@ class LoadedRun:
         log.info("Re-ranked by paths. --no-rerank gives the vectors alone.")
         shortlister = Shortlister(self.vectors.scorer, self.candidate_finder(fitted), fitted.combiner)
         return Reranker(self.vectors, self.graph, self.adjacency.answers, shortlister)
+
+    def graph_as_learned(self, rerank: bool = True) -> KnowledgeGraph:
+        """The graph by which `ranker(rerank)` is judged. A borrowed combiner has learned another run's triples."""
+        fitted = self.sound_reranker if rerank else None
+        if not (fitted and fitted.combiner) or fitted.fitted_on is None:
+            return self.graph
+        # This run's validation triples are ranked out of fold, whichever run the combiner was fitted to.
+        valid = hashed(self.graph, self.graph.valid)
+        return with_inherited(self.graph, fitted.fitted_on[~among_hashed(fitted.fitted_on, valid)])
 
     # The rules
 

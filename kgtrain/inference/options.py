@@ -36,7 +36,7 @@ class EvalOptions:
     raw: bool = _flag(False, "Let other true answers compete, instead of filtering them out.")
     ties: str = _flag("mean", None, ("mean", "pessimistic", "optimistic"), show_default=True)
     by: Sequence[str] = _flag((), "Add metrics for each of these.", ("relation", "side"), multiple=True)
-    typed: bool | None = _flag(None, "Rank within the answer's type.  [default: as the run did]", off="--untyped")
+    typed: bool | None = _flag(None, "Rank within the relation's types.  [default: as the run did]", off="--untyped")
     sample: int = _flag(0, "Rank a fixed sample of N triples.", "N")
     sample_candidates: int = _flag(0, "Rank against N entities.", "N")
     tail_candidates: "PathLike | None" = _flag(

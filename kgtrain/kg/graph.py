@@ -71,6 +71,9 @@ class KnowledgeGraph:
     labels: pa.LargeStringArray | None = None  # (entities,) for display; empty where an entity has none
     shortlist: np.ndarray | None = None  # ascending int64 ids of the entities in `eval.among`
     split_seed: int | None = None  # if kgtrain has just held the triples out; a run folder does not keep it
+    # (n, 3) uint64 hashes of the names in triples that its model has learned elsewhere; see `Learned`
+    inherited: np.ndarray | None = None
+    unknown_origin: str | None = None  # a source of its model's rows that does not say what they have learned
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -154,6 +157,8 @@ class KnowledgeGraph:
         parts["type names"] = [] if self.types is None else offsets_and_text(names_array(self.types.names))
         parts["labels"] = [] if self.labels is None else offsets_and_text(self.labels)
         parts["shortlist"] = [] if self.shortlist is None else [self.shortlist]
+        if self.inherited is not None:
+            parts["inherited"] = [self.inherited]
         digests = {name: hashlib.sha256() for name in parts}
         for name, arrays in parts.items():
             for array in arrays:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,11 @@ from kgtrain.config.schema import Config
 from kgtrain.config.tags import Tag
 from kgtrain.console import log
 from kgtrain.errors import InputError
-from kgtrain.inference.comparing import check_warm_starts
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
+from kgtrain.kg.learned import inheriting
 from kgtrain.models.ensemble import ENSEMBLE, table_name
 from kgtrain.models.tables import ENTITY, Index, TableSpec
 from kgtrain.runs.arrays import Descriptions, write_array, write_arrays
@@ -37,7 +37,9 @@ def check_members(members: Sequence[tuple[str, LoadedRun]], out: Path) -> None:
     (first_name, first), runs = members[0], [run for _, run in members]
     for name, run in members:
         _check_member(name, run, first_name, first.graph, out)
-    check_warm_starts(runs, ["valid", "test"])
+    for (earlier, one), (later, other) in combinations(members, 2):
+        if (one.manifest.id, one.fingerprint) == (other.manifest.id, other.fingerprint):
+            raise InputError(f"{earlier} and {later} are the same run, which an ensemble takes only once. Give others.")
     if any(run.stored_reranker.arrays or run.stored_calibration.arrays for run in runs):
         log.info("Only the vectors are joined. Run `kgtrain rerank` or `kgtrain calibrate` on the ensemble.")
 
@@ -52,8 +54,8 @@ def write_ensemble(members: Sequence[tuple[str, LoadedRun]], claim: Claim) -> di
     first, folder = runs[0], claim.take()
     model = {"model.name": ENSEMBLE, "model.dim": sum(run.model.dim for run in runs)}
     config = Config().updated(first.config.settings_tagged(Tag.KEPT_BY_ENSEMBLE) | model)
-    fields = {"members": entries, "leaked": first.manifest.leaked}
-    start_run(folder, config, first.graph, command=sys.argv, given={}, total_steps=0, **fields)
+    graph = inheriting(first.graph, [run.graph for run in runs[1:]])
+    start_run(folder, config, graph, command=sys.argv, given={}, total_steps=0, members=entries)
     best_models(folder).save(partial(_write_tables, runs), {"step": 0})
     drop_replaced_run(folder)
     results = {"run": str(folder.path), "status": "finished", "members": entries, "valid": None, "test": None}
@@ -71,14 +73,6 @@ def _check_member(name: str, member: LoadedRun, first_name: str, first: Knowledg
     for kind, ids in alignment._asdict().items():
         if lacking := int((ids < 0).sum()):
             raise InputError(f"{name} lacks {lacking:,} of the {kind} of {first_name}. Join runs of one graph.")
-    for split in ("valid", "test"):
-        held_out = first.splits[split]
-        is_leaked = occur_in(alignment.translate(held_out), graph.train) & ~occur_in(held_out, first.train)
-        if is_leaked.any():
-            raise InputError(
-                f"{name} was trained on {is_leaked.sum():,} {split} triples of {first_name}, so the ensemble's metrics "
-                "would be too high. Train all on one split, with the same files or the same data.seed."
-            )
     if len(graph.entities) > len(first.entities) or len(graph.relations) > len(first.relations):
         log.warning("%s has names that %s lacks. The ensemble has the first run's graph.", name, first_name)
 

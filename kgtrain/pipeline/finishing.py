@@ -4,7 +4,11 @@ import time
 from typing import Any
 
 from kgtrain.config.schema import Config, EvalConfig
+from kgtrain.console import log, quietly
+from kgtrain.errors import InputError
+from kgtrain.inference.comparing import comparison
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
+from kgtrain.inference.options import EvalOptions
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
 from kgtrain.ranking.ranker import CountsAhead
@@ -21,8 +25,8 @@ def finish(
     if ranker and settings.final:
         protocol = Protocol.of_run(settings, graph, settings.final_sample)
         for split, fair in (("valid", ranker.out_of_fold()), ("test", ranker)):
-            if protocol.asks(graph.splits[split]).any():
-                metrics = ranked(fair, Evaluation(graph, graph.splits[split], split, protocol), baselines=True)
+            if protocol.can_rank(graph, split):
+                metrics = ranked(fair, Evaluation(graph, graph.splits[split], split, protocol), is_final=True)
                 warn_if_no_better(metrics)
                 folder.log("final", **metrics)
                 results = results | {split: metrics}
@@ -30,11 +34,12 @@ def finish(
     return results
 
 
-def ranked(ranker: CountsAhead, evaluation: Evaluation, *, baselines: bool = False) -> dict[str, Any]:
+def ranked(ranker: CountsAhead, evaluation: Evaluation, *, is_final: bool = False) -> dict[str, Any]:
     started = time.perf_counter()
     counts = ranker.count_ahead(evaluation.task)
     how = {"reranked": ranker.reranked, "seconds": time.perf_counter() - started}
-    return evaluation.report(counts, baselines=baselines) | how
+    twins = {"without_twins": evaluation.without_twins(evaluation.ranks_from(counts))} if is_final else {}
+    return evaluation.report(counts, baselines=is_final) | twins | how
 
 
 def with_final_ranking(results: dict[str, Any], device: str | int) -> dict[str, Any]:
@@ -42,6 +47,26 @@ def with_final_ranking(results: dict[str, Any], device: str | int) -> dict[str, 
     run = LoadedRun.read(folder := RunFolder.open(results["run"]), device)
     with computing_on(run.device):
         return finish(folder, run.vectors, results, run.config.eval, run.graph)
+
+
+def with_comparison(folder: RunFolder, results: dict[str, Any], config: Config) -> dict[str, Any]:
+    """For an update: its vectors beside the old run's, on as many held-out triples as a validation ranks."""
+    split = next((split for split in ("test", "valid") if results[split]), None)
+    if not (config.init.graph and config.init.run and split):
+        return results
+    options = EvalOptions(split, sample=config.eval.sample, baseline=False, rerank=False)
+    try:
+        with quietly():
+            runs = [LoadedRun.open(run, first_device(config)) for run in (config.init.run, folder.path)]
+            compared = comparison([run.name for run in runs], runs, options)
+    except InputError as error:  # The old run may be gone by now, or be judged by another question.
+        log.info("The update is not compared with the old run: %s", error)
+        return results
+    (old, new), difference = compared["runs"], compared["differences"][0]
+    figures = {"split": split, "queries": new["queries"], "old_mrr": old["mrr"], "new_mrr": new["mrr"]}
+    results = results | {"comparison": figures | {key: difference[key] for key in ("mrr", "interval", "within_noise")}}
+    folder.save_results(results)
+    return results
 
 
 def first_device(config: Config) -> str | int:

@@ -80,12 +80,13 @@ def new_graph(request: TrainingRequest, warm_start: WarmStart | None = None) -> 
     if request.graph:
         return config, request.graph
     settings = warm_start.inherit(config) if warm_start else config
-    if warm_start and config.init.graph:
+    if not warm_start:
+        graph = load_graph(config.data, config.train.seed, request.triples)
+    elif config.init.graph:
         settings, graph = warm_start.grown_graph(settings, request.triples)
     else:
-        graph = load_graph(config.data, config.train.seed, request.triples)
-        if warm_start:
-            settings, graph = warm_start.keep_descriptions(settings, graph)
+        settings, graph = warm_start.loaded_graph(config, settings, request.triples)
+    graph = warm_start.with_learned(graph) if warm_start else graph
     warnings = [] if settings.data.columns else list(column_warnings(graph))
     for warning in (*warnings, *type_warnings(graph, settings.data)):
         log.warning("%s", warning)

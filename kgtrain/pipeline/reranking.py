@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kgtrain.config.schema import Config, RerankConfig
-from kgtrain.console import counted, log
+from kgtrain.console import log
 from kgtrain.errors import InputError, RunError
 from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner
 from kgtrain.evidence.limits import MiningLimits
@@ -15,8 +15,7 @@ from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.files import PathLike
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.learned import Learned, hashed
 from kgtrain.pipeline.finishing import finish, first_device
 from kgtrain.ranking.evaluation import Protocol
 from kgtrain.runs.attachments import RERANKER, attaching
@@ -69,8 +68,9 @@ def with_reranker(results: dict[str, Any], config: Config) -> dict[str, Any]:
         else:
             fitted, summary = add_reranker(folder, run, config, None, started)
         with computing_on(run.device):
+            graph = run.graph_as_learned() if fitted.fitted_on is not None else run.graph
             ranker = run.ranker_with(fitted) if fitted.combiner else None
-            return finish(folder, ranker, _with_summary(results, summary), run.config.eval, run.graph)
+            return finish(folder, ranker, _with_summary(results, summary), run.config.eval, graph)
 
 
 def note_in_results(folder: RunFolder, run: LoadedRun, summary: dict[str, Any]) -> None:
@@ -89,10 +89,10 @@ def _with_summary(results: dict[str, Any], summary: dict[str, Any]) -> dict[str,
 
 def _fitted(run: LoadedRun, settings: RerankConfig, clock: Clock) -> FittedReranker:
     graph, adjacency = run.graph, run.adjacency
-    if not len(graph.valid):
+    if not len(Learned(graph).held_out("valid")):
         raise InputError(NO_VALIDATION)
     protocol = Protocol.of_run(run.config.eval, graph)
-    if not protocol.asks(graph.valid).any():
+    if not protocol.can_rank(graph, "valid"):
         protocol = Protocol(typed=protocol.typed)
     mined = mine_rules(graph, adjacency, MiningLimits.of(settings, graph), clock)
     return with_combiner(mined, run.candidate_finder(mined), run.vectors.scorer, protocol, settings.hidden, clock)
@@ -111,20 +111,13 @@ def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker
             f"the combiner was fitted to the scores of {source.config.model.name}, and this run's model is "
             f"{run.config.model.name}. Take it from a run of the same model."
         )
-    _warn_of_overlap(graph, Alignment.between(theirs, graph).translate(theirs.valid))
+    fitted_on = hashed(theirs, theirs.valid) if original.fitted_on is None else original.fitted_on
     combiner = original.combiner and original.combiner.with_steps(
         alignment.directed_relations[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
     )
     mined = mine_rules(graph, adjacency, original.limits, clock)
     return mined._replace(
-        combiner=combiner, summary=mined.summary | {"hidden": original.summary["hidden"], "valid": None}
+        combiner=combiner,
+        summary=mined.summary | {"hidden": original.summary["hidden"], "valid": None},
+        fitted_on=fitted_on,
     )
-
-
-def _warn_of_overlap(graph: KnowledgeGraph, fitted_on: np.ndarray) -> None:
-    for split in ("valid", "test"):
-        if count := int(occur_in(graph.splits[split], fitted_on).sum()):
-            log.warning(
-                "the combiner was fitted on %s of this run, so the metrics on those may be too high.",
-                counted(count, f"{split} triple"),
-            )

@@ -67,7 +67,7 @@ def resumed_graph(
     is_split_alike = graph.split_seed is not None and all(saved[key] == now[key] for key in tagged(Tag.SPLIT))
     is_changed = any(graph.digests[split] != run.manifest.digests[split] for split in graph.splits)
     if is_changed and is_split_alike and is_same_but_for_split(graph, stored):
-        # Another version of kgtrain may have held out other triples, and the run keeps its split.
+        # A warm start or another version of kgtrain may have held out other triples, and the run keeps its split.
         kept = stored.in_memory()
         graph = replace(graph, train=kept.train, valid=kept.valid, test=kept.test, weights=kept.weights)
     # A warm start may have taken the types and the labels from its source.
@@ -76,6 +76,7 @@ def resumed_graph(
     graph = replace(
         graph, types=types, labels=graph.labels if has_new_labels else stored.labels, shortlist=stored.shortlist
     )
+    graph = replace(graph, inherited=stored.inherited, unknown_origin=stored.unknown_origin)
     if changed := [part for part, digest in run.manifest.digests.items() if graph.digests[part] != digest]:
         raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
     return graph

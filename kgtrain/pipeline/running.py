@@ -15,7 +15,7 @@ from kgtrain.errors import RunInterrupted, describe_failure
 from kgtrain.parallel.backend import Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.parallel.cluster.ranks import Ranks
-from kgtrain.pipeline.finishing import finish
+from kgtrain.pipeline.finishing import finish, with_comparison
 from kgtrain.pipeline.fitting import TrainingRanker, Validation, fit
 from kgtrain.pipeline.planning import EventHook
 from kgtrain.runs.arrays import write_arrays
@@ -61,6 +61,7 @@ class TrainingRun(Journal):
                         results,
                     )
                 results = self._finish(results)
+            results = with_comparison(folder, results, plan.config)
             folder.log("end", status="finished")
             return results
         except BaseException as error:

@@ -130,7 +130,7 @@ def _train(
         plan, inheritance, fresh_epochs = plan_run(
             request, previous, out, ranks.size if ranks else config.parallel.ranks
         )
-        if request.reranks and not len(plan.graph.valid):
+        if request.reranks and not plan.has_validation_triples:
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
         is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
@@ -156,7 +156,6 @@ def _train(
         if previous:
             resume_run(folder, plan.config, **fields, launched=launched)
         else:
-            fields |= {"leaked": inheritance.leaked} if inheritance and inheritance.leaked else {}
             start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
         log.info("Run folder: %s", folder.path)
         return TrainingRun(plan, folder, stop, inheritance, ranks, resume_point, request.on_event).complete()

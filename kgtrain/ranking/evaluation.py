@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from kgtrain.config.schema import EvalConfig
-from kgtrain.console import log
+from kgtrain.console import counted, log
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
-from kgtrain.kg.known import KnownAnswers, Queries
+from kgtrain.kg.known import KnownAnswers, Queries, positions_in
+from kgtrain.kg.learned import Learned
 from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
 from kgtrain.ranking.intervals import interval
 from kgtrain.ranking.ranker import Ranker
@@ -35,12 +36,13 @@ class Protocol:
 
     filtered: bool = True
     ties: str = "mean"
-    typed: bool = False  # rank against the entities of the answer's type alone
+    typed: bool = False  # rank against the types that the relation has on that side in training
     sample: int = 0  # triples; 0 for all
     sample_candidates: int = 0  # entities; 0 for all
     relations: np.ndarray | None = None  # the ids of those whose triples are ranked; None for all
     side: str = "both"
     among: np.ndarray | None = None  # the ascending ids of the only candidates; None for all
+    pool: np.ndarray | None = None  # the same, but an answer outside it is still ranked
 
     def __post_init__(self) -> None:
         check_choice("ties", self.ties, TIE_SHARES)
@@ -63,6 +65,10 @@ class Protocol:
             asked &= np.isin(triples[:, [TAIL, HEAD]].T, self.among)
         return asked
 
+    def can_rank(self, graph: KnowledgeGraph, split: str) -> bool:
+        """Whether it asks for a triple of that split which the model has not learned."""
+        return bool(self.asks(Learned(graph).held_out(split)).any())
+
 
 def metrics(ranks: np.ndarray) -> dict[str, Any]:
     hits = {f"hits@{k}": float(np.mean(ranks <= k)) for k in (1, 3, 10)}
@@ -80,8 +86,17 @@ def _sampled(ids: np.ndarray, size: int) -> np.ndarray:
     return ids if (chosen := _sample(len(ids), size)) is None else ids[chosen]
 
 
+def _within(candidates: np.ndarray | None, ids: np.ndarray) -> np.ndarray:
+    return np.ones(len(ids), bool) if candidates is None else positions_in(candidates, ids) >= 0
+
+
+def all_learned(split: str, count: int) -> str:
+    how = "learned" if split == "valid" else "learned, or was validated on,"
+    return f"the model has {how} all of the {counted(count, f'{split} triple')}, so none is left to rank."
+
+
 class Evaluation:
-    """Triples prepared for ranking, once, however many models then rank them."""
+    """Triples prepared for ranking, once, however many models then rank them. Learned ones are left out."""
 
     def __init__(self, graph: KnowledgeGraph, triples: np.ndarray, split: str, protocol: Protocol) -> None:
         if not len(triples):
@@ -90,14 +105,25 @@ class Evaluation:
             raise InputError("typed ranking needs entity types. Train with data.nodes or data.type_separator.")
         self.graph, self.split, self.protocol, self._all_triples = graph, split, protocol, triples
         asked = protocol.asks(triples)
-        if not len(chosen := np.flatnonzero(asked.any(0))):
+        if not asked.any():
             raise InputError(
                 f"none of the {split} triples has the chosen relation, and an answer among the chosen candidates on "
                 "the chosen side. Choose others, or hold out such triples."
             )
+        self._learned = Learned(graph)
+        # Validation chooses models and settings, so no test triple may have a say in it.
+        self.is_validation = split == "valid" or (split == "given" and self._learned.is_validation(triples))
+        is_left_out = self._learned.left_out(triples, "valid" if self.is_validation else split)
+        self.left_out = int((asked.any(0) & is_left_out).sum())
+        if not len(chosen := np.flatnonzero(asked.any(0) & ~is_left_out)):
+            raise InputError(
+                f"{all_learned(split, self.left_out)} Give other triples with --triples. "
+                "`--split train` and `--split valid` rank those splits."
+            )
         self._chosen_triples = len(chosen)
         if (sample := _sample(len(chosen), protocol.sample)) is not None:
             chosen = chosen[sample]
+        self.positions = chosen  # of `self.triples` among those that were passed
         self.triples, is_asked = triples[chosen], asked[:, chosen].ravel()
         queries, answers = Queries.both_sides(self.triples)
         self.queries, self.answers = queries.take(is_asked), answers[is_asked]
@@ -111,23 +137,50 @@ class Evaluation:
     def task(self) -> RankingTask:
         entities = len(self.graph.entities)
         if self.protocol.filtered:
-            excluded = KnownAnswers.find(self.queries, [*self.graph.splits.values(), self._all_triples], entities)
+            known = [self.graph.train, self.graph.valid, self._all_triples]
+            excluded = KnownAnswers.find(
+                self.queries, known if self.is_validation else [*known, self.graph.test], entities
+            )
         else:
             excluded = KnownAnswers.only(self.answers)
         return RankingTask(
             self.queries, self.answers, excluded, list(self._candidate_sets()), entities, self.protocol.filtered
         )
 
+    @cached_property
+    def _candidates(self) -> np.ndarray | None:
+        """The ascending ids of the entities that may compete, before types and samples. None for all."""
+        graph, competes = self.graph, np.ones(len(self.graph.entities), bool)
+        if self.is_validation and len(graph.train):  # An entity that only test triples have must not compete.
+            competes = graph.degrees > 0
+            competes[graph.valid[:, [HEAD, TAIL]]] = True
+        for ids in (self.protocol.among, self.protocol.pool):
+            if ids is not None:
+                competes &= np.isin(np.arange(len(competes)), ids)
+        return None if competes.all() else np.flatnonzero(competes)
+
+    @cached_property
+    def _has_odd_type(self) -> np.ndarray:
+        """(n,) whether each answer is of a type that `predict` would not list for its query."""
+        if self.graph.types is None or not self.protocol.typed:
+            return np.zeros(len(self.answers), bool)
+        ends = np.where(self.queries.head_side, 0, 1)
+        return ~self.graph.relation_types[ends, self.queries.relations, self.graph.types.ids[self.answers]]
+
     def _candidate_sets(self) -> Iterator[CandidateSet]:
-        graph, size, among = self.graph, self.protocol.sample_candidates, self.protocol.among
+        graph, size, among = self.graph, self.protocol.sample_candidates, self._candidates
         if graph.types is None or not self.protocol.typed:
             candidates = _sample(len(graph.entities), size) if among is None else _sampled(among, size)
             yield CandidateSet(np.arange(len(self.answers)), candidates)
             return
-        answer_types = graph.types.ids[self.answers]
-        for kind in np.unique(answer_types):
-            ids = np.flatnonzero(graph.types.ids == kind) if among is None else among[graph.types.ids[among] == kind]
-            yield CandidateSet(np.flatnonzero(answer_types == kind), _sampled(ids, size))
+        among = np.arange(len(graph.entities)) if among is None else among
+        choices, choice_of = np.unique(
+            graph.relation_types.reshape(-1, len(graph.types.names)), axis=0, return_inverse=True
+        )
+        of_query = choice_of.reshape(2, -1)[np.where(self.queries.head_side, 0, 1), self.queries.relations]
+        for choice in np.unique(of_query):
+            if len(ids := among[choices[choice][graph.types.ids[among]]]):
+                yield CandidateSet(np.flatnonzero(of_query == choice), _sampled(ids, size))
 
     def count_ahead(self, ranker: Ranker) -> np.ndarray:
         """(n, 3) as `Ranker.count_ahead` gives them, for each of `queries`."""
@@ -136,17 +189,13 @@ class Evaluation:
     def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
         """The same counts, without a model."""
         task, counts = self.task, np.zeros((len(self.answers), 3), np.int64)
-        set_of_query = np.zeros(len(self.answers), int)
-        set_of_entity = np.full(task.entities, -1, np.int32)  # No entity is in two sets.
-        for number, (which, candidates) in enumerate(task.candidate_sets):
-            set_of_query[which] = set_of_entity[slice(None) if candidates is None else candidates] = number
-        for asking, scores, counted in orders:
-            for number in np.unique(set_of_query[asking]):
+        set_of_query = np.full(len(self.answers), -1)
+        for number, (which, _) in enumerate(task.candidate_sets):
+            set_of_query[which] = number
+        for asking, scores, scored in orders:
+            for number in np.setdiff1d(set_of_query[asking], [-1]):
                 which, candidates = asking[set_of_query[asking] == number], task.candidate_sets[number].candidates
-                of_answers, ordered = (
-                    scores[self.answers[which]],
-                    np.sort(scores[counted[set_of_entity[counted] == number]]),
-                )
+                of_answers, ordered = scores[self.answers[which]], np.sort(scores[scored[_within(candidates, scored)]])
                 below, up_to = (np.searchsorted(ordered, of_answers, side) for side in ("left", "right"))
                 zeros = (task.entities if candidates is None else len(candidates)) - len(ordered)
                 counts[which, 0], counts[which, 1] = (
@@ -155,7 +204,7 @@ class Evaluation:
                 )
                 for part in row_blocks(len(which), 1, _QUERIES_AT_ONCE):
                     rows, known = task.excluded.pairs(which[part], 0, task.entities)
-                    competes, gaps = set_of_entity[known] == number, scores[known] - of_answers[part][rows]
+                    competes, gaps = _within(candidates, known), scores[known] - of_answers[part][rows]
                     for column, test in enumerate((gaps > 0, gaps == 0)):
                         counts[which[part], column] -= np.bincount(
                             rows[competes & test], minlength=len(of_answers[part])
@@ -165,7 +214,12 @@ class Evaluation:
     def ranks_from(self, counts: np.ndarray) -> np.ndarray:
         if counts[:, 2].any():
             raise NonFiniteScoreError
-        return 1 + counts[:, 0] + TIE_SHARES[self.protocol.ties] * counts[:, 1]
+        ranks = 1 + counts[:, 0] + TIE_SHARES[self.protocol.ties] * counts[:, 1]
+        return np.where(self._has_odd_type, self._candidate_count, ranks)
+
+    @property
+    def _candidate_count(self) -> int:
+        return len(self.graph.entities if self._candidates is None else self._candidates)
 
     def report(self, counts: np.ndarray, by: Sequence[str] = (), *, baselines: bool = False) -> dict[str, Any]:
         """The metrics of what `count_ahead` gives, as `kgtrain eval --json` prints them."""
@@ -182,6 +236,7 @@ class Evaluation:
         result = row(slice(None)) | {"tied": float(np.mean(counts[:, 1] > 0))}
         result["mrr_interval"] = interval(1 / ranks, self.triple_of_query, (0.0, 1.0))
         result |= {"protocol": self._describe_protocol(), "unseen": self._count_unseen()}
+        result |= {"left_out": self.left_out, "unknown_origin": self.graph.unknown_origin}
         if "side" in by:
             sides = {"head": self.queries.head_side, "tail": ~self.queries.head_side}
             result["by_side"] = {side: row(which) for side, which in sides.items() if which.any()}
@@ -192,13 +247,19 @@ class Evaluation:
             result["by_relation"] = dict(zip(names, map(row, np.split(order, starts[1:])), strict=True))
         return result
 
+    def without_twins(self, ranks: np.ndarray) -> dict[str, Any]:
+        """Of the (n,) ranks of the queries, less those whose triple the model has learned under a twin relation."""
+        kept = ranks[~self._learned.has_twin_of(self.triples)[self.triple_of_query]]
+        return {"mrr": float(np.mean(1 / kept)) if len(kept) else None, "queries": len(kept)}
+
     def _describe_protocol(self) -> dict[str, Any]:
         protocol, among, relations = self.protocol, self.protocol.among, self.protocol.relations
-        entities, candidates = (len(self.graph.entities), "all") if among is None else (len(among), "listed")
+        entities, candidates = self._candidate_count, "all" if among is None else "listed"
         unlisted = replace(protocol, among=None).asks(self._all_triples).sum() - protocol.asks(self._all_triples).sum()
         return {
             "split": self.split,
             "filtered": protocol.filtered,
+            "filtered_by": ["train", "valid"] if self.is_validation else ["train", "valid", "test"],
             "ties": protocol.ties,
             "sides": protocol.side,
             "relations": None if relations is None else self.graph.relations.take(relations).to_pylist(),
@@ -207,6 +268,7 @@ class Evaluation:
             "entities": min(protocol.sample_candidates or entities, entities),
             "among": None if among is None else len(among),
             "unlisted_answers": int(unlisted),
+            "answers_of_other_types": int(self._has_odd_type.sum()),
             "sampled": self.sampled_share < 1,
             "triples": len(self.triples),
             "triples_chosen": self._chosen_triples,

@@ -8,10 +8,19 @@ import numpy as np
 from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.known import spans
 from kgtrain.ranking.baselines import Popularity
 from kgtrain.ranking.evaluation import Evaluation, Protocol
 from kgtrain.ranking.ranker import Ranker
 from kgtrain.ranking.task import ListedTask, count_gaps
+
+
+def _taken(lists: CandidateLists, positions: np.ndarray) -> CandidateLists:
+    """The lists at these ascending positions."""
+    if len(positions) == len(lists.starts) - 1:
+        return lists
+    first, stop = lists.starts[positions], lists.starts[positions + 1]
+    return CandidateLists(np.append(0, (stop - first).cumsum()), lists.entities[spans(first, stop)])
 
 
 class GivenCandidates(Evaluation):
@@ -23,13 +32,14 @@ class GivenCandidates(Evaluation):
         """`lists` has those of "tail", "head" or both."""
         side = "both" if len(lists) == 2 else next(iter(lists))
         super().__init__(graph, triples, split, Protocol(filtered=False, ties=ties, side=side))
-        self._listed = ListedTask(self.queries, self.answers, [lists[end] for end in ("tail", "head") if end in lists])
         for side, (starts, _) in lists.items():
             if len(starts) - 1 != len(triples):
                 raise InputError(
                     f"there are {len(starts) - 1:,} lists of {side} candidates for {len(triples):,} triples. Give one "
                     "for each triple, in order. A run's splits have duplicates merged, so pass the file as --triples."
                 )
+        ranked = [_taken(lists[end], self.positions) for end in ("tail", "head") if end in lists]
+        self._listed = ListedTask(self.queries, self.answers, ranked)
 
     def count_ahead(self, ranker: Ranker) -> np.ndarray:
         return ranker.count_ahead_in_lists(self._listed)

@@ -19,7 +19,7 @@ from kgtrain.inference.options import EvalOptions
 from kgtrain.inference.predicting import Question
 from kgtrain.models.tables import ENTITY
 from kgtrain.ranking.evaluation import Protocol
-from kgtrain.report.text import describe_classification, describe_interval, describe_protocol
+from kgtrain.report.text import describe_classification, describe_interval, describe_learned, describe_protocol
 from kgtrain.runs.folder import REPORT, RunFolder
 from kgtrain.runs.integrity import read_group
 
@@ -34,13 +34,15 @@ def write_report(path: str, out: str | None, device: str, negatives: str | None 
 
     folder, run = RunFolder.read(path, lambda folder: (folder, LoadedRun.read(folder, device)))
     graph, target = run.graph, Path(out) if out else Path(path, REPORT)
-    protocol = Protocol.of_run(run.config.eval, graph)
+    protocol, judged = Protocol.of_run(run.config.eval, graph), run.graph_as_learned()
     with (new_output if out else atomic)(target) as partial:
         findings = Findings(search=_search_won_by(folder))
-        if split := next((split for split in ("test", "valid") if protocol.asks(graph.splits[split]).any()), None):
+        if split := next((split for split in ("test", "valid") if protocol.can_rank(judged, split)), None):
             options = EvalOptions(split, sample=run.config.eval.final_sample)
             ranking = evaluate(run, replace(options, by=["relation"], negatives=negatives))
-            findings.ranking = ranking | {"description": f"{describe_protocol(ranking)}. {describe_interval(ranking)}"}
+            notes = [note[0].upper() + note[1:] for note in describe_learned(ranking)]
+            description = ". ".join([describe_protocol(ranking), describe_interval(ranking), *notes])
+            findings.ranking = ranking | {"description": description}
             findings.classification = _classification(run, ranking)
             findings.vectors_alone = evaluate(run, replace(options, rerank=False)) if ranking["reranked"] else None
         if len(graph.train):

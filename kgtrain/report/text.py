@@ -62,21 +62,39 @@ def describe_protocol(result: dict[str, Any]) -> str:
         triples = f"a sample of {protocol['triples']:,} of {protocol['triples_chosen']:,} triples"
     if relations := protocol["relations"]:
         triples += f" of {' and '.join(map(repr, relations))}"
-    of_type = " of the answer's type" if protocol["typed"] else ""
+    of_type = " of the relation's types" if protocol["typed"] else ""
     listed = "listed " if protocol["among"] else ""
     candidates = {
-        "all": "all entities of the answer's type" if protocol["typed"] else f"all {protocol['entities']:,} entities",
+        "all": "all entities of the relation's types"
+        if protocol["typed"]
+        else f"all {protocol['entities']:,} entities",
         "listed": f"the entities{of_type} in a list of {protocol['entities']:,}",
         "sampled": f"a sample of {protocol['entities']:,} {listed}entities{of_type}",
         "given": "the given candidates",
     }[protocol["candidates"]]
     sides = "both sides" if protocol["sides"] == "both" else f"{protocol['sides']} side"
-    filtering = "filtered by all splits" if protocol["filtered"] else "raw"
+    splits = "all splits" if "test" in protocol.get("filtered_by", ["test"]) else "train and valid"
+    filtering = f"filtered by {splits}" if protocol["filtered"] else "raw"
     return f"{triples}, {sides}, against {candidates}, {filtering}, {protocol['ties']} rank for ties"
 
 
 def describe_interval(result: dict[str, Any]) -> str:
     return "95% interval of the MRR: {:.4f} to {:.4f}".format(*result["mrr_interval"])
+
+
+def describe_learned(result: dict[str, Any]) -> Iterator[str]:
+    """How the triples that the model has learned bear on a ranking. The results of an older run do not say."""
+    if (apart := result.get("without_twins")) and (twins := result["queries"] - apart["queries"]):
+        rest = f"MRR {apart['mrr']:.4f} on {counted(apart['queries'], 'query', 'queries')}" if apart["queries"] else ""
+        yield (
+            f"without twins: {rest or 'no query is left'}; the model has learned the answers to "
+            f"{counted(twins, 'query', 'queries')} reversed, or under another relation"
+        )
+    if count := result.get("left_out"):
+        validated = "" if result["protocol"]["split"] == "valid" else " or was validated on"
+        yield f"left out: {counted(count, 'triple')} that the model has learned{validated}"
+    if source := result.get("unknown_origin"):
+        yield f"of unknown origin: the vectors from {printable(source)}, which may have learned these triples"
 
 
 def describe_classification(result: dict[str, Any]) -> str:
@@ -100,6 +118,9 @@ def describe_ranking(result: dict[str, Any]) -> str:
     lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {describe_protocol(result)}"]
     if result["mrr_interval"]:
         lines.append(f"  {describe_interval(result)}")
+    lines += [f"  {note}" for note in describe_learned(result)]
+    if odd := result["protocol"].get("answers_of_other_types"):
+        lines.append(f"  ranked last: {counted(odd, 'answer')} of a type that its relation never has in training")
     if result["reranked"]:
         lines.append("  re-ranked by paths" + (", out of fold" if result["protocol"]["split"] == "valid" else ""))
     if unlisted := result["protocol"]["unlisted_answers"]:
@@ -130,7 +151,17 @@ def describe_training(result: dict[str, Any]) -> str:
     speed = f"{result['train_seconds']:.1f} s, {result['examples_per_second']:,.0f} examples/s"
     best = f"; the best model is that of step {result['best_step']:,}" if result["best_step"] != result["steps"] else ""
     lines = [f"run: {result['run']}", f"trained {counted(result['steps'], 'step')} in {speed}{best}"]
-    return "\n".join([*lines, *_describe_warm_start(result.get("init", {})), *_describe_outcome(result)])
+    lines += [*_describe_warm_start(result.get("init", {})), *_describe_outcome(result)]
+    if pair := result.get("comparison"):
+        lines.append(
+            "beside the old run, on {queries:,} {split} queries with one filter and one set of candidates: "
+            "MRR {old_mrr:.4f} then and {new_mrr:.4f} now: {verdict}".format(**pair, verdict=_verdict(pair))
+        )
+    return "\n".join(lines)
+
+
+def _verdict(difference: dict[str, Any]) -> str:
+    return "within noise" if difference["within_noise"] else "better" if difference["mrr"] > 0 else "worse"
 
 
 def describe_ensemble(result: dict[str, Any]) -> str:
@@ -162,6 +193,7 @@ def describe_comparison(result: dict[str, Any]) -> str:
     lines = [f"{first['protocol']['split']}: {describe_protocol(first)}", ""]
     lines.append(table([["run", "95% interval", *METRICS, "queries", *extras], *rows]))
     names = [run["run"] for run in runs]
+    lines += [f"{printable(run['run'])}: {note}" for run in runs for note in describe_learned(run)]
     for kind in (kind for kind in ("side", "relation") if f"by_{kind}" in first):
         rows = [[part, *(f"{run[f'by_{kind}'][part]['mrr']:.4f}" for run in runs)] for part in first[f"by_{kind}"]]
         lines += ["", table([[f"MRR by {kind}", *names], *rows])]
@@ -171,7 +203,7 @@ def describe_comparison(result: dict[str, Any]) -> str:
     ]
     lines += ["", table([["setting", *names], *rows]) if rows else "Their settings are the same.", ""]
     for pair in result["differences"]:
-        verdict = "within noise" if pair["within_noise"] else "better" if pair["mrr"] > 0 else "worse"
+        verdict = _verdict(pair)
         figures = "MRR {:+.4f}, from {:+.4f} to {:+.4f}".format(pair["mrr"], *pair["interval"])
         lines.append(printable(f"{pair['run']} against {pair['against']}: {figures}: {verdict}"))
     return "\n".join(lines)

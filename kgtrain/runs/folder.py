@@ -37,6 +37,7 @@ GRAPH_FILES = (
     "test.npy",
     "weights.npy",
     "among.npy",
+    "inherited.npy",
 )
 Result = TypeVar("Result")
 
@@ -174,7 +175,8 @@ class RunFolder:
         for name, columns in (("entities", entities), ("relations", {"name": graph.relations})):
             with atomic(folder / f"{name}.parquet") as partial, partial.open("wb") as stream:
                 pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
-        for name, array in (graph.splits | {"weights": graph.weights, "among": graph.shortlist}).items():
+        optional = {"weights": graph.weights, "among": graph.shortlist, "inherited": graph.inherited}
+        for name, array in (graph.splits | optional).items():
             if array is not None:
                 with atomic(folder / f"{name}.npy") as partial, partial.open("wb") as stream:
                     np.save(stream, array)
@@ -194,6 +196,8 @@ class RunFolder:
                 types=EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None,
                 labels=entities["label"].cast(pa.large_string()).combine_chunks() if has_labels else None,
                 shortlist=map_array(folder / "among.npy") if has_shortlist else None,
+                inherited=map_array(folder / "inherited.npy") if "inherited" in self.manifest.digests else None,
+                unknown_origin=self.manifest.unknown_origin,
                 **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
             )
             if changed := [part for part, digest in self.manifest.digests.items() if graph.digests[part] != digest]:
@@ -201,6 +205,8 @@ class RunFolder:
             is_sound = all(each.dtype == np.int32 and each.shape[1:] == (3,) for each in graph.splits.values())
             for array, kind in ((graph.weights, np.float32), (graph.shortlist, np.int64)):
                 is_sound &= array is None or (array.dtype == kind and array.ndim == 1)
+            if graph.inherited is not None:
+                is_sound &= graph.inherited.dtype == np.uint64 and graph.inherited.shape[1:] == (3,)
             if not is_sound:
                 raise ValueError("an array has the wrong type or shape")
         return graph

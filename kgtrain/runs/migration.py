@@ -28,12 +28,23 @@ def manifest_to_store(manifest: Json) -> Json:
 
 
 def current_manifest(stored: Json) -> Json:
+    if "unknown_origin" not in stored:
+        stored = stored | {"unknown_origin": _unrecorded_source(stored)}
     if stored.get("id") or stored["status"] == "starting":
         return stored
     settings = stored.get("settings") or _implied_settings(stored)
     if settings.get("data.split") is False and _ignored_split_setting(stored):
         settings = settings | {"data.split": None}
     return stored | {"settings": settings}
+
+
+def _unrecorded_source(manifest: Json) -> str | None:
+    """Warm starts once kept no record of what their source had learned, beyond a count in `leaked`."""
+    settings = manifest.get("settings") or manifest.get("given", {})
+    if manifest.get("leaked"):
+        return settings.get("init.run") or "its members"
+    # An update keeps its source's split, and so `leaked` is all that there is to know of it.
+    return None if settings.get("init.graph") else settings.get("init.vectors") or settings.get("init.run")
 
 
 def current_config(config: Config, stored_manifest: Json) -> Config:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from kgtrain.config.schema import Config
 from kgtrain.devices.cards import Card
 from kgtrain.kernels.types import Comparator
@@ -34,10 +36,16 @@ class Speeds(NamedTuple):
 CORE = Speeds(45e9, 45e9, 45e9)
 
 
+def _trained_entities(graph: KnowledgeGraph) -> int:
+    """Times are estimated for these alone, so that an entity which only test triples have changes no setting."""
+    return max(1, int(np.count_nonzero(graph.degrees)))
+
+
 def _encoded_rows(config: Config, graph: KnowledgeGraph, entities: int) -> int:
     """About how many rows an encoder's layers read, to give vectors to this many entities."""
-    fan_out = 1 + min(config.encoder.neighbours, 2 * len(graph.train) // len(graph.entities))
-    return sum(min(len(graph.entities), entities * fan_out**layer) for layer in range(config.encoder.layers + 1))
+    trained = _trained_entities(graph)
+    fan_out = 1 + min(config.encoder.neighbours, 2 * len(graph.train) // trained)
+    return sum(min(trained, entities * fan_out**layer) for layer in range(config.encoder.layers + 1))
 
 
 def _shared_floats(model: Model) -> int:
@@ -47,7 +55,7 @@ def _shared_floats(model: Model) -> int:
 def example_seconds(config: Config, model: Model, graph: KnowledgeGraph, speeds: Speeds = CORE) -> float:
     """The time of one example."""
     count, chunk, batch = config.negatives.count, config.negatives.chunk, config.train.batch_size
-    candidates = len(graph.entities) if count == "all" else count + config.negatives.from_chunk
+    candidates = _trained_entities(graph) if count == "all" else count + config.negatives.from_chunk
     is_shared = count == "all" and not model.projection_width
     rows = candidates / (batch if is_shared else chunk)
     products = candidates * 3 * model.dim * COMPARISON_COST[model.comparator]
@@ -56,7 +64,7 @@ def example_seconds(config: Config, model: Model, graph: KnowledgeGraph, speeds:
         rest += max(model.relation_width, model.projection_width) * (3 * (2 + rows) + _ROW_COST / chunk)
     rest += _shared_floats(model) * (3 / chunk + _ROW_COST / batch)
     if config.loss.relation_weight:
-        products += 3 * 2 * len(graph.relations) * model.relation_width
+        products += 3 * 2 * int(np.count_nonzero(graph.relation_counts)) * model.relation_width
         rest += model.dim * _ROW_COST
     if model.encoder:
         encoded = _encoded_rows(config, graph, 2 * batch + batch // chunk * candidates)
@@ -68,7 +76,7 @@ def example_seconds(config: Config, model: Model, graph: KnowledgeGraph, speeds:
 def ranking_seconds(model: Model, graph: KnowledgeGraph, speeds: Speeds = CORE) -> float:
     """The time to rank one triple, on both sides."""
     each = model.dim * COMPARISON_COST[model.comparator] / speeds.other_products + 20 / speeds.rest
-    return 2 * len(graph.entities) * each
+    return 2 * _trained_entities(graph) * each
 
 
 class Sizes(NamedTuple):

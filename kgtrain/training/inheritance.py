@@ -29,10 +29,8 @@ class Source(NamedTuple):
 class Inheritance:
     """The old rows of a planned run."""
 
-    def __init__(
-        self, plan: Plan, sources: Mapping[str, Source], counts: dict[str, dict[str, int]], leaked: dict[str, int]
-    ) -> None:
-        self._plan, self._sources, self.counts, self.leaked = plan, sources, counts, leaked
+    def __init__(self, plan: Plan, sources: Mapping[str, Source], counts: dict[str, dict[str, int]]) -> None:
+        self._plan, self._sources, self.counts = plan, sources, counts
 
     def frozen(self) -> dict[str, np.ndarray]:
         """By table, a (rows,) mask of the rows that `init.freeze` keeps from changing."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -11,8 +12,9 @@ from kgtrain.devices.choosing import accelerator
 from kgtrain.errors import InputError
 from kgtrain.kernels.types import Comparator
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.learned import Learned
 from kgtrain.models import Model
-from kgtrain.ranking.evaluation import Protocol
+from kgtrain.ranking.evaluation import Protocol, all_learned
 from kgtrain.training.compatibility import Case, refuse_conflicts
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import example_groups, steps_per_epoch
@@ -48,13 +50,18 @@ class Plan:
         """0 for a run that is never validated."""
         schedule = self.config.eval
         steps = schedule.every_steps or (schedule.every and max(1, schedule.every * self.steps_per_epoch))
-        return round(min(steps, self.total_steps)) if len(self.graph.valid) else 0
+        return round(min(steps, self.total_steps)) if self.has_validation_triples else 0
 
-    @property
+    @cached_property
+    def has_validation_triples(self) -> bool:
+        """Any that the model has not learned."""
+        return bool(len(Learned(self.graph).held_out("valid")))
+
+    @cached_property
     def ranked_splits(self) -> list[str]:
         """The held-out splits that have a triple of the question which the run is judged by."""
         protocol = Protocol.of_run(self.config.eval, self.graph)
-        return [split for split in ("valid", "test") if protocol.asks(self.graph.splits[split]).any()]
+        return [split for split in ("valid", "test") if protocol.can_rank(self.graph, split)]
 
     def initial_blocks(self, table: str) -> Iterator[Tensor]:
         return self.model.tables[table].initial_blocks(self.placements[table].rows, self.config.train.seed)
@@ -82,8 +89,8 @@ def _check_question(plan: Plan) -> None:
         problem = f"eval.relations, eval.side and eval.among leave none of the {split} triples to rank."
         if split == "valid" and plan.steps_per_validation:
             raise InputError(f"{problem} Choose others, or hold out such triples with data.split_relations.")
-        if len(plan.graph.splits[split]):
-            log.warning("%s", problem)
+        if count := len(plan.graph.splits[split]):
+            log.warning("%s", problem if len(Learned(plan.graph).held_out(split)) else all_learned(split, count))
 
 
 def _total_steps(config: Config, per_epoch: int) -> int:
@@ -105,7 +112,7 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
     """Say which of the user's settings have no effect beside the others."""
     config, model, chosen = plan.config, plan.model, given.flat(given_only=True)
     draws_none = config.negatives.count == "all" and "with negatives.count=all"
-    no_valid = not len(plan.graph.valid) and "without validation triples"
+    no_valid = not plan.has_validation_triples and "without validation triples"
     other_model = f"on {model.name}"
     cannot_pin = "here: it needs a GPU and a host table, and no encoder, relation partitions or torchrun"
     cannot_record = "here: it needs a table on GPUs or a pinned one, and no encoder"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,15 +12,17 @@ from torch import Tensor
 
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
-from kgtrain.console import counted, log
+from kgtrain.console import log
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
 from kgtrain.data.growing import grow, read_additions
+from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids
+from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
+from kgtrain.kg.kept_split import split_like
+from kgtrain.kg.learned import Learned, hashed, inheriting, with_inherited
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.attachments import RERANKER
@@ -44,7 +47,6 @@ class OldRun(NamedTuple):
     weights: dict[str, Tensor]
     accumulators: dict[str, Tensor]  # none without a checkpoint
     attachments: list[str]
-    leaked: dict[str, int]
 
     @classmethod
     def of(cls, folder: RunFolder) -> "OldRun":
@@ -63,15 +65,21 @@ class OldRun(NamedTuple):
                 log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
         except DamagedRunError as error:
             raise InputError(f"{error.problem} Restore that checkpoint, or remove it to start without it.") from None
+        if not len(graph.train):
+            graph = replace(graph, unknown_origin=str(folder.path))
         epochs = None if is_imported else _fresh_epochs(folder, config, graph)
         attached = list(folder.manifest.attachments)
-        return cls(config, graph, is_imported, epochs, weights, accumulators, attached, folder.manifest.leaked)
+        return cls(config, graph, is_imported, epochs, weights, accumulators, attached)
 
 
 def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
     train = config.train
     epochs = train.epochs or (train.steps or 1) * train.batch_size / (2 * len(graph.train))
     return folder.manifest.fresh_epochs or epochs / (_SHARE_OF_EPOCHS if config.init.run else 1)
+
+
+def split_seed(config: Config) -> int:
+    return config.train.seed if config.data.seed is None else config.data.seed
 
 
 class WarmStart:
@@ -89,6 +97,7 @@ class WarmStart:
                 command = "rerank" if name == RERANKER.name else "calibrate"
                 log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
+        self._vectors_file = init.vectors
         self._triple_counts: dict[str, int] | None = None
 
     @property
@@ -107,13 +116,9 @@ class WarmStart:
                 recipe = {key: value for key, value in old.items() if key.startswith("model.") or key == "encoder.name"}
             else:
                 recipe = self._run.config.settings_tagged(Tag.RECIPE)
-                del recipe["negatives.typed"]  # `keep_descriptions` restores it if the new graph gets the old types.
+                del recipe["negatives.typed"]  # `_keep_descriptions` restores it if the new graph gets the old types.
             if given.init.graph:
                 recipe |= self._kept_by_an_update(now)
-            else:
-                for key, default in Config().settings_tagged(Tag.SPLIT).items():
-                    if key not in now and old[key] != default:
-                        log.warning("the old run had %s=%s. To split in the same way, give it again.", key, old[key])
             # Scoring against all entities may cost too much on another graph or machine.
             if old["negatives.count"] == "all" and not given.init.graph:
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
@@ -167,10 +172,30 @@ class WarmStart:
                 settings = settings.updated({"eval.every": settings.train.epochs})
         return settings, graph
 
-    def keep_descriptions(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
+    def loaded_graph(
+        self, given: Config, settings: Config, triples: Mapping[str, Triples] | None
+    ) -> tuple[Config, KnowledgeGraph]:
+        """For a whole new input. One that has no split gets the old run's, unless the settings ask for another."""
+        if (old := self._run) is None:
+            return settings, load_graph(given.data, given.train.seed, triples)
+        rules, now = old.config.settings_tagged(Tag.SPLIT), given.flat(given_only=True)
+        rules["data.seed"] = seed = split_seed(old.config)
+
+        def old_split(whole: KnowledgeGraph) -> KnowledgeGraph | None:
+            nonlocal settings
+            asks_for_another = any(now.get(key) not in (None, value) for key, value in rules.items())
+            if asks_for_another or not (graph := split_like(whole, old.graph, old.config.data)):
+                return None
+            log.info("The old run's valid and test triples are held out again, and new triples are trained on.")
+            settings = settings.updated(rules)
+            return replace(graph, split_seed=seed)
+
+        graph = load_graph(given.data, given.train.seed, triples, old_split)
+        return self._keep_question(given, *self._keep_descriptions(settings, graph))
+
+    def _keep_descriptions(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
         """With the old run's labels, its types and the ways in which it used them, unless the input has its own."""
-        if self._run is None:
-            return settings, graph
+        assert self._run is not None
         old, old_graph = self._run.config, self._run.graph
         rows = find_ids(graph.entities, old_graph.entities)
         if graph.labels is None and old_graph.labels is not None:
@@ -199,6 +224,34 @@ class WarmStart:
         given = settings.flat(given_only=True)
         return settings.updated({key: kept[key] for key in kept if key not in given}), graph
 
+    def _keep_question(self, given: Config, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
+        """With the relations, side and candidates that the old run was judged by, unless others are given."""
+        assert self._run is not None
+        old, old_graph, now = self._run.config.eval, self._run.graph, given.flat(given_only=True)
+        # If none of the relations is left, all are kept, so that the user is asked to choose others.
+        is_left = find_ids(names_array(old.relations), graph.relations) >= 0
+        kept = {"eval.relations": list(compress(old.relations, is_left)) or old.relations, "eval.side": old.side}
+        if old_graph.shortlist is not None and "eval.among" not in now:
+            listed = find_ids(old_graph.entities.take(old_graph.shortlist), graph.entities)
+            graph = replace(graph, shortlist=np.sort(listed[listed >= 0]))
+        return settings.updated({key: value for key, value in kept.items() if key not in now}), graph
+
+    def with_learned(self, graph: KnowledgeGraph) -> KnowledgeGraph:
+        """The new run's graph, which then says what the rows that it takes over have learned."""
+        if self._run is None:
+            log.warning(
+                "the vectors in %s are of unknown origin. If they were trained on held-out triples, no metric can "
+                "leave those out. For a run of kgtrain's, use --init-from.",
+                self._vectors_file,
+            )
+            return replace(graph, unknown_origin=self._vectors_file)
+        graph = inheriting(graph, [self._run.graph])
+        if graph.split_seed is None:
+            return graph
+        # A split of ours must give nothing away, so a triple that the old run knew under a twin counts as learned.
+        held_out = np.concatenate([graph.valid, graph.test])
+        return with_inherited(graph, hashed(graph, held_out[Learned(graph).has_twin_of(held_out)]))
+
     def match(self, plan: Plan) -> Inheritance:
         """Find the old row, if any, of each row of the planned run."""
         graph, run, vectors = plan.graph, self._run, self._vectors
@@ -212,20 +265,12 @@ class WarmStart:
         counts = {"entities": _counts(entities, old_names)}
         if run is None:
             assert vectors is not None
-            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts, {})
+            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts)
         alignment = Alignment(entities, find_ids(graph.relations, run.graph.relations))
         counts["relations"] = _counts(alignment.relations, run.graph.relations)
         if self._triple_counts:
             counts["triples"] = self._triple_counts
-        leaked = _leaked(graph, run.graph.train, alignment)
-        if plan.config.init.graph:  # An update holds out the same triples.
-            leaked = run.leaked | leaked
-        for split, count in leaked.items():
-            log.warning(
-                "the old run trained on %s of the %s, so the metrics on those are too high.",
-                *(f"{count:,}", counted(len(graph.splits[split]), f"{split} triple")),
-            )
-        return Inheritance(plan, _sources(plan, run, alignment), counts, leaked)
+        return Inheritance(plan, _sources(plan, run, alignment), counts)
 
 
 def _sources(plan: Plan, run: OldRun, alignment: Alignment) -> dict[str, Source]:
@@ -243,17 +288,6 @@ def _sources(plan: Plan, run: OldRun, alignment: Alignment) -> dict[str, Source]
         )
         for name, table in plan.model.tables.items()
     }
-
-
-def _leaked(graph: KnowledgeGraph, trained: np.ndarray, alignment: Alignment) -> dict[str, int]:
-    """By split, how many of its triples the old run trained on, if any."""
-    counts = {}
-    for split in ("valid", "test"):
-        old = alignment.translate(graph.splits[split])
-        old = old[(old >= 0).all(1)]
-        if len(old) and len(trained) and (count := int(occur_in(old, trained).sum())):
-            counts[split] = count
-    return counts
 
 
 def _counts(ids: np.ndarray, old_names: pa.Array) -> dict[str, int]:

@@ -29,6 +29,7 @@ from kgtrain.runs.starting import remove_run
 from kgtrain.training.compatibility import is_importable
 from kgtrain.training.plan import make_plan, note_ignored_settings
 from kgtrain.training.stopping import StopRequest
+from kgtrain.training.warm_start import split_seed
 from kgtrain.tuning.scheduler import Action, Workload, schedule
 from kgtrain.tuning.trainers import FINISHED, Slot, Task, TrainerMessage, TrainerPool, slots_for
 
@@ -116,8 +117,11 @@ def _with_one_split(request: TrainingRequest) -> tuple[Config, KnowledgeGraph | 
     """A warm start builds its own graph, so none is loaded for it."""
     config = request.config
     if config.init.run or config.init.vectors:
-        seed = config.train.seed if config.data.seed is None else config.data.seed
-        return config.updated({"data.seed": seed}), None
+        # Any other seed than the old run's would ask for a new split.
+        source = config
+        if config.init.run and config.data.seed is None:
+            source = RunFolder.read(config.init.run, RunFolder.config)
+        return config.updated({"data.seed": split_seed(source)}), None
     graph = new_graph(request)[1]
     return config.updated({} if graph.split_seed is None else {"data.seed": graph.split_seed}), graph
 

@@ -65,30 +65,15 @@ def test_compare_takes_the_flags_of_eval(runs, flags):
 
 def test_compare_refuses_what_is_not_comparable(cli, runs, small_data):
     train(write_splits("other", planted_triples(seed=1)), "resplit")
-    assert "different test triples" in cli("compare", runs[0], "resplit", status=2).err
-    assert "was trained on" in cli("compare", runs[0], "resplit", "--triples", small_data / "test.tsv", status=2).err
-    shutil.copytree(small_data, "leaky")
-    write_tsv("leaky/train.tsv", read_tsv("leaky/train.tsv") + read_tsv("leaky/test.tsv")[:7])
-    train("leaky", "leaked")
-    assert "leaked was trained on 7 " in cli("compare", runs[0], "leaked", status=2).err
+    assert "--triples" in cli("compare", runs[0], "resplit", status=2).err
+    rows = cli("compare", runs[0], "resplit", "--triples", small_data / "test.tsv", "--json").json["runs"]
+    shared = set(read_tsv(small_data / "test.tsv")) & set(read_tsv("other/test.tsv"))
+    assert [(row["queries"], row["left_out"]) for row in rows] == [(2 * len(shared), 60 - len(shared))] * 2
     train(small_data, "typed", "data.type_separator=::")
     assert "--untyped" in cli("compare", runs[0], "typed", status=2).err
     cli("compare", runs[0], "typed", "--untyped")
     assert "two or more" in cli("compare", "typed", status=2).err
     assert "number their entities" in cli("compare", *runs, "--sample-candidates", 9, status=2).err
-
-
-def test_a_leak_through_a_warm_start_is_refused_too(cli, runs, small_data):
-    train(write_splits("other", planted_triples(seed=1)), "resplit")
-    train(small_data, "warm", "init.run=resplit")
-    write_tsv("new.tsv", [("g0::new", "r0", "g1::0")])
-    cli("update", "warm", "new.tsv", "--out", "grown")
-    for command in (
-        ["compare", runs[0], "warm"],
-        ["compare", runs[0], "grown"],
-        ["ensemble", runs[0], "warm", "--out", "e"],
-    ):
-        assert "started from a run that was trained on" in cli(*command, status=2).err
 
 
 def test_an_ensemble_has_no_settings_of_training_to_compare(cli, runs):

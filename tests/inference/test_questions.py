@@ -231,7 +231,7 @@ def test_a_run_validates_by_its_question_and_keeps_it(cli, data):
     Path("drugs.txt").unlink()
     assert cli("eval", "run", "--json").json["mrr"] == result["test"]["mrr"]
     text = cli("eval", "run").out
-    assert "of 'binds', head side, against the entities of the answer's type in a list of 8" in text
+    assert "of 'binds', head side, against the entities of the relation's types in a list of 8" in text
     assert "whose answer is not in the list" in text
     assert cli("eval", "run", "--everything", "--json").json["queries"] == 120
     assert train(data[0], "run", data[1], *question, "train.steps=60", resume=True)["test"]["protocol"]["among"] == 8

@@ -102,9 +102,7 @@ def test_every_command_takes_an_ensemble_or_says_why_not(cli, small_data):
     assert "train --seeds" in cli("train", "--data", data, "--out", "run", "--overwrite", status=2).err
 
 
-def test_runs_of_another_split_or_graph_are_refused(cli, members):
-    train(write_splits("resplit", planted_triples(seed=1)), "leaky")
-    assert "was trained on" in cli("ensemble", members / "complex", "leaky", "--out", "x", status=2).err
+def test_runs_of_another_graph_are_refused(cli, members):
     train(write_splits("fewer", planted_triples(groups=9)), "smaller")
     assert "lacks 15 of the entities" in cli("ensemble", members / "complex", "smaller", "--out", "x", status=2).err
     assert not Path("x").exists()

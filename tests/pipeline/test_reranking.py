@@ -136,7 +136,7 @@ def test_the_validation_mrr_is_out_of_fold(cli, data):
     fitted = cli("rerank", "run", "rerank.longest=3", "rerank.hidden=64", "--json").json["valid"]["mrr"]
     assert cli("eval", "run", "--split", "valid", "--json").json["mrr"] == pytest.approx(fitted, abs=1e-3)
     seen = cli("eval", "run", "--triples", "data/valid.tsv", "--json")
-    assert "was fitted on 70 validation triples" in seen.err
+    assert "was not fitted on it" in seen.err
     assert seen.json["mrr"] > fitted + 0.03
 
 

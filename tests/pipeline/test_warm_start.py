@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import assert_same_model, planted_triples, settings, train, write_splits, write_tsv
+from support import assert_same_model, planted_triples, read_tsv, settings, train, write_splits, write_tsv
 
 import kgtrain
 from kgtrain.data.formats.vectors import read_vectors
@@ -37,7 +37,8 @@ def test_rows_are_matched_by_name_and_frozen(cli, weeks, model):
     kept = sorted(set(old.entities) & set(new.entities))
     np.testing.assert_array_equal(new.entity_vectors(kept), old.entity_vectors(kept))
     np.testing.assert_array_equal(new.relation_vectors(["r1", "r2"]), old.relation_vectors(["r1", "r2"]))
-    assert "the old run trained on" in finished.err
+    learned = set(read_tsv(weeks[0] / "train.tsv")) & set(read_tsv(weeks[1] / "test.tsv"))
+    assert finished.json["test"]["left_out"] == len(learned)
     assert contents("old") == untouched
 
 
@@ -73,7 +74,6 @@ def test_the_types_are_kept(cli, weeks, source):
     grown = write_tsv("grown.tsv", planted_triples())
     finished = cli("train", "--data", grown, "--init-from", "old", "train.steps=2", "--out", "grown", "--json")
     assert finished.json["test"]["protocol"]["typed"]
-    assert "the old run had data.test_share=0.2" in finished.err
     assert cli("predict", "grown", "--head", "g0::0", "--type", "g11").out.count("\tg11::") == 10
     Path("types.tsv").unlink()
     assert train("all.tsv", "same", "init.run=old")["test"]["protocol"]["typed"]

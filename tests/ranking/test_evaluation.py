@@ -79,8 +79,7 @@ def test_unseen_entities_are_counted_and_kept(cli, tmp_path):
 def test_typed_and_sampled_ranking_say_what_they_are(cli, small_data):
     train(small_data, "run", "data.type_separator=::")
     slow = SlowModel("run")
-    types = [name.partition("::")[0] for name in slow.entities]
-    ranks = slow.ranks(slow.splits["test"], filtered=False, competes=lambda a, b: types[a] == types[b])
+    ranks = slow.ranks(slow.splits["test"], filtered=False, typed=True)
     assert cli("eval", "run", "--raw", "--json").json["mr"] == pytest.approx(ranks.mean())
     arguments = "eval", "run", "--untyped", "--sample", 10, "--sample-candidates", 20
     sampled = cli(*arguments, "--json").json
@@ -99,7 +98,7 @@ def test_the_baselines_rank_by_counts(cli, options):
     sample = set(np.random.default_rng(0).choice(count, 25, replace=False))
     protocols = {
         "--raw": {"filtered": False},
-        "--typed": {"competes": lambda a, b: slow.entities[a][:2] == slow.entities[b][:2]},
+        "--typed": {"typed": True},
         "--sample-candidates": {"competes": lambda a, b: b in sample},
         "--ties": {"tie_share": 0},
     }

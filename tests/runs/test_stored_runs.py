@@ -9,6 +9,7 @@ from stored_runs.answers import answers
 from support import ROOT
 
 import kgtrain
+from kgtrain.ranking.evaluation import Evaluation
 
 STORED = ROOT / "tests/stored_runs"
 NAMES = sorted(path.stem for path in STORED.glob("*.json"))
@@ -18,11 +19,27 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.fixture
+def _validation_filtered_by_all_splits(monkeypatch):
+    """The release let test triples into the filter and the candidates of validation. Only that differs in its ranks."""
+    task = Evaluation.task.func
+
+    def as_for_test_triples(evaluation):
+        is_validation, evaluation.is_validation = evaluation.is_validation, False
+        try:
+            return task(evaluation)
+        finally:
+            evaluation.is_validation = is_validation
+
+    monkeypatch.setattr(Evaluation, "task", property(as_for_test_triples))
+
+
 def test_every_stored_run_has_its_answers():
     assert sorted(path.name for path in STORED.glob("*format-?")) == NAMES
     assert len(NAMES) >= 10
 
 
+@pytest.mark.usefixtures("_validation_filtered_by_all_splits")
 @pytest.mark.parametrize("name", NAMES)
 def test_it_answers_as_it_did_and_is_left_as_it_was(name):
     before = contents(shutil.copytree(STORED / name, "run"))
