@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import time
+import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +31,10 @@ from common import (
 )
 
 import kgtrain
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.reading import read_graph
 from kgtrain.data.writing import write_lines
+from kgtrain.kg.twins import Twins
 
 STEP = "model.dim=100", "train.batch_size=1024", "negatives.count=64", "negatives.chunk=64", "negatives.in_batch=false"
 STEP_AS_AT_SCALE = *STEP, "train.optimizer=row_adagrad"
@@ -72,6 +76,28 @@ def reading() -> None:
         sys.executable, f"{imports}\ng = reading.read_graph(C(path='{file}')).graph", "splitting.split_graph(g, C(), 0)"
     )
     report("splitting", seconds=split, over_reading=split / ours[0])
+
+
+def twins() -> None:
+    """Finding the twins among 10M triples beside reading them, on one core. Then among ten times as many, in memory."""
+    file = generate(10**7, 10**6)
+    started = time.process_time()
+    triples = read_graph(DataConfig(path=file)).graph.train
+    to_read = time.process_time() - started
+    for copies in (1, 10):
+        # Each copy has entities of its own. Relation 100 reverses relation 0, and 101 repeats five triples of 1.
+        graph = np.tile(triples, (copies, 1))
+        for number, copy in enumerate(np.split(graph, copies)):
+            copy[:, ::2] += number * 10**6
+        reverse, few = graph[graph[:, 1] == 0, ::-1], graph[graph[:, 1] == 1][:5]
+        reverse[:, 1], few[:, 1] = 100, 101
+        tracemalloc.start()
+        started = time.process_time()
+        pairs = Twins.of(graph, reverse, few).pairs
+        seconds, peak = time.process_time() - started, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert pairs == [(0, 100, True), (1, 101, False)]
+        report(f"{len(graph):,} triples", seconds=seconds, over_reading=seconds / copies / to_read, peak_mb=peak / 1e6)
 
 
 def hundred_million() -> None:
@@ -186,4 +212,4 @@ def kills() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, reading, hundred_million, many_entities, disk, neighbours, single_query, kills)
+    main(__doc__, reading, twins, hundred_million, many_entities, disk, neighbours, single_query, kills)

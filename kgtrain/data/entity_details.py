@@ -1,6 +1,5 @@
 """The types and labels of entities, from their names, a file of types or a node table."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,21 +24,27 @@ class EntityDetails(NamedTuple):
     labels: pa.LargeStringArray | None = None  # (entities,) empty where an entity has none
 
 
-class NoRowError(InputError):
-    """The node table has none of the entities."""
-
-
 def _node_table(config: DataConfig) -> NodeTable:
     assert config.nodes
     return read_nodes(data_set_folder(SAMPLE) / "nodes.tsv" if config.nodes == SAMPLE else Path(config.nodes), config)
 
 
-def are_node_ids(names: pa.LargeStringArray, config: DataConfig) -> np.ndarray:
-    """(n,) whether the node table has a row for each. A table that cannot be read has none."""
-    with suppress(InputError):
-        if config.nodes:
-            return np.isin(np.arange(len(names)), _entity_of_each_row(_node_table(config), names))
-    return np.zeros(len(names), bool)
+def listed_details(
+    entities: pa.LargeStringArray, config: DataConfig
+) -> tuple[pa.LargeStringArray | None, pa.LargeStringArray | None]:
+    """Each entity's type and label as far as the settings give them, and blank where they do not."""
+    types = labels = None
+    if config.nodes:
+        table = _node_table(config)
+        entity_of_row, rows = _rows_of(table, entities)
+        note_reading([table.report])
+        types, labels = (
+            None if values is None else _column(table, values, what, entity_of_row, rows)
+            for what, values in (("type", table.types), ("label", table.labels))
+        )
+    if given := _types_of_settings(entities, config):
+        types = pc.if_else(given[1], "", given[0])
+    return types, labels
 
 
 def types_in_names(entities: pa.LargeStringArray) -> pa.LargeStringArray | None:
@@ -56,28 +61,37 @@ def describe_entities(entities: pa.LargeStringArray, config: DataConfig) -> Enti
             raise InputError("data.node_columns describes a node table, and there is none. Set data.nodes.")
         return EntityDetails(types)
     table = _node_table(config)
-    entity_of_row = _entity_of_each_row(table, entities)
-    table.report.count("rows ignored, as no triple has their id", int((entity_of_row < 0).sum()))
+    entity_of_row, rows = _rows_of(table, entities)
     if not (entity_of_row >= 0).any():
-        raise NoRowError(
+        raise InputError(
             f"no id in {config.nodes} is that of an entity: it has {table.ids[0].as_py()!r:.60}, and the triples have "
             f"{entities[0].as_py()!r:.60}. Set data.node_columns to its id, label and type columns."
         )
-    rows = np.full(len(entities), -1)
-    rows[entity_of_row[entity_of_row >= 0]] = np.flatnonzero(entity_of_row >= 0)
     table.report.count("entities without a row", int((rows < 0).sum()))
     note_reading([table.report])
 
-    def column(values: pa.LargeStringArray, what: str) -> pa.LargeStringArray:
-        _check_agreement(table, values, what, entity_of_row, rows)
-        return values.take(pa.array(rows, mask=rows < 0)).fill_null("")
-
     if types is None and table.types is not None:
-        of_each = _completed_from_names(column(table.types, "type"), entities)
+        of_each = _completed_from_names(_column(table, table.types, "type", entity_of_row, rows), entities)
         remedy = " Add them, set data.type_separator, or leave the types out, as in data.node_columns=id,name,_"
         _check_all_typed(entities, pc.equal(of_each, ""), f"no type in {config.nodes} (data.nodes)", remedy)
         types = EntityTypes.of(of_each)
-    return EntityDetails(types, None if table.labels is None else column(table.labels, "label"))
+    labels = None if table.labels is None else _column(table, table.labels, "label", entity_of_row, rows)
+    return EntityDetails(types, labels)
+
+
+def _rows_of(table: NodeTable, entities: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:
+    """(rows,) the entity of each row, and (entities,) the row that counts for each entity. Both have -1 for none."""
+    entity_of_row, rows = _entity_of_each_row(table, entities), np.full(len(entities), -1)
+    rows[entity_of_row[entity_of_row >= 0]] = np.flatnonzero(entity_of_row >= 0)
+    table.report.count("rows ignored, as no triple has their id", int((entity_of_row < 0).sum()))
+    return entity_of_row, rows
+
+
+def _column(
+    table: NodeTable, values: pa.LargeStringArray, what: str, entity_of_row: np.ndarray, rows: np.ndarray
+) -> pa.LargeStringArray:
+    _check_agreement(table, values, what, entity_of_row, rows)
+    return values.take(pa.array(rows, mask=rows < 0)).fill_null("")
 
 
 def _entity_of_each_row(table: NodeTable, entities: pa.LargeStringArray) -> np.ndarray:
@@ -123,7 +137,10 @@ def _check_agreement(
         )
 
 
-def _given_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
+def _types_of_settings(
+    entities: pa.LargeStringArray, config: DataConfig
+) -> tuple[pa.LargeStringArray, pa.Array | np.ndarray, str] | None:
+    """By data.type_separator or data.types: each entity's type, whether it has none, and what it then lacks."""
     if config.type_separator:
         types, is_missing = _prefixes(entities, config.type_separator)
         lack = f"no {config.type_separator!r} in their names (data.type_separator)"
@@ -134,6 +151,13 @@ def _given_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTyp
         lack = f"no line in {config.types} (data.types)"
     else:
         return None
+    return types, is_missing, lack
+
+
+def _given_types(entities: pa.LargeStringArray, config: DataConfig) -> EntityTypes | None:
+    if not (given := _types_of_settings(entities, config)):
+        return None
+    types, is_missing, lack = given
     _check_all_typed(entities, is_missing, lack)
     return EntityTypes.of(types)
 

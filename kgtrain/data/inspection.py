@@ -10,7 +10,8 @@ from kgtrain.console import counted
 from kgtrain.data.misreadings import are_scores
 from kgtrain.data.reading import Reading
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
-from kgtrain.kg.leaks import held_out_leaks, leak_warnings
+from kgtrain.kg.leaks import held_out_leaks
+from kgtrain.kg.twins import Twins
 
 _SHOWN = 5
 
@@ -19,6 +20,7 @@ def inspect_graph(reading: Reading, config: DataConfig) -> dict[str, Any]:
     graph = reading.graph
     splits, degrees = graph.splits, graph.degrees[graph.degrees > 0]
     held_out = {split: triples for split, triples in splits.items() if split != "train" and len(triples)}
+    twins = Twins.of(*splits.values())
     result: dict[str, Any] = {
         "triples": sum(map(len, splits.values())),
         "entities": len(graph.entities),
@@ -44,6 +46,11 @@ def inspect_graph(reading: Reading, config: DataConfig) -> dict[str, Any]:
         "unseen_entities": int((graph.degrees == 0).sum()),
         "unseen_relations": int((graph.relation_counts == 0).sum()),
         "leaks": held_out_leaks(graph),
+        "twins": [
+            {"relations": graph.relations.take(relations).to_pylist(), "opposite": is_opposite}
+            for *relations, is_opposite in twins.pairs
+        ],
+        "given_away": {split: int(twins.given_away(part, graph.train).sum()) for split, part in held_out.items()},
         "weights": None,
         "types": None,
         "labels": None if graph.labels is None else pc.sum(pc.not_equal(graph.labels, "")).as_py(),
@@ -52,8 +59,7 @@ def inspect_graph(reading: Reading, config: DataConfig) -> dict[str, Any]:
         result["weights"] = {name: float(getattr(graph.weights, name)()) for name in ("min", "mean", "max")}
     if graph.types is not None:
         result["types"] = dict(zip(graph.types.names, np.bincount(graph.types.ids).tolist(), strict=True))
-    leaks = [text for split in held_out for text in leak_warnings(split, len(held_out[split]), result["leaks"][split])]
-    return result | {"warnings": [*column_warnings(graph), *leaks, *type_warnings(graph, config), *_type_hints(graph)]}
+    return result | {"warnings": [*column_warnings(graph), *type_warnings(graph, config), *_type_hints(graph)]}
 
 
 def _commonest(names: Any, counts: np.ndarray) -> dict[str, int]:

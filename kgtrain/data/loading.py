@@ -1,12 +1,14 @@
 """The graph to train on: what the input holds, with triples held out where it has no valid or test split."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from kgtrain.config.schema import DataConfig, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import log
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.reading import read_graph
+from kgtrain.data.split_mark import marked_ties
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.splitting import hold_out, pooled
 
@@ -25,8 +27,9 @@ def load_graph(
     graph = reading.graph
     if config.split or (config.split is None and (reading.is_unsplit or config.folds or config.split_type)):
         whole = pooled(graph, config)
-        return earlier_split(whole) or hold_out(whole, config, seed)[0]
+        return earlier_split(whole) or hold_out(whole, config, seed)
     split_settings = (key.removeprefix("data.") for key in tagged(Tag.SPLIT))
     if changed := [key for key in split_settings if getattr(config, key) != DataConfig.model_fields[key].default]:
         log.warning("data.%s has no effect, because kgtrain does not split this input.", changed[0])
-    return graph
+    files = (report.path for reports in reading.reports.values() for report in reports)
+    return replace(graph, split_ties=marked_ties(files))

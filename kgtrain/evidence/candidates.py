@@ -12,9 +12,10 @@ from kgtrain.evidence.neighbour_features import LINK_FEATURES, NEIGHBOUR_FEATURE
 from kgtrain.evidence.path_features import LONG_WEIGHT, PATH_FEATURES, PRIOR, describe_by_rules
 from kgtrain.evidence.rules import Rules
 from kgtrain.evidence.threads import PerThread, on_all_cores
+from kgtrain.evidence.tied import TiedCandidates
 from kgtrain.evidence.walking import Walk
 from kgtrain.evidence.weighing import Reached
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.graph import KnowledgeGraph, Ties
 from kgtrain.kg.known import Queries
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.top import TypeFilter, best_of_each
@@ -29,6 +30,7 @@ FEATURES = (
     *(f"{source}: {what}" for source in ("vectors", "rules") for what in _AMONG_CANDIDATES),
 )
 _NEIGHBOURS, _SCORE = len(PATH_FEATURES), FEATURES.index("vectors: score")
+VECTOR_RANK = FEATURES.index("vectors: rank")
 _QUERIES_PER_TASK = 32
 # Features are kept in float16.
 _LARGEST_FEATURE = 6e4
@@ -39,6 +41,7 @@ class Candidates(NamedTuple):
 
     entities: ndarray  # (n, C) with -1 in an empty place
     features: ndarray  # (n, C, features) float16
+    is_tied: ndarray  # (n, C) whether the split ties it to a training triple
 
 
 class CandidateFinder:
@@ -49,9 +52,11 @@ class CandidateFinder:
         vectors: ndarray,
         rules: Mapping[int, Rules],
         limits: MiningLimits,
+        ties: Ties | None,
     ) -> None:
         self.graph, self.adjacency = graph, adjacency
         self._vectors, self._rules, self._limits = vectors, rules, limits
+        self._tied = TiedCandidates(graph.train, adjacency, ties)
         self._kinds, self._fits = _answer_kinds(graph)
         entities = adjacency.entities
         self._memory = PerThread(
@@ -89,7 +94,8 @@ class CandidateFinder:
         )
         if self._limits.shortest > 1:
             features[..., _NEIGHBOURS + np.array(LINK_FEATURES)] = 0
-        return Candidates(entities, features.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE, out=features).astype(np.float16))
+        features.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE, out=features)
+        return Candidates(entities, features.astype(np.float16), self._tied.among(queries, entities))
 
     def _describe(self, queries: Queries, entities: ndarray, features: ndarray) -> None:
         walk, reached, places, random_walk = self._memory.get()

@@ -16,9 +16,11 @@ from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, CombinerExample
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.reranker import FittedReranker, folds_of, member_scores, shortlists_of
-from kgtrain.kg.graph import KnowledgeGraph, no_triples
+from kgtrain.kg.graph import KnowledgeGraph, Ties, no_triples
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.learned import Learned
+from kgtrain.kg.splitting import units_of
+from kgtrain.kg.twins import Twins
 from kgtrain.ranking.evaluation import Evaluation, Protocol, metrics
 from kgtrain.ranking.reranking import Reranker, Shortlists, count_listed, in_parts
 from kgtrain.ranking.scorer import Scorer
@@ -41,14 +43,17 @@ class Clock(NamedTuple):
         return self.started + share * (self.limit or math.inf)
 
 
-def mine_rules(graph: KnowledgeGraph, adjacency: Adjacency, limits: MiningLimits, clock: Clock) -> FittedReranker:
-    """A re-ranker that has no combiner yet."""
+def mine_rules(
+    graph: KnowledgeGraph, adjacency: Adjacency, limits: MiningLimits, ties: Ties | None, clock: Clock
+) -> FittedReranker:
+    """A re-ranker that has no combiner yet. `ties` are those of the split that its combiner is fitted on."""
     steps = counted(limits.longest, "step")
     log.info("Mining rules of up to %s, each of which follows up to %d paths.", steps, limits.fan_out)
     rules = Miner(graph, adjacency, limits).mine_all(clock.deadline(_RULES_BY))
     if time.monotonic() >= clock.deadline(_RULES_BY):
         log.warning("the time limit cut the mining short, so some relations have fewer rules or none.")
-    return FittedReranker(limits, rules, None, {"rules": sum(len(of_step.steps) for of_step in rules.values())})
+    summary: dict[str, Any] = {"rules": sum(len(of_step.steps) for of_step in rules.values())}
+    return FittedReranker(limits, rules, None, summary | ({"split_ties": ties} if ties else {}))
 
 
 def with_combiner(
@@ -122,7 +127,7 @@ class _HeldOut:
         triples = self._find_candidates(triples, finder, scorer, deadline)
         queries, answers = Queries.both_sides(triples)
         rows = self._rows(queries)
-        entities = self._candidates.entities[rows]
+        entities = np.where(self._candidates.is_tied[rows], -1, self._candidates.entities[rows])
         listed, places = np.nonzero(entities == answers[:, None])
         known = KnownAnswers.find(queries, [graph.valid], len(graph.entities))
         is_known = known.contains(listed[:, None], entities[listed].clip(0))
@@ -137,14 +142,17 @@ class _HeldOut:
         distinct, positions = queries.distinct()
         shape = len(distinct.anchors), BY_VECTORS + BY_RULES
         self._keys, self._steps = distinct.keys, steps_of(distinct)
-        self._candidates = Candidates(np.full(shape, -1, np.int32), np.zeros((*shape, len(FEATURES)), np.float16))
+        self._candidates = Candidates(
+            np.full(shape, -1, np.int32), np.zeros((*shape, len(FEATURES)), np.float16), np.zeros(shape, bool)
+        )
         is_done, count = np.zeros(len(distinct.anchors), bool), 0
         with progress("finding candidates", len(triples), " triples") as bar:
             while count < len(triples) and not (count and time.monotonic() >= deadline):
                 wanted = np.unique(positions.reshape(2, -1)[:, count : count + _TRIPLES_AT_ONCE])
                 if len(wanted := wanted[~is_done[wanted]]):
                     found = finder.find(scorer, distinct.take(wanted))
-                    self._candidates.entities[wanted], self._candidates.features[wanted] = found
+                    for stored, new in zip(self._candidates, found, strict=True):
+                        stored[wanted] = new
                 is_done[wanted], count = True, min(len(triples), count + _TRIPLES_AT_ONCE)
                 bar.update(count - bar.n)
         if count < len(triples):
@@ -161,7 +169,7 @@ class _HeldOut:
         candidates = Candidates(*(each[rows] for each in self._candidates))
         scores = member_scores(combiner, candidates, self._steps[rows])
         folds = folds_of(self._evaluation.graph, queries.triples(answers))
-        return shortlists_of(candidates.entities[positions], scores[positions, :, folds])
+        return shortlists_of(candidates, positions, scores[positions, :, folds])
 
     def mrr_of_shortlists(self, combiner: Combiner) -> float:
         """An answer outside its shortlist counts as 0, since every combiner gives it the same rank."""
@@ -182,8 +190,11 @@ class _HeldOut:
             reranker = Reranker(vectors, evaluation.graph, adjacency.answers, partial(self._shortlists, combiner))
             ranks = evaluation.ranks_from(evaluation.count_ahead(reranker.out_of_fold()))
         gains = 1 / ranks - 1 / before
-        # The two queries of a triple are correlated, so the standard error is clustered by triple.
-        spread = math.sqrt(np.square(np.bincount(evaluation.triple_of_query, gains - gains.mean())).sum()) / len(gains)
+        # The two queries of a triple are correlated, and so are triples that were held out together.
+        clusters = evaluation.triple_of_query
+        if ties := evaluation.graph.split_ties:
+            clusters = units_of(evaluation.triples, ties, Twins.of(evaluation.graph.train))[clusters]
+        spread = math.sqrt(np.square(np.bincount(clusters, gains - gains.mean())).sum()) / len(gains)
         return metrics(ranks) | {
             "vectors": metrics(before),
             "gain": float(gains.mean()),

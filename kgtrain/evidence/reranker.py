@@ -10,11 +10,12 @@ import torch
 from numpy import ndarray
 
 from kgtrain.evidence.adjacency import steps_of
-from kgtrain.evidence.candidates import CandidateFinder, Candidates
+from kgtrain.evidence.candidates import VECTOR_RANK, CandidateFinder, Candidates
 from kgtrain.evidence.combiner import FOLDS, MASKED_SCORE, Combiner
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
-from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph
+from kgtrain.evidence.tied import at_vectors_places
+from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, Ties
 from kgtrain.kg.known import Queries
 from kgtrain.ranking.reranking import Shortlists
 from kgtrain.ranking.scorer import Scorer
@@ -33,6 +34,11 @@ class FittedReranker(NamedTuple):
     combiner: Combiner | None  # None if it did not beat the vectors
     summary: dict[str, Any]  # of its fitting; without timings, so that the same fit gives the same file
     fitted_on: ndarray | None = None  # for a borrowed combiner, the (n, 3) hashes of the triples that it has learned
+
+    @property
+    def ties(self) -> Ties | None:
+        """Of the split that the combiner was fitted on."""
+        return self.summary.get("split_ties")
 
     def as_arrays(self) -> dict[str, ndarray]:
         description = json.dumps({"scope": self.limits._asdict(), "summary": self.summary})
@@ -79,9 +85,11 @@ def member_scores(combiner: Combiner, candidates: Candidates, steps: ndarray) ->
     return torch.cat(parts).numpy()
 
 
-def shortlists_of(entities: ndarray, scores: ndarray) -> Shortlists:
-    """From (n, C) candidates and their scores, which become log-probabilities."""
+def shortlists_of(candidates: Candidates, rows: ndarray, scores: ndarray) -> Shortlists:
+    """From (n,) rows of the candidates and their (n, C) scores, which become log-probabilities."""
+    entities = candidates.entities[rows]
     is_filled = entities >= 0
+    scores = at_vectors_places(scores, candidates.features[rows, :, VECTOR_RANK], candidates.is_tied[rows], is_filled)
     scores = torch.from_numpy(np.where(is_filled, scores, MASKED_SCORE)).double().log_softmax(1).numpy()
     rounded = scores[is_filled].round(_DIGITS) + 0.0  # The sum turns -0 into 0.
     return Shortlists.of(np.nonzero(is_filled)[0], entities[is_filled], rounded)
@@ -100,6 +108,6 @@ class Shortlister:
         candidates = self._finder.find(self._scorer, distinct)
         scores = member_scores(self._combiner, candidates, steps_of(distinct))
         if answers is None:
-            return shortlists_of(candidates.entities[positions], scores.mean(2)[positions])
+            return shortlists_of(candidates, positions, scores.mean(2)[positions])
         folds = folds_of(self._finder.graph, queries.triples(answers))
-        return shortlists_of(candidates.entities[positions], scores[positions, :, folds])
+        return shortlists_of(candidates, positions, scores[positions, :, folds])

@@ -183,7 +183,9 @@ class LoadedRun:
         return self.fitted_reranker if self.stored_reranker.arrays else None
 
     def candidate_finder(self, fitted: FittedReranker) -> CandidateFinder:
-        return CandidateFinder(self.graph, self.adjacency, self.tables[ENTITY].numpy(), fitted.rules, fitted.limits)
+        return CandidateFinder(
+            self.graph, self.adjacency, self.tables[ENTITY].numpy(), fitted.rules, fitted.limits, fitted.ties
+        )
 
     @cached_property
     def explainer(self) -> Explainer:

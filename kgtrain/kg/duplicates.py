@@ -77,6 +77,12 @@ def merge_repeats(
     return triples[:count], weights
 
 
+def positions_of(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The ascending positions of those among the many `others` that equal one of a few rows."""
+    near = _with_hash_in(others, sorted_distinct(_hashes(rows)))
+    return near[occur_in(others[near], rows)]
+
+
 def occur_in(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """(n,) whether each of a few rows is among the many `others`."""
     near = others[_with_hash_in(others, sorted_distinct(_hashes(rows)))]

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,8 @@ ROLES = ("head", "relation", "tail")
 KINDS = ("entity", "relation", "entity")  # what the ids in each of those columns name
 # Work over all triples goes in pieces of this many, so that its temporaries stay small.
 TRIPLES_PER_PIECE = 2**18
+# What a split of kgtrain's holds out together with a triple: its twins, or all triples between its two entities.
+Ties = Literal["twins", "pairs"]
 
 
 def pieces(triples: np.ndarray) -> Iterator[np.ndarray]:
@@ -74,6 +76,7 @@ class KnowledgeGraph:
     # (n, 3) uint64 hashes of the names in triples that its model has learned elsewhere; see `Learned`
     inherited: np.ndarray | None = None
     unknown_origin: str | None = None  # a source of its model's rows that does not say what they have learned
+    split_ties: Ties | None = None  # None for a split that the user brought
 
     @property
     def splits(self) -> dict[str, np.ndarray]:

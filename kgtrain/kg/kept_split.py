@@ -6,8 +6,9 @@ import numpy as np
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.duplicates import first_equal, occur_in
+from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import HEAD, RELATION, SPLITS, TAIL, KnowledgeGraph, find_ids, names_array
+from kgtrain.kg.splitting import ties_of, units_of
 from kgtrain.kg.twins import Twins
 
 _TRAIN, _VALID, _TEST = range(3)
@@ -24,21 +25,16 @@ def split_like(whole: KnowledgeGraph, old: KnowledgeGraph, rules: DataConfig) ->
         splits[occur_in(triples, alignment.translate(held_out))] = split
     if 2 * np.count_nonzero(splits) <= len(old.valid) + len(old.test):
         return None
-    tied = _highest(_units(triples, rules), splits)
+    tied = _highest(units_of(triples, ties_of(rules), Twins.of(triples)), splits)
     if rules.split_type and old.types is not None:
         tied = np.maximum(tied, _splits_by_entity(whole, old, rules, alignment))
     is_new = (splits == _TRAIN) & ~occur_in(triples, alignment.translate(old.train))
     splits[is_new] = tied[is_new]
     train, valid, test = (triples.compress(splits == split, axis=0) for split in range(len(SPLITS)))
     weights = None if whole.weights is None else whole.weights[splits == _TRAIN]
-    return replace(whole, train=train, valid=valid, test=test, weights=weights) if len(train) else None
-
-
-def _units(triples: np.ndarray, rules: DataConfig) -> np.ndarray:
-    """(n,) the position of the first triple that each is held out with."""
-    if rules.split_pairs:
-        return first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1))
-    return Twins.of(triples).groups(triples)
+    if not len(train):
+        return None
+    return replace(whole, train=train, valid=valid, test=test, weights=weights, split_ties=ties_of(rules))
 
 
 def _highest(units: np.ndarray, splits: np.ndarray) -> np.ndarray:

@@ -1,12 +1,9 @@
-"""Held-out triples that training gives away."""
+"""Counting the held-out triples whose entities training links already, for `inspect` and `split` to show."""
 
 import numpy as np
 
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph
-
-# From this share on, the metrics say more about the leak than about the model.
-_HEAVY_SHARE = 0.2
 
 
 def count_leaks(triples: np.ndarray, train: np.ndarray) -> dict[str, int]:
@@ -23,14 +20,3 @@ def held_out_leaks(graph: KnowledgeGraph) -> dict[str, dict[str, int]]:
     """For each held-out split that has triples."""
     held_out = {"valid": graph.valid, "test": graph.test}
     return {split: count_leaks(triples, graph.train) for split, triples in held_out.items() if len(triples)}
-
-
-def leak_warnings(split: str, size: int, leaks: dict[str, int]) -> list[str]:
-    warnings = [f"{leaks['copies']:,} {split} triples are also in train."] if leaks["copies"] else []
-    if leaks["reversed_pairs"] >= _HEAVY_SHARE * size:
-        warnings.append(
-            f"{leaks['reversed_pairs']:,} of the {size:,} {split} triples are in train with head and tail reversed, "
-            f"{leaks['reverses']:,} of them under the same relation, so the metrics may be too high. "
-            "Split with data.split_pairs=true, or `kgtrain split --pairs`, to prevent that."
-        )
-    return warnings

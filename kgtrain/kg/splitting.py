@@ -1,8 +1,8 @@
 """Holding out validation and test triples, so that each of their entities and relations stays in training.
 Only a split by whole entities makes no such promise.
 
-The unit that moves is a triple, or all the triples between two entities. A *cover* is a set of units that stays in
-training and touches every entity and relation.
+The *unit* that moves is a triple with its twins, or all the triples between two entities. A *cover* is a set of units
+that stays in training and touches every entity and relation.
 """
 
 from dataclasses import replace
@@ -14,8 +14,18 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError, suggestion
 from kgtrain.kg.duplicates import find_repeats, first_equal, merge_repeats, occur_in
-from kgtrain.kg.graph import HEAD, RELATION, TAIL, TRIPLES_PER_PIECE, KnowledgeGraph, find_ids, names_array, no_triples
-from kgtrain.kg.leaks import held_out_leaks, leak_warnings
+from kgtrain.kg.graph import (
+    HEAD,
+    RELATION,
+    TAIL,
+    TRIPLES_PER_PIECE,
+    KnowledgeGraph,
+    Ties,
+    find_ids,
+    names_array,
+    no_triples,
+)
+from kgtrain.kg.twins import Twins
 
 _TRAIN, _VALID, _TEST = range(3)
 _DEALING_ROUNDS = 20
@@ -38,8 +48,8 @@ def pooled(graph: KnowledgeGraph, config: DataConfig) -> KnowledgeGraph:
     return replace(graph, train=triples, valid=no_triples(), test=no_triples())
 
 
-def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[KnowledgeGraph, dict[str, dict[str, int]]]:
-    """The split graph, and the leaks of each held-out split."""
+def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
+    """`seed` is for a split without `data.seed`."""
     seed = seed if config.seed is None else config.seed
     graph = replace(split_graph(whole, config, seed), split_seed=seed)
     log.info(
@@ -47,10 +57,6 @@ def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[Know
         f"{len(graph.valid):,}",
         f"{len(graph.test):,}",
     )
-    leaks = held_out_leaks(graph)
-    for split, counts in leaks.items():
-        for warning in leak_warnings(split, len(graph.splits[split]), counts):
-            log.warning("%s", warning)
     if config.split_type:
         ends = np.unique(np.concatenate([graph.valid, graph.test])[:, [HEAD, TAIL]])
         if unseen := int((graph.degrees[ends] == 0).sum()):
@@ -59,7 +65,16 @@ def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> tuple[Know
                 "%s in the held-out triples will have no training triple, and can only be ranked by chance.%s",
                 *(counted(unseen, "entity", "entities"), remedy),
             )
-    return graph, leaks
+    return graph
+
+
+def ties_of(config: DataConfig) -> Ties:
+    return "pairs" if config.split_pairs else "twins"
+
+
+def units_of(triples: np.ndarray, ties: Ties, twins: Twins) -> np.ndarray:
+    """(n,) each triple's unit, which is identified by the position of its first triple."""
+    return first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1)) if ties == "pairs" else twins.groups(triples)
 
 
 def is_same_but_for_split(graph: KnowledgeGraph, other: KnowledgeGraph) -> bool:
@@ -79,8 +94,9 @@ def is_same_but_for_split(graph: KnowledgeGraph, other: KnowledgeGraph) -> bool:
 
 def split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
     triples, is_target, generator = graph.train, _targets(graph, config), np.random.default_rng(seed)
-    # A unit is identified by the position of its first triple.
-    units = first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1) if config.split_pairs else triples)
+    if twins := Twins.of(triples):
+        log.info("A triple is held out together with its twins: %s.", twins.described(graph.relations))
+    units = units_of(triples, ties_of(config), twins)
     targets = int(is_target.sum())
     wanted_valid, wanted_test = round(config.valid_share * targets), round(config.test_share * targets)
     if config.split_type:
@@ -96,7 +112,7 @@ def split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> Knowled
     if not len(train):
         raise InputError("the split leaves no triple to train on. Lower its shares.")
     weights = None if graph.weights is None else graph.weights[splits == _TRAIN]
-    return replace(graph, train=train, valid=valid, test=test, weights=weights)
+    return replace(graph, train=train, valid=valid, test=test, weights=weights, split_ties=ties_of(config))
 
 
 def _assign_splits(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 from numpy import ndarray
 
 from kgtrain.kg.duplicates import first_equal
@@ -22,6 +23,7 @@ _TWIN_SHARE = 0.6
 _LEAST_SHARED = 3
 # Each relation is judged by a sample of its triples. Many relations share `_ALL_SAMPLES`, down to the smallest size.
 _LARGEST_SAMPLE, _SMALLEST_SAMPLE, _ALL_SAMPLES = 1000, 100, 2**21
+_PAIRS_DESCRIBED = 3
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -54,6 +56,15 @@ class Twins:
         """Each pair of twin relations once, and whether their directions are opposite."""
         rows = zip(*(each.tolist() for each in _unpacked(self.links)), strict=True)
         return [(relation, other, bool(is_opposite)) for relation, other, is_opposite in rows if relation <= other]
+
+    def described(self, names: pa.LargeStringArray) -> str:
+        """The first few pairs in words. `names` are the graph's relations."""
+        pairs, phrases = self.pairs, []
+        for relation, other, is_opposite in pairs[:_PAIRS_DESCRIBED]:
+            first, second = (f"{names[each].as_py()!r:.60}" for each in (relation, other))
+            verb = "reverses" if is_opposite else "repeats"
+            phrases.append(f"{first} is symmetric" if relation == other else f"{second} {verb} {first}")
+        return ", ".join(phrases) + (f", and {len(pairs) - len(phrases):,} more" if len(pairs) > len(phrases) else "")
 
     def have_twin(self, relations: ndarray) -> ndarray:
         """(n,) whether each of these relations has one."""

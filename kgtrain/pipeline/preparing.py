@@ -8,12 +8,15 @@ from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable, table
 from kgtrain.data.inspection import inspect_graph
 from kgtrain.data.reading import read_graph
+from kgtrain.data.split_mark import write_mark
 from kgtrain.data.writing import write_nodes, write_splits
 from kgtrain.files import new_folder
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.leaks import held_out_leaks
 from kgtrain.kg.splitting import hold_out, pooled
 
 NODES = "nodes.parquet"
+_TWINS_SHOWN = 5
 
 
 def inspect(config: DataConfig) -> dict[str, Any]:
@@ -40,9 +43,10 @@ def split(config: DataConfig, out: Path) -> dict[str, Any]:
 
 
 def _write_split(whole: KnowledgeGraph, config: DataConfig, folder: Path) -> dict[str, Any]:
-    graph, leaks = hold_out(whole, config, seed=0)
+    graph = hold_out(whole, config, seed=0)
     write_splits(graph, folder)
-    return {**{name: len(triples) for name, triples in graph.splits.items()}, "leaks": leaks}
+    write_mark(graph, folder)
+    return {**{name: len(triples) for name, triples in graph.splits.items()}, "leaks": held_out_leaks(graph)}
 
 
 def describe_split(result: dict[str, Any]) -> str:
@@ -55,6 +59,18 @@ def describe_split(result: dict[str, Any]) -> str:
 def _describe_leaks(result: dict[str, Any]) -> dict[str, str]:
     form = "{copies:,} copies, {reverses:,} reverses, {reversed_pairs:,} reversed under any relation"
     return {f"{split} in train": form.format_map(leaks) for split, leaks in result["leaks"].items()}
+
+
+def _describe_twins(result: dict[str, Any]) -> dict[str, str]:
+    if not (twins := result["twins"]):
+        return {}
+    pairs = [
+        " and ".join(map(printable, dict.fromkeys(pair["relations"]))) + " (reversed)" * pair["opposite"]
+        for pair in twins[:_TWINS_SHOWN]
+    ]
+    more = [f"{len(twins) - len(pairs):,} more"] * (len(twins) > len(pairs))
+    given_away = {"with a twin in train": _listing(result["given_away"])} if result["given_away"] else {}
+    return {"twin relations": ", ".join(pairs + more), **given_away}
 
 
 def _listing(counts: dict[str, Any]) -> str:
@@ -80,5 +96,6 @@ def describe_inspection(result: dict[str, Any]) -> str:
             if result[key]
         },
         **_describe_leaks(result),
+        **_describe_twins(result),
     }
     return "\n".join([*lines, table(list(facts.items()), left=2), *(f"warning: {text}" for text in result["warnings"])])

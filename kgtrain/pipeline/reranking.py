@@ -94,7 +94,7 @@ def _fitted(run: LoadedRun, settings: RerankConfig, clock: Clock) -> FittedReran
     protocol = Protocol.of_run(run.config.eval, graph)
     if not protocol.can_rank(graph, "valid"):
         protocol = Protocol(typed=protocol.typed)
-    mined = mine_rules(graph, adjacency, MiningLimits.of(settings, graph), clock)
+    mined = mine_rules(graph, adjacency, MiningLimits.of(settings, graph), graph.split_ties, clock)
     return with_combiner(mined, run.candidate_finder(mined), run.vectors.scorer, protocol, settings.hidden, clock)
 
 
@@ -115,7 +115,7 @@ def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker
     combiner = original.combiner and original.combiner.with_steps(
         alignment.directed_relations[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
     )
-    mined = mine_rules(graph, adjacency, original.limits, clock)
+    mined = mine_rules(graph, adjacency, original.limits, original.ties, clock)
     return mined._replace(
         combiner=combiner,
         summary=mined.summary | {"hidden": original.summary["hidden"], "valid": None},

@@ -7,8 +7,9 @@ from kgtrain.config.files import with_absolute_paths
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import log
+from kgtrain.data.additions import read_additions
 from kgtrain.data.formats.triples import Triples
-from kgtrain.data.growing import holds_all, read_additions
+from kgtrain.data.growing import holds_all
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
@@ -59,7 +60,8 @@ def resumed_graph(
     if triples is None and not loaded and not any(key.startswith("data.") for key in given.flat(given_only=True)):
         return stored.in_memory()
     if settings.init.graph:
-        if not holds_all(stored, read_additions(stored, data, triples), data):
+        additions = read_additions(stored, data, triples, run.manifest.given | given.flat(given_only=True))
+        if not holds_all(stored, additions, data):
             raise InputError(f"cannot resume {run.path}: the input has changed, and holds new triples. {_REMEDY}")
         return stored.in_memory()
     graph = loaded or load_graph(data, settings.train.seed, triples)

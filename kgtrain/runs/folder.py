@@ -192,6 +192,7 @@ class RunFolder:
                 entities["name"].cast(pa.large_string()).combine_chunks(),
                 relations["name"].cast(pa.large_string()).combine_chunks(),
                 split_seed=None,
+                split_ties=self.manifest.split_ties,
                 weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
                 types=EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None,
                 labels=entities["label"].cast(pa.large_string()).combine_chunks() if has_labels else None,

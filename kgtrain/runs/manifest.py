@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.errors import InputError
+from kgtrain.kg.graph import Ties
 from kgtrain.runs import migration
 from kgtrain.runs.integrity import reading, sealed
 from kgtrain.version import __version__
@@ -43,6 +44,7 @@ class Manifest(BaseModel, frozen=True):
     launched: float | None = None  # when they first did
     fresh_epochs: float | None = None  # of the run from which its warm starts descend
     unknown_origin: str | None = None  # a source of its rows that does not say what they have learned
+    split_ties: Ties | None = None  # where kgtrain made the split
     members: list[MemberEntry] = []  # of an ensemble
     imported: dict[str, Any] | None = None  # DGL-KE's flags, for a model that it trained
     reranker: AttachmentEntry | None = None

@@ -30,6 +30,8 @@ def manifest_to_store(manifest: Json) -> Json:
 def current_manifest(stored: Json) -> Json:
     if "unknown_origin" not in stored:
         stored = stored | {"unknown_origin": _unrecorded_source(stored)}
+    if "split_ties" not in stored and (stored.get("settings") or stored.get("given", {})).get("data.split_pairs"):
+        stored = stored | {"split_ties": "pairs"}
     if stored.get("id") or stored["status"] == "starting":
         return stored
     settings = stored.get("settings") or _implied_settings(stored)

@@ -13,10 +13,11 @@ from torch import Tensor
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import log
+from kgtrain.data.additions import read_additions
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
-from kgtrain.data.growing import grow, read_additions
+from kgtrain.data.growing import grow
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
@@ -98,6 +99,7 @@ class WarmStart:
                 log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
         self._vectors_file = init.vectors
+        self._given_keys = set(given.flat(given_only=True))
         self._triple_counts: dict[str, int] | None = None
 
     @property
@@ -158,7 +160,7 @@ class WarmStart:
     def grown_graph(self, settings: Config, given: Mapping[str, Triples] | None) -> tuple[Config, KnowledgeGraph]:
         """For an update: the old run's graph with the input added, and as many epochs as that needs."""
         assert self._run is not None
-        additions = read_additions(self._run.graph, settings.data, given)
+        additions = read_additions(self._run.graph, settings.data, given, self._given_keys)
         graph, self._triple_counts = grow(self._run.graph, additions, settings.data)
         if not settings.eval.among and self._run.graph.shortlist is not None:
             graph = replace(graph, shortlist=np.array(self._run.graph.shortlist))
@@ -246,7 +248,7 @@ class WarmStart:
             )
             return replace(graph, unknown_origin=self._vectors_file)
         graph = inheriting(graph, [self._run.graph])
-        if graph.split_seed is None:
+        if graph.split_ties is None:
             return graph
         # A split of ours must give nothing away, so a triple that the old run knew under a twin counts as learned.
         held_out = np.concatenate([graph.valid, graph.test])

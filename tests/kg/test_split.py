@@ -3,7 +3,7 @@ import random
 from pathlib import Path
 
 import pytest
-from support import planted_triples, read_tsv, saved, settings, train, write_tsv
+from support import planted_triples, read_tsv, saved, settings, train, write_splits, write_tsv
 
 import kgtrain
 from kgtrain import load_config
@@ -99,16 +99,57 @@ def test_awkward_names_and_weights_read_back_from_a_split(cli):
     assert direct.weights.tolist() == written.weights.tolist()
 
 
-def test_a_graph_that_stores_each_edge_both_ways_is_flagged(cli):
-    triples = planted_triples()
-    (training, _, test), notes = split(cli, triples + [triple[::-1] for triple in triples])
-    leaks = len({triple[::-1] for triple in test} & set(training))
-    assert f"{leaks} of the 120 test triples are in train with head and tail reversed" in notes
-    assert "data.split_pairs=true" in cli("train", "--data", "graph.tsv", *settings()).err
-    assert "data.split_pairs=true" in cli("inspect", "out").out
-    apart = cli("split", "graph.tsv", "--pairs", "--out", "pairs", "--json")
-    assert apart.json["leaks"]["test"] == {"copies": 0, "reverses": 0, "reversed_pairs": 0}
-    assert "warning" not in apart.err
+def stored_twice(kind):
+    """A random graph, and the fact that each triple stands for."""
+    chance, facts = random.Random(kind), {}
+    for number, (head, tail) in enumerate(chance.sample(list(itertools.combinations(range(60), 2)), 400)):
+        head, relation, tail = f"a::{head}" if head < 9 else f"b::{head}", f"r{number % 4}", f"b::{tail}"
+        copies = {
+            "inverse": [(tail, f"{relation} by", head)],
+            "symmetric": [(tail, relation, head)],
+            "one symmetric": [(tail, relation, head)] * (relation == "r0"),
+            "contained": [(head, "special", tail)] * (number % 20 == 0),
+            "noisy chain": [(head, f"{relation} too", tail), (tail, f"{relation} by", head)],
+        }[kind]
+        kept = [copy for copy in [(head, relation, tail), *copies] if kind != "noisy chain" or chance.random() < 0.9]
+        facts |= dict.fromkeys(kept, number)
+    return facts
+
+
+@pytest.mark.parametrize("kind", ["inverse", "symmetric", "one symmetric", "contained", "noisy chain"])
+@pytest.mark.parametrize(
+    "how", [[], ["data.folds=3"], ["data.split_relations=r0"], ["data.split_type=a", "data.split_relations=r0"]]
+)
+def test_every_split_holds_a_fact_out_with_all_its_copies(kind, how):
+    facts = stored_twice(kind)
+    options = ["data.type_separator=::", "data.valid_share=0.2", *how]
+    parts = named_splits(load_graph(load_config(None, options, write_tsv("graph.tsv", list(facts))).data, 0))
+    assert sorted(itertools.chain(*parts)) == sorted(facts)
+    assert all(parts)
+    for one, other in itertools.combinations(parts, 2):
+        assert not {facts[triple] for triple in one} & {facts[triple] for triple in other}
+
+
+def test_twins_are_named_and_counted(cli):
+    triples = list(stored_twice("one symmetric"))
+    assert "'r0' is symmetric" in split(cli, triples)[1]
+    assert cli("inspect", "out", "--json").json["given_away"] == {"valid": 0, "test": 0}
+    write_splits("theirs", random.Random(0).sample(triples, len(triples)))
+    training = set(read_tsv("theirs/train.tsv"))
+    result = cli("inspect", "theirs", "--json").json
+    assert result["twins"] == [{"relations": ["r0", "r0"], "opposite": True}]
+    assert result["given_away"]["test"] == sum(triple[::-1] in training for triple in read_tsv("theirs/test.tsv")) > 0
+    assert "r0 (reversed)" in cli("inspect", "theirs").out
+
+
+def test_a_run_that_split_twins_apart_resumes_with_that_split(monkeypatch):
+    file = write_tsv("graph.tsv", list(stored_twice("inverse")))
+    with monkeypatch.context() as other_version:
+        other_version.setattr(splitting, "units_of", lambda triples, ties, twins: splitting.first_equal(triples))
+        train(file, "run", "train.steps=2")
+    before = named_splits(RunFolder.open("run").graph())
+    train(file, "run", "train.steps=4", resume=True)
+    assert named_splits(RunFolder.open("run").graph()) == before
 
 
 def test_no_input_or_request_is_dropped_in_silence(cli, small_data):

@@ -103,6 +103,63 @@ def test_the_old_splits_rule_covers_new_triples(cli, kind):
     assert named("new") == old | {"train": [*old["train"], fine]}
 
 
+@pytest.mark.parametrize("made_by", ["train", "split", "the user"])
+def test_twins_of_held_out_triples_stay_out_of_a_split_of_kgtrains(cli, made_by):
+    triples = planted_triples()
+    triples += [triple[::-1] for triple in triples if triple[1] == "r1"]
+    if made_by == "the user":
+        write_splits("data", triples[::-1])
+    else:
+        write_tsv("data" if made_by == "train" else "all.tsv", triples)
+    if made_by == "split":
+        cli("split", "all.tsv", "--out", "data")
+    train("data", "old", "train.steps=1")
+    old = named("old")
+    facts = {split: [(tail, "back", head) for head, relation, tail in old[split] if relation == "r0"] for split in old}
+    write_tsv("new.tsv", new := [*facts["train"], *facts["valid"], *facts["test"]])
+    command = "update", "old", "new.tsv", "--out", "new", "train.steps=1", *ON_CPU, "--resume"
+    cli(*command)
+    assert len(new) > len(facts["train"])
+    assert named("new") == old | {"train": old["train"] + (new if made_by == "the user" else facts["train"])}
+    cli(*command)
+
+
+@pytest.mark.parametrize("top", [[("from", "how", "whom")], [("made", "on", "Monday"), ("by", "an", "export")]])
+def test_the_runs_header_and_skipped_lines_cost_a_file_without_them_no_triple(cli, top):
+    setting = "data.header=true" if len(top) == 1 else "data.skip=2"
+    train(write_tsv("all.tsv", [*top, *planted_triples()]), "old", setting, "train.steps=1")
+    for number, rows in enumerate([NEW, [*top, *NEW], NEW[::-1], [("a", "b", "c")]]):
+        cli("update", "old", write_tsv("new.tsv", rows), "--out", f"new{number}", "train.steps=1", *ON_CPU)
+        assert named(f"new{number}")["train"] == named("old")["train"] + [row for row in rows if row not in top]
+    cli("update", "old", write_tsv("new.tsv", NEW), "--out", "told", setting, "train.steps=1", *ON_CPU)
+    assert named("told")["train"] == named("old")["train"] + NEW[len(top) :]
+
+
+def test_blank_nodes_of_another_document_are_other_nodes(cli):
+    first = "".join(f"_:b{n % 4} <urn:likes> <urn:e{n}> .\n" for n in range(12))
+    Path("first.nt").write_text(first)
+    train("first.nt", "old", "data.split=false", "train.steps=1")
+
+    def update(text, out):
+        Path("new.nt").write_text(text)
+        cli("update", "old", "new.nt", "--out", out, "train.steps=1", *ON_CPU, "--resume")
+        return named(out)["train"][12:]
+
+    other = "_:b0 <urn:likes> <urn:e1> .\n_:b0 <urn:knows> _:c .\n"
+    added = update(other, "other")
+    assert added[0][0] == added[1][0] not in kgtrain.load("old").entities
+    assert update(other, "other") == added
+    assert update(first + other, "grown") == [("_:b0", "urn:likes", "urn:e1"), ("_:b0", "urn:knows", "_:c")]
+
+
+def test_a_known_triple_takes_its_new_weight(cli):
+    triples, header = planted_triples(), ("head", "relation", "tail", "weight")
+    train(write_tsv("all.tsv", [header, *((*triple, 2) for triple in triples)]), "old", "data.split=false")
+    write_tsv("new.tsv", [header, (*NEW[0], 3), (*triples[5], 7), (*triples[1], 0.25), (*triples[1], 0.25)])
+    cli("update", "old", "new.tsv", "--out", "new", *ON_CPU)
+    assert np.load("new/graph/weights.npy").tolist() == [2, 0.5, 2, 2, 2, 7, *[2] * 1194, 3]
+
+
 def test_new_triples_are_read_as_the_old_ones_were(cli):
     write_tsv("all.tsv", [(head, tail, relation, 2) for head, relation, tail in planted_triples()])
     train("all.tsv", "old", "data.columns=1,3,2", "data.weight=4")
@@ -117,7 +174,7 @@ def test_new_entities_need_types_and_old_ones_keep_their_labels(cli, small_data)
     names = sorted({end for triple in planted_triples() for end in triple[::2]})
     write_tsv("nodes.tsv", [("id", "name", "kind"), *((name, name.upper(), name[:2]) for name in names)])
     train(small_data, "old", "data.nodes=nodes.tsv")
-    write_tsv("new.tsv", [("G0::0", "r0", "x")])
+    write_tsv("new.tsv", [("g0::0", "r0", "x")])
     command = "update", "old", "new.tsv", "--out", "new", *ON_CPU
     assert "Give them with data.nodes" in cli(*command, status=2).err
     Path("nodes.tsv").unlink()
@@ -128,26 +185,28 @@ def test_new_entities_need_types_and_old_ones_keep_their_labels(cli, small_data)
     assert (model.labels, model.types[-1]) == ([*kgtrain.load("old").labels, "Ex"], "g1")
 
 
-def test_a_new_id_is_not_taken_for_an_old_label_and_a_typed_name_needs_no_row(cli, small_data):
+def test_a_new_name_is_never_an_old_label_and_old_entities_take_their_new_rows(cli, small_data):
     names = sorted({end for triple in planted_triples() for end in triple[::2]})
     write_tsv("nodes.tsv", [("id", "name", "kind"), *((name, name.upper(), name[:2]) for name in names)])
     train(small_data, "old", "data.nodes=nodes.tsv")
     write_tsv("new.tsv", [("G0::0", "r0", "G0::1")])
-    write_tsv("more.tsv", [("id", "name", "kind"), ("G0::0", "A namesake", "g0")])
-    assert "'G0::1' for 'g0::1'" in cli("update", "old", "new.tsv", "data.nodes=more.tsv", "--out", "a", *ON_CPU).err
-    assert named("a")["train"][-1] == ("G0::0", "r0", "g0::1")
+    rows = [("G0::0", "A namesake", "g0"), ("g3::0", "Renamed", "g3"), ("g3::1", "", "g4")]
+    write_tsv("more.tsv", [("id", "name", "kind"), *rows])
+    assert "write its id, 'g0::0'" in cli("update", "old", "new.tsv", "data.nodes=more.tsv", "--out", "a", *ON_CPU).err
+    assert named("a")["train"][-1] == ("G0::0", "r0", "G0::1")
+    model = kgtrain.load("a")
+    details = dict(zip(model.entities, zip(model.labels, model.types, strict=True), strict=True))
+    assert [details[f"g3::{n}"] for n in range(3)] == [("Renamed", "g3"), ("G3::1", "g4"), ("G3::2", "g3")]
     write_tsv("new.tsv", [("g2::new", "r0", "g0::1")])
     assert "no row for any new entity" in cli("update", "old", "new.tsv", "--out", "b", *ON_CPU).err
     assert kgtrain.load("b").types[-1] == "g2"
 
 
 def test_surprises_are_named(cli, old, small_data):
-    head, relation, tail = old["test"][0]
-    write_tsv("reverse.tsv", [(tail, relation, head)])
-    assert "the reverse of 1 held-out triple" in cli("update", "old", "reverse.tsv", "--out", "a", *ON_CPU).err
+    write_tsv("new.tsv", NEW)
     assert "adds no triple" in cli("update", "old", small_data, "--out", "b", *ON_CPU).err
     assert named("b") == old
-    assert "data.seed cannot be set" in cli("update", "old", "reverse.tsv", "--out", "c", "data.seed=3", status=2).err
-    assert "would change the run" in cli("update", "old", "reverse.tsv", "--out", "old", "--overwrite", status=2).err
+    assert "data.seed cannot be set" in cli("update", "old", "new.tsv", "--out", "c", "data.seed=3", status=2).err
+    assert "would change the run" in cli("update", "old", "new.tsv", "--out", "old", "--overwrite", status=2).err
     assert "--init-from" in cli("train", "--data", small_data, *settings("init.graph=true"), status=2).err
     assert saved("old")["entity"].shape == (60, 16)

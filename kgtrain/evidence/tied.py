@@ -1,0 +1,54 @@
+"""Candidates that a split of kgtrain's could never have held out, because it ties them to a training triple.
+
+No validation answer is such a candidate, and only the split made that so. The combiner is therefore fitted without
+them, and it does not move them: each keeps the place that the vectors gave it.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+from numpy import ndarray
+
+from kgtrain.evidence.adjacency import Adjacency, steps_of
+from kgtrain.kg.graph import Ties
+from kgtrain.kg.known import Queries, spans
+from kgtrain.kg.twins import Twins
+
+
+class TiedCandidates:
+    def __init__(self, train: ndarray, adjacency: Adjacency, ties: Ties | None) -> None:
+        self._adjacency, self._by_pairs = adjacency, ties == "pairs"
+        self._twin_steps: dict[int, list[int]] = defaultdict(list)
+        if ties == "twins":
+            for relation, other, is_opposite in Twins.of(train).pairs:
+                for backwards in (0, 1):
+                    self._twin_steps[2 * relation + backwards].append(2 * other + (backwards ^ is_opposite))
+                    self._twin_steps[2 * other + backwards].append(2 * relation + (backwards ^ is_opposite))
+
+    def among(self, queries: Queries, entities: ndarray) -> ndarray:
+        """(n, C) whether each of the queries' (n, C) candidates is tied."""
+        is_tied, (first_group, steps, first_edge, neighbours) = np.zeros(entities.shape, bool), self._adjacency
+        for row, (anchor, step) in enumerate(zip(queries.anchors.tolist(), steps_of(queries).tolist(), strict=True)):
+            if self._by_pairs or step in self._twin_steps:
+                groups = np.arange(first_group[anchor], first_group[anchor + 1])
+                if not self._by_pairs:
+                    groups = groups[np.isin(steps[groups], self._twin_steps[step])]
+                is_tied[row] = np.isin(entities[row], neighbours[spans(first_edge[groups], first_edge[groups + 1])])
+        return is_tied
+
+
+def at_vectors_places(scores: ndarray, vector_ranks: ndarray, is_tied: ndarray, is_filled: ndarray) -> ndarray:
+    """(n, C) scores, in which each tied candidate has as many candidates ahead of it as the vectors put there."""
+    scores = scores.astype(np.float64)
+    for row in np.flatnonzero(is_tied.any(1)):
+        listed = np.flatnonzero(is_filled[row])
+        listed = listed[np.argsort(vector_ranks[row, listed], kind="stable")]
+        is_kept = is_tied[row, listed]
+        kept, free = np.flatnonzero(is_kept), np.flatnonzero(~is_kept)
+        if not len(free):
+            scores[row, listed] = -kept
+            continue
+        # The others fill the free places in their new order. A tied one gets a score between its neighbours'.
+        between = np.interp(kept, free, np.sort(scores[row, listed[free]])[::-1])
+        scores[row, listed[kept]] = between + kept.clip(free[0], free[-1]) - kept
+    return scores
