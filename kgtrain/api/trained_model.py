@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from kgtrain.config.schema import Config
+from kgtrain.console import counted, log
 from kgtrain.data.formats.triples import Triples
-from kgtrain.data.lookup import warn_of_untrained
 from kgtrain.errors import InputError, check_choice
 from kgtrain.exporting.vectors import export, vector_sets
 from kgtrain.files import PathLike
@@ -80,7 +80,13 @@ class TrainedModel:
         return np.array(values[ids[0] if isinstance(names, str) else ids])
 
     def _warn_of_untrained(self, kind: str, ids: np.ndarray) -> None:
-        warn_of_untrained(self._graph, *((ids, ids[:0]) if kind == "entity" else (ids[:0], ids)))
+        """Vectors are given whether trained or not, so that the rows stay in step with the names."""
+        if len(untrained := np.unique(ids[~self._run.trained.of_kind(kind)[ids]])):
+            names = (self._graph.entities if kind == "entity" else self._graph.relations).take(untrained[:3])
+            log.warning(
+                "%s had no training triple in this run, such as %s. Such a vector is random.",
+                *(counted(len(untrained), "name"), ", ".join(map(repr, names.to_pylist()))),
+            )
 
     @property
     def reranked(self) -> bool:
@@ -141,7 +147,7 @@ class TrainedModel:
     ) -> pa.Table:
         """The columns head, relation, tail and score, and then any others of `triples`, which is as in `evaluate`."""
         run, data = self._run, (reading or Config()).data
-        ids, others = run.lookup(skip_unknown).triples(triples, data, keep_others=True)
+        ids, others = run.query_lookup(skip_unknown).triples(triples, data, keep_others=True)
         with computing_on(run.device):
             return scores(
                 run, run.ranker(rerank), ids, others, side, Labels(run.graph, labels), probability=probability
@@ -151,7 +157,7 @@ class TrainedModel:
         self, head: str, relation: str, tail: str, *, top: int = 5, side: str = "tail", rerank: bool = True
     ) -> dict[str, Any]:
         """A triple's score and rank, and its strongest paths, as `kgtrain explain --json` prints them."""
-        lookup = self._run.lookup()
+        lookup = self._run.query_lookup()
         triple = np.concatenate(
             [lookup.ids(kind, [name]) for kind, name in zip(KINDS, (head, relation, tail), strict=True)]
         )
@@ -172,20 +178,22 @@ class TrainedModel:
         skip_unknown: bool = False,
     ) -> pa.Table:
         """The nearest entities, or `relations`, as the columns name, neighbour, score and rank."""
-        graph, lookup = self._graph, self._run.lookup(skip_unknown)
+        graph, lookup = self._graph, self._run.query_lookup(skip_unknown)
         if type and relations:
             raise InputError("--type selects entities, so it cannot go with --relations.")
         kind = "relation" if relations else "entity"
-        ids, candidates = lookup.distinct_ids(kind, names), None if among is None else lookup.distinct_ids(kind, among)
+        ids, candidates = lookup.distinct_ids(kind, names), None if among is None else lookup.candidate_ids(kind, among)
         lookup.check()
-        self._warn_of_untrained(kind, ids)
         if type:
             typed = graph.entities_of_type(type)
             candidates = typed if candidates is None else np.intersect1d(candidates, typed)
         chosen = self._vector_set("relations" if relations else "entities")
         with computing_on(self._run.device):
             scorer = SimilarityScorer(as_tensor(chosen), metric, fp32_kernels(self.config, self._run.device))
-            return pa.concat_tables(nearest_neighbours(scorer, ids, candidates, top, kind, Labels(graph, labels)))
+            is_trained = self._run.trained.of_kind(kind)
+            return pa.concat_tables(
+                nearest_neighbours(scorer, ids, candidates, is_trained, top, kind, Labels(graph, labels))
+            )
 
     def export(self, out: PathLike, format: str, *, table: str | None = None, type: str | None = None) -> None:
         """Write the vectors to a new file or folder, as `kgtrain export` does."""

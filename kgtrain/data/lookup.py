@@ -25,9 +25,14 @@ from kgtrain.errors import InputError
 from kgtrain.files import PathLike
 from kgtrain.kg.graph import KINDS, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.index import GraphScan
+from kgtrain.kg.trained_rows import TrainedRows
 
 _CHOICES_SHOWN = 30
 _REMEDY = "Correct the spelling, or pass --skip-unknown to go on without."
+_REMEDY_FOR_UNTRAINED = (
+    "Such a name is in no training triple, so its row is random and its answers would mean nothing. "
+    "Add triples that have it with `kgtrain update`."
+)
 _MOST_NAMES_FOR_DIFFLIB = 2000
 _NAMES_WITH_MATCHES = 20
 
@@ -72,29 +77,28 @@ def warn_of_odd_types(graph: KnowledgeGraph, entities: np.ndarray, usual: np.nda
         )
 
 
-def warn_of_untrained(graph: KnowledgeGraph, entities: np.ndarray, relations: np.ndarray) -> bool:
-    """Gives whether any of these ids has no training triple. An imported run may have none at all, and cannot tell."""
-    kinds = (graph.entities, entities, graph.degrees), (graph.relations, relations, graph.relation_counts)
-    untrained = pa.concat_arrays([names.take(np.unique(ids[counts[ids] == 0])) for names, ids, counts in kinds])
-    if is_found := bool(len(untrained) and len(graph.train)):
-        log.warning(
-            "%s had no training triple in this run, such as %s. Such a row keeps its first values, so its results "
-            "mean nothing unless it was taken over from an earlier model.",
-            *(counted(len(untrained), "name"), ", ".join(map(repr, untrained[:3].to_pylist()))),
-        )
-    return is_found
+def _untrained_listing(names: Sequence[tuple[str, str]]) -> str:
+    """Each comes with its kind."""
+    lines = [f"{kind} {name!r}" for kind, name in names[:_CHOICES_SHOWN]]
+    lines += ["and others"] if len(names) > len(lines) else []
+    return f"{counted(len(names), 'untrained name')}:\n  " + "\n  ".join(lines)
 
 
 class NameLookup:
     """Collects the unknown names of several lookups, so that one message lists them all.
 
-    An entity is found by its name, or else by a label that no other entity has.
+    An entity is found by its name, or else by a label that no other entity has. With `trained`, a name whose row
+    was never trained is refused or skipped like an unknown one.
     """
 
-    def __init__(self, graph: KnowledgeGraph | GraphScan, *, skip_unknown: bool = False) -> None:
+    def __init__(
+        self, graph: KnowledgeGraph | GraphScan, *, skip_unknown: bool = False, trained: TrainedRows | None = None
+    ) -> None:
         self._index = graph if isinstance(graph, GraphScan) else GraphScan(graph)
         self._graph, self._skip = self._index.graph, skip_unknown
+        self._trained = trained
         self._unknown: dict[tuple[str, str], None] = {}
+        self._untrained: dict[tuple[str, str], None] = {}
 
     def ids(self, kind: str, names: Sequence[str] | pa.LargeStringArray) -> np.ndarray:
         """(n,) with -1 for an unknown name. `kind` is "entity" or "relation"."""
@@ -109,6 +113,10 @@ class NameLookup:
         if len(missing := np.flatnonzero(ids < 0)):  # Columns that were cut from results have lost their header.
             ids[missing] = find(unguarded(array.take(missing)))
         self._unknown |= dict.fromkeys((kind, name) for name in array.filter(ids < 0).to_pylist())
+        if self._trained:
+            is_untrained = (ids >= 0) & ~self._trained.of_kind(kind)[ids]
+            self._untrained |= dict.fromkeys((kind, name) for name in array.filter(is_untrained).to_pylist())
+            ids[is_untrained] = -1
         return ids
 
     def entity_ids(self, names: pa.LargeStringArray) -> np.ndarray:
@@ -142,6 +150,14 @@ class NameLookup:
         """The ids of the known names, in their order and without repeats."""
         ids = self.ids(kind, [names] if isinstance(names, str) else list(names))
         return np.fromiter(dict.fromkeys(ids[ids >= 0].tolist()), np.int64)
+
+    def candidate_ids(self, kind: str, names: str | Sequence[str]) -> np.ndarray:
+        """Like `distinct_ids`, for names to choose among. Untrained ones are left out, unless there are no others."""
+        of_queries, ids = dict(self._untrained), self.distinct_ids(kind, names)
+        if len(ids) and (left_out := [each for each in self._untrained if each not in of_queries]):
+            log.warning("Left out of the candidates: %s", _untrained_listing(left_out))
+            self._untrained = of_queries
+        return ids
 
     def listed(self, entities: PathLike | Iterable[str], remedy: str = _REMEDY) -> np.ndarray:
         """The ascending ids of the entities in a list, or in a file with one on each line."""
@@ -198,7 +214,7 @@ class NameLookup:
         return array
 
     def check(self, remedy: str = _REMEDY) -> None:
-        """Refuse the unknown names so far, or say that they are skipped."""
+        """Refuse the unknown and untrained names so far, or say that they are skipped."""
         unknown, self._unknown = list(self._unknown), {}
         lines = []
         for number, (kind, name) in enumerate(unknown):
@@ -207,11 +223,15 @@ class NameLookup:
             )
             hint = f". Did you mean {' or '.join(map(repr, close))}?" if close else ""
             lines.append(f"{kind} {name!r}{hint}")
-        listing = f"{counted(len(lines), 'unknown name')}:\n  " + "\n  ".join(lines)
-        if lines and self._skip:
+        untrained, self._untrained = list(self._untrained), {}
+        problems = [(f"{counted(len(lines), 'unknown name')}:\n  " + "\n  ".join(lines), remedy)] if lines else []
+        if untrained:
+            way_round = " Or pass --skip-unknown to go on without." if remedy == _REMEDY else ""
+            problems.append((_untrained_listing(untrained), _REMEDY_FOR_UNTRAINED + way_round))
+        if problems and not self._skip:
+            raise InputError("\n".join(map("\n".join, problems)))
+        for listing, _ in problems:
             log.warning("Skipped %s", listing)
-        elif lines:
-            raise InputError(f"{listing}\n{remedy}")
 
     def _spellings(self, kind: str) -> pa.LargeStringArray:
         graph = self._graph

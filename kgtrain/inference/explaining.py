@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from kgtrain.data.lookup import warn_of_odd_types, warn_of_untrained
+from kgtrain.data.lookup import warn_of_odd_types
 from kgtrain.errors import check_choice, check_top
 from kgtrain.evidence.explaining import Explainer, path_as_json, path_text
 from kgtrain.inference.loaded_run import LoadedRun
@@ -21,7 +21,6 @@ def explanation(run: LoadedRun, ranker: Ranker, triple: np.ndarray, top: int, si
     check_top(top)
     check_choice("side", side, ("tail", "head"))
     graph, relation, explainer = run.graph, int(triple[1]), run.explainer
-    warn_of_untrained(graph, triple[::2], triple[1:2])
     _warn_of_types(graph, triple)
     ranking = _score_and_rank(run, ranker, triple, side)
     warn_of_fitted_triples(ranker, triple[None])
@@ -53,13 +52,15 @@ def _split_of(graph: KnowledgeGraph, known: np.ndarray) -> str:
 
 
 def _score_and_rank(run: LoadedRun, ranker: Ranker, triple: np.ndarray, side: str) -> dict[str, Any]:
-    """Among what `predict` would list: the entities of the relation's types, less the other known answers."""
+    """Among what `predict` would list: the entities of the relation's types, less known answers and nonsense."""
     graph, only = run.graph, np.zeros(1, np.int64)
     query, answer = Queries.one_side(triple[None], side)
     known, candidates = run.index.known(query), None
     if graph.types is not None:
         candidates = np.flatnonzero(graph.relation_types[int(side == "tail"), triple[1]][graph.types.ids])
-    excluded, candidate_sets = known.with_cells(only, answer), [CandidateSet(only, candidates)]
+    loop = query.anchors[run.nonsense.contains(query, query.anchors)]
+    excluded = known.with_cells(only, np.concatenate([answer, loop, run.nonsense.entities]))
+    candidate_sets = [CandidateSet(only, candidates)]
     task = RankingTask(query, answer, excluded, candidate_sets, len(graph.entities), filtered=True)
     above, level, not_finite = ranker.count_ahead(task)[0].tolist()
     if not_finite:

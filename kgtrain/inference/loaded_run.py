@@ -29,6 +29,7 @@ from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.index import GraphIndex, GraphScan
 from kgtrain.kg.known import Queries
 from kgtrain.kg.learned import among_hashed, hashed, with_inherited
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.machine import usable_cores
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble, Member
@@ -37,11 +38,13 @@ from kgtrain.ranking.ensemble import scorer_for
 from kgtrain.ranking.ranker import Ranker
 from kgtrain.ranking.reranking import Reranker
 from kgtrain.ranking.spreading import SpareDevices
+from kgtrain.ranking.top import Nonsense
 from kgtrain.ranking.vectors import VectorRanker
 from kgtrain.runs.attachments import CALIBRATION, RERANKER, Stored
 from kgtrain.runs.folder import CHECKPOINTS, RunFolder
 from kgtrain.runs.manifest import Manifest
 from kgtrain.runs.snapshots import saved_model
+from kgtrain.runs.trained_rows import trained_rows
 from kgtrain.training.neighbours import encode_all
 from kgtrain.training.recipe import build_model, fp32_kernels
 
@@ -113,6 +116,18 @@ class LoadedRun:
 
     def lookup(self, skip_unknown: bool = False) -> NameLookup:
         return NameLookup(self.index, skip_unknown=skip_unknown)
+
+    @cached_property
+    def trained(self) -> TrainedRows:
+        return trained_rows(self.manifest, self.config, self.graph)
+
+    def query_lookup(self, skip_unknown: bool = False) -> NameLookup:
+        """For the names of a question, which need trained rows. Held-out triples are ranked with or without."""
+        return NameLookup(self.index, skip_unknown=skip_unknown, trained=self.trained)
+
+    @cached_property
+    def nonsense(self) -> Nonsense:
+        return Nonsense(np.flatnonzero(~self.trained.entities), ~self.graph.has_self_loops)
 
     @cached_property
     def adjacency(self) -> Adjacency:

@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from kgtrain.console import log
-from kgtrain.data.lookup import NameLookup, warn_of_odd_types, warn_of_untrained
+from kgtrain.data.lookup import warn_of_odd_types
 from kgtrain.errors import InputError, check_choice, check_top
 from kgtrain.inference.explaining import with_evidence
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.inference.scoring import scored_triples
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import ROLES, KnowledgeGraph
-from kgtrain.kg.index import GraphScan
 from kgtrain.kg.labels import Labels
 from kgtrain.ranking.ranker import Ranker
 from kgtrain.ranking.reranking import QUERIES_AT_ONCE
@@ -60,10 +59,10 @@ class Question:
         open_slots = [slot for slot in order if self.slots[slot] is None]
         return next(iter(open_slots or [slot for slot in order if not isinstance(self.slots[slot], str)]), "tail")
 
-    def search(self, index: GraphScan) -> Search:
-        graph, ids = index.graph, self._given_ids(index)
+    def search(self, run: LoadedRun) -> Search:
+        graph, ids = run.graph, self._given_ids(run)
         anchor, candidate = ("tail", "head") if self.ask == "head" else ("head", "tail")
-        relations, types = ids.get("relation", np.arange(len(graph.relations))), None
+        relations, types = ids.get("relation", np.flatnonzero(run.trained.relations)), None
         if graph.types is not None and not self.untyped:
             allowed = _allowed_types(graph, ids)
             types = TypeFilter(graph.types.ids, allowed[anchor], allowed[candidate])
@@ -72,14 +71,15 @@ class Question:
                 ids[candidate] = np.flatnonzero(kinds[graph.types.ids])
         roles = {anchor: ANCHOR, "relation": RELATION, candidate: CANDIDATE}
         return Search(
-            ids[anchor] if anchor in ids else np.arange(len(graph.entities)),
+            ids[anchor] if anchor in ids else np.flatnonzero(run.trained.entities),
             relations,
             ids.get(candidate),
             self.ask == "head",
             {roles[slot] for slot in self.per or ()},
             self.top,
-            index.known if self.known == "exclude" else None,
+            run.index.known if self.known == "exclude" else None,
             types,
+            run.nonsense,
         )
 
     def hits(self, search: Search, ranker: Ranker) -> Iterator[Hits]:
@@ -98,15 +98,16 @@ class Question:
         triples = search.queries(hits.queries).triples(hits.candidates)
         return triples * (np.array(ROLES) == self.ask) if self.best_per_candidate else triples
 
-    def _given_ids(self, index: GraphScan) -> dict[str, np.ndarray]:
+    def _given_ids(self, run: LoadedRun) -> dict[str, np.ndarray]:
         """Of each slot that is not open."""
-        lookup, ids = NameLookup(index, skip_unknown=self.skip_unknown), {}
+        lookup, ids = run.query_lookup(self.skip_unknown), {}
         for slot, names in self.slots.items():
             if names is not None:
-                ids[slot] = lookup.distinct_ids("relation" if slot == "relation" else "entity", names)
+                find = lookup.candidate_ids if slot == self.ask else lookup.distinct_ids
+                ids[slot] = find("relation" if slot == "relation" else "entity", names)
         lookup.check()
         if self.type:
-            slot, typed = "head" if self.ask == "head" else "tail", index.graph.entities_of_type(self.type)
+            slot, typed = "head" if self.ask == "head" else "tail", run.graph.entities_of_type(self.type)
             ids[slot] = ids[slot][np.isin(ids[slot], typed)] if slot in ids else typed
         if empty := [slot for slot in ids if not len(ids[slot])]:
             raise InputError(
@@ -126,17 +127,16 @@ def _allowed_types(graph: KnowledgeGraph, given: Mapping[str, np.ndarray]) -> di
 
 
 def predictions(run: LoadedRun, ranker: Ranker, question: Question, labels: Labels) -> Iterator[pa.Table]:
-    graph, search, members = run.graph, question.search(run.index), ranker.members
+    graph, search, members = run.graph, question.search(run), ranker.members
     side = "head" if search.head_side else "tail"
     if members:  # Their hits must come in the same parts as the ranker's.
         search = replace(search, most_queries=QUERIES_AT_ONCE)
     if search.head_side and ranker.sides_differ:
         log.info("These are the scores of head queries. `kgtrain score` gives the same with --side head.")
-    is_calibrated, has_warned, count = run.calibration_if_any(ranker) is not None, False, 0
+    is_calibrated, count = run.calibration_if_any(ranker) is not None, 0
     for hits, *of_members in zip(*(question.hits(search, each) for each in (ranker, *members)), strict=True):
         queries = search.queries(hits.queries)
         triples, count = queries.triples(hits.candidates), count + len(hits.queries)
-        has_warned = has_warned or warn_of_untrained(graph, triples[:, ::2], triples[:, 1])
         table = scored_triples(graph, triples, hits.scores).append_column("rank", pa.array(hits.ranks))
         if question.known == "mark":
             is_known = run.index.known(queries).contains(np.arange(len(triples)), hits.candidates)

@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 
 from kgtrain.console import counted, log
-from kgtrain.data.lookup import warn_of_untrained
 from kgtrain.errors import check_choice
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.kg.duplicates import occur_in
@@ -26,7 +25,6 @@ def scores(
 ) -> pa.Table:
     """For (n, 3) triples, with the `others` columns of their n rows last."""
     check_choice("side", side, ("tail", "head"))
-    warn_of_untrained(run.graph, triples[:, ::2], triples[:, 1])
     warn_of_fitted_triples(ranker, triples)
     if side == "tail" and ranker.sides_differ and {"score", "side"} & set(others.column_names):
         log.warning("these are scores of tail queries. For rows that asked for a head, pass --side head.")

@@ -131,6 +131,14 @@ class KnowledgeGraph:
         return sum(counts, np.zeros(len(self.relations), np.int64))
 
     @cached_property
+    def has_self_loops(self) -> np.ndarray:
+        """(relations,) whether each links an entity to itself in training. One without training triples may."""
+        found = self.relation_counts == 0
+        for piece in pieces(self.train):
+            found[piece[piece[:, HEAD] == piece[:, TAIL], RELATION]] = True
+        return found
+
+    @cached_property
     def type_counts(self) -> np.ndarray:
         """(types,) how many entities each has."""
         assert self.types is not None

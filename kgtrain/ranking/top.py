@@ -104,6 +104,18 @@ class TypeFilter(NamedTuple):
         return (~self.candidates[relations]).take(self.of_entity[candidates], axis=1)
 
 
+class Nonsense(NamedTuple):
+    """The answers that are never listed, whatever their scores."""
+
+    entities: np.ndarray  # ascending ids of those whose rows were never trained
+    loopless: np.ndarray  # (relations,) bool: those under which no entity is its own answer
+
+    def contains(self, queries: Queries, answers: np.ndarray) -> np.ndarray:
+        """(n,) for an answer to each query."""
+        is_loop = self.loopless[queries.relations] & (answers == queries.anchors)
+        return is_loop | (positions_in(self.entities, answers) >= 0)
+
+
 @dataclass
 class Search:
     """Each anchor with each relation is a query. Every combination of the slots in `per` has its own `top` hits."""
@@ -116,6 +128,7 @@ class Search:
     top: int
     excluded: Callable[[Queries], KnownAnswers] | None = None  # For a re-ranker, it must give all answers in training.
     types: TypeFilter | None = None
+    nonsense: Nonsense | None = None
     most_queries: int | None = None  # in one of the parts that the hits come in
 
     def queries(self, numbers: np.ndarray) -> Queries:
@@ -183,6 +196,10 @@ class Search:
     def _entities(self, columns: np.ndarray) -> np.ndarray:
         return columns if self._ascending is None else self._ascending[columns]
 
+    def _columns(self, entities: np.ndarray) -> np.ndarray:
+        """With -1 for one that is no candidate."""
+        return entities if self._ascending is None else positions_in(self._ascending, entities)
+
     def contenders(
         self, scorer: Scorer, asked: np.ndarray, excluded: KnownAnswers | None, advance: OnProgress
     ) -> Iterator[Cells]:
@@ -206,16 +223,18 @@ class Search:
         excluded: KnownAnswers | None,
     ) -> Cells:
         """Those of (k,) scored entities that the search allows, as answers to the queries `asked[which]`."""
-        columns = entities if self._ascending is None else positions_in(self._ascending, entities)
+        columns, queries = self._columns(entities), self.queries(asked[which])
         is_kept = columns >= 0
         if excluded:
             is_kept &= ~excluded.contains(which, entities)
         if self.types:
-            is_kept &= self.types.candidates[self.queries(asked).relations[which], self.types.of_entity[entities]]
+            is_kept &= self.types.candidates[queries.relations, self.types.of_entity[entities]]
+        if self.nonsense:
+            is_kept &= ~self.nonsense.contains(queries, entities)
         return asked[which[is_kept]], columns[is_kept], scores[is_kept]
 
     def _rule_out(self, scorer: Scorer, block: ScoreBlock, queries: Queries, excluded: KnownAnswers | None) -> None:
-        """Give known triples, and candidates of the wrong type, a score that is never a hit."""
+        """Give known triples, nonsense and candidates of the wrong type, a score that is never a hit."""
         batch, piece, _, scores = block
         if not (scores.sum().isfinite() or scores.isfinite().all()):
             raise NonFiniteScoreError
@@ -224,6 +243,14 @@ class Search:
         if excluded:
             which, columns = excluded.pairs(batch.queries, piece.start, piece.stop)
             scores.view(-1).index_fill_(0, scorer.tensor(which * scores.shape[1] + columns), -torch.inf)
+        if self.nonsense:
+            untrained, loops = self._columns(self.nonsense.entities), self._columns(queries.anchors[batch.queries])
+            if len(untrained := untrained[(untrained >= piece.start) & (untrained < piece.stop)]):
+                scores.index_fill_(1, scorer.tensor(untrained - piece.start), -torch.inf)
+            is_loopless = self.nonsense.loopless[queries.relations[batch.queries]]
+            which = np.flatnonzero(is_loopless & (loops >= piece.start) & (loops < piece.stop))
+            cells = which * scores.shape[1] + loops[which] - piece.start
+            scores.view(-1).index_fill_(0, scorer.tensor(cells), -torch.inf)
         if self.types:
             entities = piece if self._ascending is None else self._ascending[piece]
             if (misfits := self.types.misfits(queries.relations[batch.queries], entities)).any():
@@ -251,13 +278,19 @@ class Search:
         return numbers[which], piece.start + columns, exact
 
 
-def best_of_each(
-    scorer: Scorer, queries: Queries, top: int, excluded: Callable[[Queries], KnownAnswers], types: TypeFilter
-) -> Iterator[Hits]:
-    """For any list of queries, in place of a product of anchors and relations."""
+def search_of_each(
+    queries: Queries, top: int, excluded: Callable[[Queries], KnownAnswers], types: TypeFilter | None
+) -> Search:
+    """For any list of queries of one side, in place of a product of anchors and relations."""
 
     class Listed(Search):
         def queries(self, numbers: np.ndarray) -> Queries:
             return queries.take(numbers)
 
-    return Listed(queries.anchors, np.zeros(1, int), None, False, {ANCHOR}, top, excluded, types).run(scorer)
+    return Listed(queries.anchors, np.zeros(1, int), None, False, {ANCHOR}, top, excluded, types)
+
+
+def best_of_each(
+    scorer: Scorer, queries: Queries, top: int, excluded: Callable[[Queries], KnownAnswers], types: TypeFilter
+) -> Iterator[Hits]:
+    return search_of_each(queries, top, excluded, types).run(scorer)

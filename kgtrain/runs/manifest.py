@@ -45,6 +45,7 @@ class Manifest(BaseModel, frozen=True):
     fresh_epochs: float | None = None  # of the run from which its warm starts descend
     unknown_origin: str | None = None  # a source of its rows that does not say what they have learned
     split_ties: Ties | None = None  # where kgtrain made the split
+    untrained: dict[str, list[int]] | None = None  # the ids of such rows, if some rows came from other models
     members: list[MemberEntry] = []  # of an ensemble
     imported: dict[str, Any] | None = None  # DGL-KE's flags, for a model that it trained
     reranker: AttachmentEntry | None = None

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from oracles import SlowModel
-from support import MODEL_NAMES, SIMULATED, planted_triples, read_tsv, run, start, train, write_splits, write_tsv
+from support import MODEL_NAMES, SIMULATED, read_tsv, run, start, train, write_tsv
 
 import kgtrain
 from kgtrain.kernels import select_kernels
@@ -156,15 +156,6 @@ def test_an_outside_list_ranks_as_the_same_split_does(cli, trained, small_data):
     write_tsv("swapped.tsv", [(tail, head, relation) for head, relation, tail in read_tsv(small_data / "test.tsv")])
     outside = cli("eval", trained, "--triples", "swapped.tsv", "data.columns=thr", "--json").json
     assert outside["mrr"] == cli("eval", trained, "--json").json["mrr"]
-
-
-def test_a_name_without_training_triples_is_flagged(cli):
-    train(write_splits("data", [("new", "r0", "g0::0"), *planted_triples()]), "run")
-    write_tsv("asked.tsv", [("g0::1", "r0", "new")])
-    commands = ["predict", "run", "--head", "new"], ["score", "run", "asked.tsv"], ["similar", "run", "new"]
-    for command in (*commands, ["export", "run", "--format", "tsv", "--out", "out"]):
-        assert cli(*command).err.count("1 name had no training triple in this run, such as 'new'") == 1
-    assert cli("predict", "run", "--head", "g0::1", "--top", 1).err == ""
 
 
 def test_both_commands_say_how_to_score_predicted_heads(cli, trained):
