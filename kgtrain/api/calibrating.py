@@ -24,6 +24,7 @@ def calibrate(
     """Give a run a map from scores to probabilities, and give what `kgtrain calibrate --json` prints.
 
     `negatives` are false triples. `base_rate` is the share of true triples among those that will be asked about.
+    With neither, the map is fitted on what `predict` lists.
     """
     if base_rate is not None and not 0 < base_rate < 1:
         raise InputError(f"the base rate cannot be {base_rate}. It should be a share between 0 and 1.")

@@ -15,7 +15,7 @@ def rerank(
 ) -> dict[str, Any]:
     """Give a run a re-ranker, and give what `kgtrain rerank --json` prints.
 
-    The `rerank` settings that are given in `config` replace those of the run.
+    The `rerank` settings that are given in `config` replace those of the run, and of the re-ranker that it has.
     """
     started = time.monotonic()
     with attaching(run) as folder:

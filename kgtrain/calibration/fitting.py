@@ -11,14 +11,14 @@ from numpy import ndarray
 from kgtrain.calibration.classification import classification
 from kgtrain.calibration.false_triples import corrupted
 from kgtrain.calibration.features import FeatureExtractor, ScoreFeatures
-from kgtrain.calibration.odds import OddsMap, probabilities
+from kgtrain.calibration.odds import OddsMap, next_batch_chances, probabilities
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
 from kgtrain.kg.learned import Learned
 from kgtrain.ranking.ranker import Ranker
 
-_FEWEST, _MOST, _FOLDS = 10, 20_000, 5
+FEWEST, _MOST, _FOLDS = 10, 20_000, 5
 
 
 def map_name(ranker: Ranker, side: str) -> str:
@@ -46,6 +46,17 @@ class Calibration(NamedTuple):
         }
         return cls(maps, arrays["false_triples"], description["summary"])
 
+    @property
+    def is_of_lists(self) -> bool:
+        """Whether it was fitted on what `predict` lists, and not on false triples. It then has no base rate."""
+        return self.summary["negatives"] == "listed"
+
+    @property
+    def given_base_rate(self) -> float | None:
+        """The user's. An older calibration has only the one that it used, which by default was 0.5 for random ones."""
+        was_default = self.summary["negatives"] == "sampled" and self.summary["base_rate"] == 0.5
+        return self.summary.get("given_base_rate", None if was_default else self.summary["base_rate"])
+
     def of_ranker(self, ranker: Ranker) -> "Calibration":
         """Without the maps of other rankers."""
         names = [map_name(ranker, side) for side in ("tail", "head")]
@@ -53,10 +64,16 @@ class Calibration(NamedTuple):
 
     def probabilities(self, ranker: Ranker, side: str, features: ScoreFeatures) -> ndarray:
         """(n,) for the ranker's scores on that side."""
-        return probabilities(self.maps[map_name(ranker, side)].log_odds(features), self.summary["base_rate"])
+        log_odds = self.maps[map_name(ranker, side)].log_odds(features)
+        return next_batch_chances(log_odds) if self.is_of_lists else probabilities(log_odds, self.summary["base_rate"])
 
 
-def describe_base_rate(summary: dict[str, Any]) -> str:
+def describe_meaning(summary: dict[str, Any]) -> str:
+    if summary["negatives"] == "listed":
+        return (
+            f"A probability is the chance that a triple is among the next {summary['true']:,} that are found, as the "
+            "validation triples were. The graph is incomplete, so the chance that it is true is at least that."
+        )
     others = "like the given false triples" if summary["negatives"] == "given" else "random"
     return (
         f"The probabilities assume a base rate of {summary['base_rate']:.3g}: "
@@ -71,9 +88,9 @@ class CalibrationSet:
         valid = Learned(graph).held_out("valid")
         true = np.random.default_rng(0).permutation(valid)[:_MOST]
         false = corrupted(graph, true, side) if given is None else np.random.default_rng(0).permutation(given)[:_MOST]
-        if min(len(true), len(false)) < _FEWEST:
+        if min(len(true), len(false)) < FEWEST:
             raise InputError(
-                f"probabilities are fitted on at least {_FEWEST} validation triples and {_FEWEST} false ones, and "
+                f"probabilities are fitted on at least {FEWEST} validation triples and {FEWEST} false ones, and "
                 f"there are {len(true)} and {len(false)}. Hold out more triples, or give more after --negatives."
             )
         self.is_true = np.repeat([True, False], [len(true), len(false)])
@@ -83,7 +100,8 @@ class CalibrationSet:
 
     def features(self, extractor: FeatureExtractor, ranker: Ranker) -> ScoreFeatures:
         """Out of fold, since the ranker may have been fitted on the true triples."""
-        return extractor.features(ranker, self._queries, ranker.out_of_fold().score(self._queries, self._answers))
+        scores = ranker.out_of_fold().score(self._queries, self._answers)
+        return extractor.features(ranker, self._queries, scores).of_the_model()
 
     def fit(self, features: ScoreFeatures) -> OddsMap:
         return OddsMap.fit(features, self.is_true, self._relations)

@@ -75,16 +75,16 @@ def compare(runs: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 
 @click.command(cls=options.Command)
 @options.run
-@click.option("--negatives", metavar="FILE", help="False triples for validation.  [default: random ones]")
+@click.option("--negatives", metavar="FILE", help="Fit against these false triples, and not on predict's lists.")
 @click.option(
-    "--base-rate", type=float, metavar="SHARE", help="The share of true triples among those you will ask about."
+    "--base-rate", type=float, metavar="SHARE", help="The share of true triples among those you will ask about. Without --negatives, the others are random."
 )
 @options.skip_unknown
 @options.device
 @options.as_json
 @options.overrides
 def calibrate(run: str, as_json: bool, overrides: tuple[str, ...], **how: Any) -> None:
-    """Fit a map from scores to probabilities, on validation triples.
+    """Fit a map from scores to probabilities, on the validation triples among what predict lists.
 
     From then on, predict and `score --probability` show them.
     """

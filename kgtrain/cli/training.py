@@ -58,7 +58,8 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 def update(run: str, file: str, overrides: tuple[str, ...], as_json: bool, **how: Any) -> None:
     """Add the triples in FILE to a run's graph, and go on training.
 
-    The new run keeps the old one's entities, held-out triples and recipe. The old run is not changed.
+    The new run keeps the old one's entities, held-out triples and recipe. Its re-ranker and probabilities are fitted
+    again. The old run is not changed.
     """
     from kgtrain.config.files import load_config
 

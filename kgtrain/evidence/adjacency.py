@@ -39,10 +39,18 @@ class Adjacency(NamedTuple):
 
     def answers(self, queries: Queries) -> KnownAnswers:
         """The answers that the training triples give to these queries."""
+        ranges, sets = self._edge_ranges(queries), np.arange(len(queries.anchors))
+        return KnownAnswers(sets, np.repeat(sets, ranges[1] - ranges[0]) << 32 | self.neighbours[spans(*ranges)])
+
+    def answer_counts(self, queries: Queries) -> ndarray:
+        """(n,) how many of those each has."""
+        starts, stops = self._edge_ranges(queries)
+        return stops - starts
+
+    def _edge_ranges(self, queries: Queries) -> ndarray:
         ranges = np.empty((2, len(queries.anchors)), np.int64)
         _find_edges(self, queries.anchors, steps_of(queries), ranges)
-        sets = np.arange(len(queries.anchors))
-        return KnownAnswers(sets, np.repeat(sets, ranges[1] - ranges[0]) << 32 | self.neighbours[spans(*ranges)])
+        return ranges
 
 
 def steps_of(queries: Queries) -> ndarray:

@@ -32,7 +32,8 @@ def classified(run: LoadedRun, ranker: Ranker, evaluation: Evaluation, false: np
     """The evaluation's triples against those of (n, 3) false ones that its protocol asks for."""
     side = "head" if evaluation.protocol.side == "head" else "tail"
     true, false = evaluation.triples, _asked_for(evaluation, false)
-    odds, base_rate = _stored_map(run, ranker, side, false) if run.was_calibrated else _fitted_map(run, ranker, side)
+    has_threshold = run.was_calibrated and not run.calibration(ranker).is_of_lists
+    odds, base_rate = _stored_map(run, ranker, side, false) if has_threshold else _fitted_map(run, ranker, side)
     queries, answers = Queries.one_side(np.concatenate([true, false]), side)
     features = run.feature_extractor.features(ranker, queries, ranker.score(queries, answers))
     is_true = np.arange(len(answers)) < len(true)
@@ -69,7 +70,7 @@ def _stored_map(run: LoadedRun, ranker: Ranker, side: str, false: np.ndarray) ->
 
 def _fitted_map(run: LoadedRun, ranker: Ranker, side: str) -> tuple[OddsMap, float]:
     log.warning(
-        "%s is not calibrated, so the thresholds are fitted now, against random false triples. For harder "
+        "%s is not calibrated on false triples, so the thresholds are fitted now, against random ones. For harder "
         "ones, first run `kgtrain calibrate --negatives` with a validation set of those.",
         run.name,
     )

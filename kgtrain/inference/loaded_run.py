@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from kgtrain.calibration.features import FeatureExtractor
-from kgtrain.calibration.fitting import Calibration, describe_base_rate
+from kgtrain.calibration.fitting import Calibration, describe_meaning
+from kgtrain.calibration.missing_answers import MissingAnswers
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.data.lookup import NameLookup
@@ -135,6 +136,10 @@ class LoadedRun:
             raise InputError("this run has no training triples, and so no paths. Import its model again, with --data.")
         return Adjacency.of(self.graph.train, len(self.graph.entities))
 
+    @cached_property
+    def missing_answers(self) -> MissingAnswers:
+        return MissingAnswers(self.adjacency)
+
     # The rankers
 
     @cached_property
@@ -166,7 +171,9 @@ class LoadedRun:
             return self.vectors
         log.info("Re-ranked by paths. --no-rerank gives the vectors alone.")
         shortlister = Shortlister(self.vectors.scorer, self.candidate_finder(fitted), fitted.combiner)
-        return Reranker(self.vectors, self.graph, self.adjacency.answers, shortlister)
+        # An older re-ranker keeps its scores, since its run's probabilities were fitted to them.
+        log_chances = self.missing_answers.log_chances if fitted.summary.get("across_queries") else None
+        return Reranker(self.vectors, self.graph, self.adjacency.answers, shortlister, log_chances)
 
     def graph_as_learned(self, rerank: bool = True) -> KnowledgeGraph:
         """The graph by which `ranker(rerank)` is judged. A borrowed combiner has learned another run's triples."""
@@ -214,7 +221,7 @@ class LoadedRun:
 
     @cached_property
     def feature_extractor(self) -> FeatureExtractor:
-        return FeatureExtractor(self.graph, self.adjacency)
+        return FeatureExtractor(self.graph, self.adjacency, self.missing_answers)
 
     @property
     def was_calibrated(self) -> bool:
@@ -254,7 +261,7 @@ class LoadedRun:
     def probabilities(self, ranker: Ranker, side: str, queries: Queries, scores: np.ndarray) -> np.ndarray:
         """(n,) for the ranker's scores of some answers to the queries, which are all of that side."""
         calibration = self.calibration(ranker)
-        self._note_once(logging.INFO, describe_base_rate(calibration.summary))
+        self._note_once(logging.INFO, describe_meaning(calibration.summary))
         return calibration.probabilities(ranker, side, self.feature_extractor.features(ranker, queries, scores))
 
 

@@ -32,7 +32,10 @@ def scores(
     values = ranker.score(queries, answers)
     table = labels.of_triples(scored_triples(run.graph, triples, values), triples)
     if probability:
-        table = table.append_column("probability", pa.array(run.probabilities(ranker, side, queries, values)))
+        chances = run.probabilities(ranker, side, queries, values)
+        if run.calibration(ranker).is_of_lists:  # The fit has seen no self-loop that `predict` would not list.
+            chances[run.nonsense.contains(queries, answers)] = 0
+        table = table.append_column("probability", pa.array(chances))
     return _with_other_columns(table, others)
 
 

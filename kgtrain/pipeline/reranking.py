@@ -33,11 +33,17 @@ def add_reranker(
 ) -> tuple[FittedReranker, dict[str, Any]]:
     """Gives it, and what `kgtrain rerank --json` prints. The caller holds the folder's lock."""
     changes = {key: value for key, value in config.flat(given_only=True).items() if key.startswith("rerank.")}
-    settings = run.config.updated(changes).rerank
+    stored = RERANKER.read_even_if_stale(folder)
+    earlier = FittedReranker.from_arrays(stored.arrays) if stored.arrays else None
+    given = (_given_settings(earlier, run) if earlier else {}) | changes
+    settings = run.config.updated(given).rerank
     clock = Clock(started, settings.time_limit_seconds)
     with computing_on(run.device):
-        if combiner_from is None:
+        if combiner_from is None and earlier and not (len(run.graph.valid) or changes):
+            fitted = _with_new_rules(earlier, run, clock)
+        elif combiner_from is None:
             fitted = _fitted(run, settings, clock)
+            fitted = fitted._replace(summary=fitted.summary | {"given": given})
         elif others := sorted(set(changes) - {"rerank.time_limit_seconds"}):
             raise InputError(f"{others[0]} cannot go with --combiner-from, whose combiner needs its own settings.")
         else:
@@ -47,6 +53,7 @@ def add_reranker(
             "within the time limit, no re-ranker beat the vectors. The run keeps the one that it has. "
             "Allow more time to replace it."
         )
+    fitted = fitted._replace(summary=fitted.summary | {"across_queries": True})
     RERANKER.save(folder, run.fingerprint, fitted.as_arrays())
     if not fitted.combiner:
         log.warning(
@@ -85,6 +92,26 @@ def _with_summary(results: dict[str, Any], summary: dict[str, Any]) -> dict[str,
     held_out = {split: results[split] for split in ("valid", "test") if results[split]}
     of_vectors = results["rerank"]["vectors"] if "rerank" in results else held_out
     return results | of_vectors | {"rerank": summary | {"vectors": of_vectors}}
+
+
+def _given_settings(fitted: FittedReranker, run: LoadedRun) -> dict[str, Any]:
+    """An older or a borrowed re-ranker does not list them. They are then those of its limits that are not automatic."""
+    if "given" in fitted.summary:
+        return fitted.summary["given"]
+    limits, tried = fitted.limits, fitted.summary.get("tried", ())
+    given = {"effort": limits.effort, "shortest": limits.shortest}
+    if limits.longest != MiningLimits.of(RerankConfig.model_validate(given), run.graph).longest:
+        given["longest"] = limits.longest
+    automatic = MiningLimits.of(RerankConfig.model_validate(given), run.graph)
+    given |= {key: value for key, value in limits._asdict().items() if value != getattr(automatic, key)}
+    given |= {"hidden": tried[0]["hidden"]} if len(tried) == 1 else {}
+    return {f"rerank.{key}": value for key, value in given.items()}
+
+
+def _with_new_rules(borrowed: FittedReranker, run: LoadedRun, clock: Clock) -> FittedReranker:
+    """A run without validation triples can fit no combiner, so it keeps the one that it has."""
+    mined = mine_rules(run.graph, run.adjacency, borrowed.limits, clock)
+    return borrowed._replace(rules=mined.rules, summary=borrowed.summary | mined.summary)
 
 
 def _fitted(run: LoadedRun, settings: RerankConfig, clock: Clock) -> FittedReranker:

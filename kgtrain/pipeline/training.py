@@ -22,7 +22,8 @@ from kgtrain.parallel.cluster.owners import follow
 from kgtrain.parallel.cluster.ranks import END, Ranks
 from kgtrain.pipeline import resuming
 from kgtrain.pipeline.planning import TrainingRequest, plan_run
-from kgtrain.pipeline.reranking import NO_VALIDATION, with_reranker
+from kgtrain.pipeline.reranking import NO_VALIDATION
+from kgtrain.pipeline.refitting import kept_attachments, with_attachments
 from kgtrain.pipeline.running import TrainingRun
 from kgtrain.report.text import describe_plan
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
@@ -42,11 +43,7 @@ def train_request(request: TrainingRequest, out: Path | None, **options: bool) -
     else:
         check_machine(request.config, may_imagine_ranks=options["dry_run"])
         result = _train(request, out, None, [], **options)
-    return (
-        with_reranker(result, request.config)
-        if request.reranks and not (options["dry_run"] or launch().rank)
-        else result
-    )
+    return result if options["dry_run"] or launch().rank else with_attachments(result, request)
 
 
 def train_alone(
@@ -147,7 +144,7 @@ def _train(
             sizes = {f"{name}_bytes": size for name, size in need.items()}
             return {"settings": plan.config.model_dump(mode="json"), "steps": plan.total_steps, **sizes}
 
-        plan = checked(plan, ranks)
+        plan, kept = checked(plan, ranks), kept_attachments(plan.config) if inheritance else {}
         folder = claim.take()
         if ranks:
             check_shared(ranks, folder.path)
@@ -157,6 +154,8 @@ def _train(
             resume_run(folder, plan.config, **fields, launched=launched)
         else:
             start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
+        for attachment, arrays in kept.items():
+            attachment.save(folder, None, arrays)
         log.info("Run folder: %s", folder.path)
         return TrainingRun(plan, folder, stop, inheritance, ranks, resume_point, request.on_event).complete()
 

@@ -63,7 +63,7 @@ class Ranker(CountsAhead, Protocol):
         """(n, 3) the triples that it puts first because it knows them."""
         return no_triples()
 
-    def margins(self, scores: ndarray, baselines: ndarray) -> ndarray:
+    def margins(self, queries: Queries, scores: ndarray, baselines: ndarray) -> ndarray:
         """(n,) scores on a scale that calibration can compare across queries, in the same order within each.
 
         `baselines` has the (n,) log-sum-exp of the vectors' scores for each one's query.

@@ -2,6 +2,9 @@
 
 Its order has three tiers. A query's answers in training come first, since they are known to be true. Its *shortlist*
 follows, with log-probabilities as scores. All other entities come last. In the outer tiers, the vectors' order holds.
+
+The combiner shares a probability of 1 among each shortlist, even if the query is absurd. So that scores hold across
+queries, this is multiplied by the chance that the query has a missing answer at all.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -74,6 +77,7 @@ class Reranker(Ranker):
     training_answers: Callable[[Queries], KnownAnswers]
     # Given the answers too, it scores each query by the part of the combiner that was fitted without that triple.
     shortlists: Callable[[Queries, ndarray | None], Shortlists]
+    log_chances: Callable[[Queries], ndarray] | None = None  # None leaves each query on a scale of its own.
     is_out_of_fold: bool = False
 
     name = "reranked"
@@ -146,14 +150,19 @@ class Reranker(Ranker):
     def out_of_fold(self) -> "Reranker":
         return replace(self, is_out_of_fold=True)
 
-    def margins(self, scores: ndarray, baselines: ndarray) -> ndarray:
+    def margins(self, queries: Queries, scores: ndarray, baselines: ndarray) -> ndarray:
         """The three tiers are moved close together."""
         first, last = np.logaddexp(0, scores - TIER - baselines), -np.logaddexp(0, baselines - scores - TIER)
-        listed = np.maximum(scores, _COMPRESSED_BELOW) - np.log1p((_COMPRESSED_BELOW - scores).clip(0))
+        within = scores - self._log_chances(queries)
+        listed = np.maximum(within, _COMPRESSED_BELOW) - np.log1p((_COMPRESSED_BELOW - within).clip(0))
         return np.select([scores > TIER / 2, scores < -TIER / 2], [1 + first, _LAST_TIER_BELOW + last], listed)
 
-    def _shortlists(self, queries: Queries, answers: ndarray) -> Shortlists:
-        return self.shortlists(queries, answers if self.is_out_of_fold else None)
+    def _shortlists(self, queries: Queries, answers: ndarray | None) -> Shortlists:
+        lists = self.shortlists(queries, answers if self.is_out_of_fold else None)
+        return lists._replace(scores=(lists.scores + self._log_chances(queries)[lists.queries]).clip(-TIER / 2))
+
+    def _log_chances(self, queries: Queries) -> ndarray:
+        return self.log_chances(queries) if self.log_chances else np.zeros(len(queries.anchors))
 
     def _with_first_tier(self, queries: Queries, lists: Shortlists) -> Shortlists:
         which, entities = self.training_answers(queries).pairs(np.arange(len(queries.anchors)), 0, 2**31)
@@ -174,7 +183,7 @@ class Reranker(Ranker):
         self, search: Search, asked: ndarray, excluded: KnownAnswers | None, advance: OnProgress
     ) -> Iterator[Cells]:
         queries = search.queries(asked)
-        lists = self.shortlists(queries, None)
+        lists = self._shortlists(queries, None)
         if excluded is None:
             lists, excluded = self._with_first_tier(queries, lists), KnownAnswers.none(len(asked))
         yield (upper := search.allowed_cells(asked, lists.queries, lists.entities, lists.scores, excluded))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kgtrain.calibration.fitting import describe_base_rate
+from kgtrain.calibration.fitting import describe_meaning
 from kgtrain.console import log, quietly
 from kgtrain.errors import InputError
 from kgtrain.evidence.explaining import rule_text
@@ -69,7 +69,7 @@ def _classification(run: LoadedRun, ranking: dict[str, Any]) -> dict[str, Any] |
         notes = [f"{counts['true']:,} {ranking['protocol']['split']} triples against {counts['false']:,} false ones."]
     elif calibration := run.calibration_if_any(run.ranker()):
         result = calibration.summary["valid"]
-        notes = ["The validation triples, out of fold.", describe_base_rate(calibration.summary)]
+        notes = ["The validation triples, out of fold.", describe_meaning(calibration.summary)]
     else:
         return None
     return {

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kgtrain.calibration.fitting import describe_base_rate
+from kgtrain.calibration.fitting import describe_meaning
 from kgtrain.config.files import config_text
 from kgtrain.config.schema import KEYS, SECTIONS, Config, tagged
 from kgtrain.config.tags import Tag
@@ -105,11 +105,20 @@ def describe_classification(result: dict[str, Any]) -> str:
 
 
 def describe_calibration(result: dict[str, Any]) -> str:
+    valid = result["valid"]
+    if result["negatives"] == "listed":
+        others = "what predict lists"
+        measured = (
+            "over the top {top} of all queries, the probabilities add up to {expected:,.0f}, and {found:,.0f} rows "
+            "are validation triples"
+        ).format_map(valid)
+    else:
+        others, measured = f"{result['false']:,} {result['negatives']} false ones", describe_classification(valid)
     lines = [
-        f"calibrated on {counted(result['true'], 'validation triple')} and {result['false']:,} "
-        f"{result['negatives']} false ones" + (", with the re-ranker" if result["reranked"] else ""),
-        f"  out of fold: {describe_classification(result['valid'])}",
-        describe_base_rate(result),
+        f"calibrated on {counted(result['true'], 'validation triple')} and {others}"
+        + (", with the re-ranker" if result["reranked"] else ""),
+        f"  out of fold: {measured}",
+        describe_meaning(result),
     ]
     return "\n".join(lines)
 

@@ -37,8 +37,8 @@ class Attachment(NamedTuple):
     def files(self, run: Path) -> list[Path]:
         return [path for path in (run / self.name).glob("*") if re.fullmatch(r"[0-9a-f]{8}\.npz", path.name)]
 
-    def save(self, run: RunFolder, model: int, arrays: Mapping[str, np.ndarray]) -> None:
-        """`model` is the fingerprint of what it was fitted to. The caller holds the run's lock."""
+    def save(self, run: RunFolder, model: int | None, arrays: Mapping[str, np.ndarray]) -> None:
+        """`model` is the fingerprint of what it was fitted to, or None for a stale one. The caller holds the run's lock."""
         np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **arrays)
         (folder := run.path / self.name).mkdir(exist_ok=True)
         with atomic(target := folder / f"{zlib.crc32(content.getbuffer()):08x}.npz") as partial:
@@ -47,7 +47,12 @@ class Attachment(NamedTuple):
         for path in {*self.files(run.path), *filter(is_partial, folder.iterdir())} - {target}:
             remove(path)
 
-    def read(self, run: RunFolder, model: int) -> Stored:
+    def read_even_if_stale(self, run: RunFolder) -> Stored:
+        """For fitting another in the same way."""
+        entry = run.manifest.attachments.get(self.name)
+        return self.read(run, entry.model if entry else None)
+
+    def read(self, run: RunFolder, model: int | None) -> Stored:
         if not (entry := run.manifest.attachments.get(self.name)):
             return Stored()
         if entry.model != model:

@@ -89,7 +89,7 @@ def test_the_base_rate_is_said_and_can_be_set(cli, work):
     score = "score", "run", work / "data/test.tsv", "--probability"
     assert "kgtrain calibrate" in cli(*score, status=2).err
     odds = []
-    for flags, rate in (([], "0.5"), (["--base-rate", 0.2], "0.2")):
+    for flags, rate in ((["--base-rate", 0.5], "0.5"), (["--base-rate", 0.2], "0.2")):
         assert f"base rate of {rate}" in cli("calibrate", "run", *flags).out
         finished = cli(*score)
         assert f"base rate of {rate}" in finished.err

@@ -245,7 +245,7 @@ def test_a_working_re_ranker_is_not_lost_in_silence(cli, data, runs):
     assert "keeps the one that it has" in cli("rerank", "run", "--time-limit", 0.001, status=1).err
     assert kgtrain.load("run").reranked
     write_tsv("new.tsv", [("p::1", "knows", "p::new")])
-    assert "kgtrain rerank" in cli("update", "run", "new.tsv", "--out", "grown").err
+    assert cli("update", "run", "new.tsv", "--out", "grown", "--json").json["test"]["reranked"]
 
 
 def test_a_borrowed_combiner_keeps_each_triple_in_its_fold(data, runs):
