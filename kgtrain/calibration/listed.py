@@ -55,7 +55,9 @@ class ListedQueries:
         generator = np.random.default_rng(0)
         count = int(np.clip(_PRODUCTS / (np.count_nonzero(graph.degrees) * width), _LEAST_QUERIES, _MOST_QUERIES))
         answered = Queries.one_side(true, side)[0].distinct()[0]
-        answered = answered.take((graph.degrees[answered.anchors] > 0) & (graph.relation_counts[answered.relations] > 0))
+        answered = answered.take(
+            (graph.degrees[answered.anchors] > 0) & (graph.relation_counts[answered.relations] > 0)
+        )
         pool, stands_for = self._pool(generator)
         is_other = ~np.isin(pool.keys, answered.keys)
         pool, stands_for = pool.take(is_other), stands_for[is_other]

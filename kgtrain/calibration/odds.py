@@ -53,7 +53,9 @@ class OddsMap(NamedTuple):
         return torch.cat([*shared, *by_relation]).square().sum() / 2
 
     @classmethod
-    def fit(cls, features: ScoreFeatures, is_true: ndarray, relations: int, weights: ndarray | None = None) -> "OddsMap":
+    def fit(
+        cls, features: ScoreFeatures, is_true: ndarray, relations: int, weights: ndarray | None = None
+    ) -> "OddsMap":
         """Each example stands for as many as its weight. Without weights, the odds of being true are taken as even."""
         margins, of_queries = features.margins, features.of_queries
         trues, falses = (np.sum(kind if weights is None else kind * weights) for kind in (is_true, ~is_true))

@@ -77,7 +77,10 @@ def compare(runs: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 @options.run
 @click.option("--negatives", metavar="FILE", help="Fit against these false triples, and not on predict's lists.")
 @click.option(
-    "--base-rate", type=float, metavar="SHARE", help="The share of true triples among those you will ask about. Without --negatives, the others are random."
+    "--base-rate",
+    type=float,
+    metavar="SHARE",
+    help="The share of true triples among those you will ask about. Without --negatives, the others are random.",
 )
 @options.skip_unknown
 @options.device

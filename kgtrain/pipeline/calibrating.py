@@ -11,6 +11,7 @@ from kgtrain.calibration.odds import OddsMap
 from kgtrain.console import counted, log
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.kg.graph import no_triples
+from kgtrain.kg.learned import Learned
 from kgtrain.ranking.ranker import Ranker
 
 _SIDES = "tail", "head"
@@ -44,7 +45,8 @@ def fit_calibration(run: LoadedRun, false: np.ndarray | None, base_rate: float |
 
 
 def _on_lists(run: LoadedRun, rankers: list[Ranker], judged_side: str) -> Fitted:
-    true, sets = run.graph.valid, {}
+    true = Learned(run.graph).held_out("valid")
+    sets: dict[str, ListedSet] = {}
     for side in _SIDES:
         asked = ListedQueries(run.graph, true, side, run.feature_extractor, run.model.dim)
         sets |= {map_name(ranker, side): ListedSet(asked, ranker, run.nonsense) for ranker in rankers}

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
 from kgtrain.kg.learned import inheriting
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.models.ensemble import ENSEMBLE, table_name
 from kgtrain.models.tables import ENTITY, Index, TableSpec
 from kgtrain.runs.arrays import Descriptions, write_array, write_arrays
@@ -55,7 +56,13 @@ def write_ensemble(members: Sequence[tuple[str, LoadedRun]], claim: Claim) -> di
     model = {"model.name": ENSEMBLE, "model.dim": sum(run.model.dim for run in runs)}
     config = Config().updated(first.config.settings_tagged(Tag.KEPT_BY_ENSEMBLE) | model)
     graph = inheriting(first.graph, [run.graph for run in runs[1:]])
-    start_run(folder, config, graph, command=sys.argv, given={}, total_steps=0, members=entries)
+    # A sum of scores means nothing where any member's row is random.
+    trained = reduce(
+        TrainedRows.intersection, (run.trained.taken_over(Alignment.between(graph, run.graph)) for run in runs)
+    )
+    start_run(
+        folder, config, graph, command=sys.argv, given={}, total_steps=0, members=entries, untrained=trained.untrained
+    )
     best_models(folder).save(partial(_write_tables, runs), {"step": 0})
     drop_replaced_run(folder)
     results = {"run": str(folder.path), "status": "finished", "members": entries, "valid": None, "test": None}

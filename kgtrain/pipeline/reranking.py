@@ -110,7 +110,7 @@ def _given_settings(fitted: FittedReranker, run: LoadedRun) -> dict[str, Any]:
 
 def _with_new_rules(borrowed: FittedReranker, run: LoadedRun, clock: Clock) -> FittedReranker:
     """A run without validation triples can fit no combiner, so it keeps the one that it has."""
-    mined = mine_rules(run.graph, run.adjacency, borrowed.limits, clock)
+    mined = mine_rules(run.graph, run.adjacency, borrowed.limits, borrowed.ties, clock)
     return borrowed._replace(rules=mined.rules, summary=borrowed.summary | mined.summary)
 
 

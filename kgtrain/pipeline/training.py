@@ -22,8 +22,8 @@ from kgtrain.parallel.cluster.owners import follow
 from kgtrain.parallel.cluster.ranks import END, Ranks
 from kgtrain.pipeline import resuming
 from kgtrain.pipeline.planning import TrainingRequest, plan_run
-from kgtrain.pipeline.reranking import NO_VALIDATION
 from kgtrain.pipeline.refitting import kept_attachments, with_attachments
+from kgtrain.pipeline.reranking import NO_VALIDATION
 from kgtrain.pipeline.running import TrainingRun
 from kgtrain.report.text import describe_plan
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
@@ -153,7 +153,8 @@ def _train(
         if previous:
             resume_run(folder, plan.config, **fields, launched=launched)
         else:
-            start_run(folder, plan.config, plan.graph, **fields, launched=launched, fresh_epochs=fresh_epochs)
+            ancestry = {"fresh_epochs": fresh_epochs, "untrained": inheritance and inheritance.trained.untrained}
+            start_run(folder, plan.config, plan.graph, **fields, launched=launched, **ancestry)
         for attachment, arrays in kept.items():
             attachment.save(folder, None, arrays)
         log.info("Run folder: %s", folder.path)

@@ -38,7 +38,7 @@ class Attachment(NamedTuple):
         return [path for path in (run / self.name).glob("*") if re.fullmatch(r"[0-9a-f]{8}\.npz", path.name)]
 
     def save(self, run: RunFolder, model: int | None, arrays: Mapping[str, np.ndarray]) -> None:
-        """`model` is the fingerprint of what it was fitted to, or None for a stale one. The caller holds the run's lock."""
+        """`model` is the fingerprint of what it fits, or None if it is stale. The caller holds the run's lock."""
         np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **arrays)
         (folder := run.path / self.name).mkdir(exist_ok=True)
         with atomic(target := folder / f"{zlib.crc32(content.getbuffer()):08x}.npz") as partial:

@@ -25,7 +25,9 @@ def start_run(folder: RunFolder, config: Config, graph: KnowledgeGraph, **fields
     folder.take_over({"id": secrets.token_hex(8), "status": "starting", **fields}, config)
     _remove_parts(folder, files, snapshots)
     folder.save_graph(graph)
-    folder.record(status="running", digests=graph.digests, split_ties=graph.split_ties, unknown_origin=graph.unknown_origin)
+    folder.record(
+        status="running", digests=graph.digests, split_ties=graph.split_ties, unknown_origin=graph.unknown_origin
+    )
 
 
 def resume_run(folder: RunFolder, config: Config, **fields: Any) -> None:

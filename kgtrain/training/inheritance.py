@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.models.tables import ENTITY
 from kgtrain.runs.snapshots import Snapshot
 from kgtrain.tables.store import TableData, row_blocks
@@ -29,8 +30,12 @@ class Source(NamedTuple):
 class Inheritance:
     """The old rows of a planned run."""
 
-    def __init__(self, plan: Plan, sources: Mapping[str, Source], counts: dict[str, dict[str, int]]) -> None:
+    def __init__(
+        self, plan: Plan, sources: Mapping[str, Source], counts: dict[str, dict[str, int]], trained: TrainedRows
+    ) -> None:
+        """`trained` are the rows that were trained before they were taken over."""
         self._plan, self._sources, self.counts = plan, sources, counts
+        self.trained = trained.union(TrainedRows.of(plan.graph))
 
     def frozen(self) -> dict[str, np.ndarray]:
         """By table, a (rows,) mask of the rows that `init.freeze` keeps from changing."""

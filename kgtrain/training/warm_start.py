@@ -24,12 +24,14 @@ from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.kept_split import split_like
 from kgtrain.kg.learned import Learned, hashed, inheriting, with_inherited
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.models.tables import ENTITY, Index
 from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.attachments import RERANKER
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
 from kgtrain.runs.snapshots import checkpoints, saved_model
+from kgtrain.runs.trained_rows import trained_rows
 from kgtrain.training.inheritance import Inheritance, Source
 from kgtrain.training.plan import Plan
 from kgtrain.training.recipe import build_model
@@ -48,6 +50,7 @@ class OldRun(NamedTuple):
     weights: dict[str, Tensor]
     accumulators: dict[str, Tensor]  # none without a checkpoint
     attachments: list[str]
+    trained: TrainedRows
 
     @classmethod
     def of(cls, folder: RunFolder) -> "OldRun":
@@ -69,8 +72,8 @@ class OldRun(NamedTuple):
         if not len(graph.train):
             graph = replace(graph, unknown_origin=str(folder.path))
         epochs = None if is_imported else _fresh_epochs(folder, config, graph)
-        attached = list(folder.manifest.attachments)
-        return cls(config, graph, is_imported, epochs, weights, accumulators, attached)
+        attached, trained = list(folder.manifest.attachments), trained_rows(folder.manifest, config, graph)
+        return cls(config, graph, is_imported, epochs, weights, accumulators, attached, trained)
 
 
 def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
@@ -93,7 +96,7 @@ class WarmStart:
         if init.run and out and out.resolve().is_relative_to(Path(init.run).resolve()):
             raise InputError(f"--out {out} would change the run that this one starts from. Choose another folder.")
         self._run = RunFolder.read(init.run, OldRun.of) if init.run else None
-        if self._run:
+        if self._run and not init.graph:
             for name in self._run.attachments:
                 command = "rerank" if name == RERANKER.name else "calibrate"
                 log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
@@ -267,12 +270,13 @@ class WarmStart:
         counts = {"entities": _counts(entities, old_names)}
         if run is None:
             assert vectors is not None
-            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts)
+            given = TrainedRows(entities >= 0, np.zeros(len(graph.relations), bool))
+            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts, given)
         alignment = Alignment(entities, find_ids(graph.relations, run.graph.relations))
         counts["relations"] = _counts(alignment.relations, run.graph.relations)
         if self._triple_counts:
             counts["triples"] = self._triple_counts
-        return Inheritance(plan, _sources(plan, run, alignment), counts)
+        return Inheritance(plan, _sources(plan, run, alignment), counts, run.trained.taken_over(alignment))
 
 
 def _sources(plan: Plan, run: OldRun, alignment: Alignment) -> dict[str, Source]:

@@ -1,5 +1,7 @@
 """A re-ranker learns nothing from what a split of kgtrain's keeps from being an answer."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from support import train, workplace_triples, write_tsv
@@ -18,7 +20,8 @@ def test_tied_candidates_keep_their_places_and_the_others_their_order(share):
         by_vectors = sorted(np.flatnonzero(is_filled[row]), key=ranks[row].__getitem__)
         others = sorted((each for each in by_vectors if not is_tied[row, each]), key=scores[row].__getitem__)
         expected = [each if is_tied[row, each] else others.pop() for each in by_vectors]
-        assert sorted(by_vectors[::-1], key=lambda each: -placed[each]) == expected
+        assert sorted(by_vectors, key=lambda each: -placed[each]) == expected
+        assert len(set(placed[by_vectors])) == len(by_vectors)
 
 
 @pytest.mark.parametrize("how", ["twins", "pairs", "pairs in files"])
@@ -27,7 +30,7 @@ def test_a_missing_copy_is_ranked_as_the_vectors_rank_it(cli, how):
     homes = [triple for triple in triples if triple[1] == "lives in"]
     # Under twins nearly all homes have a copy. Under pairs only some do, and as many others link the same kinds.
     copies = homes[20:] if how == "twins" else homes[20:80]
-    copies += [] if how == "twins" else [(a[0], "", b[2]) for a, b in zip(homes[80:], homes[81:], strict=False)]
+    copies += [] if how == "twins" else [(a[0], "", b[2]) for a, b in pairwise(homes[80:])]
     data = write_tsv("all.tsv", [*triples, *((head, "votes in", tail) for head, _, tail in copies)])
     shares = "data.valid_share=0.25", *(["data.split_pairs=true"] * (how != "twins"))
     if how == "pairs in files":

@@ -30,7 +30,9 @@ def _copied(_isolated, work):
 
 
 def settings_of(summary):
-    return {key: (summary["settings"] | summary)[key] for key in ("longest", "hidden")} | {"rules": summary["settings"]["rules"]}
+    return {key: (summary["settings"] | summary)[key] for key in ("longest", "hidden")} | {
+        "rules": summary["settings"]["rules"]
+    }
 
 
 def test_a_second_rerank_keeps_the_settings_that_it_is_not_given():
