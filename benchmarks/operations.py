@@ -104,4 +104,5 @@ if __name__ == "__main__":
     for model in ("ComplEx", "TransE_l2", "RotatE", "RESCAL", "TransR"):
         count(f"speed workload, {model}", workload.settings(model))
     count("speed workload, TuckER", workload.settings("RESCAL", "model.name=tucker"))
-    count("FB15k-237, no config", [])
+    for model in ("complex", "rescal", "tucker", "transr"):
+        count(f"FB15k-237 with no config, {model}", [f"model.name={model}"])

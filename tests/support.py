@@ -49,7 +49,13 @@ def workplace_triples(people=240, seed=0):
         triples |= {(f"p::{person}", "works at", f"f::{firm}"), (f"f::{firm}", "based in", f"t::{towns[firm]}")}
         triples |= {(f"p::{person}", "lives in", f"t::{town}")}
         triples |= {(f"p::{person}", "knows", f"p::{other}") for other in generator.integers(people, size=2)}
-    return list(map(tuple, generator.permutation(sorted(triples)).tolist()))
+    return with_every_name_last(list(map(tuple, generator.permutation(sorted(triples)).tolist())))
+
+
+def with_every_name_last(triples):
+    """In an order that leaves each entity a training triple in `write_splits`."""
+    last = set({name: triple for triple in triples for name in triple[::2]}.values())
+    return sorted(triples, key=last.__contains__)
 
 
 def write_tsv(path, rows):

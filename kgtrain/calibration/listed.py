@@ -62,7 +62,7 @@ class ListedQueries:
         is_other = ~np.isin(pool.keys, answered.keys)
         pool, stands_for = pool.take(is_other), stands_for[is_other]
         # The queries that are likely to gain an answer are the ones to tell from those that have gained one.
-        preferences = stands_for * np.exp(0.75 * extractor.missing_answers.log_chances(pool))
+        preferences = stands_for * np.exp(0.5 * extractor.missing_answers.log_chances(pool))
         first, first_chances = _sampled(np.ones(len(answered.anchors)), count, generator)
         second, second_chances = _sampled(preferences, count, generator)
         self.queries = Queries(*map(np.concatenate, zip(answered.take(first), pool.take(second), strict=True)))

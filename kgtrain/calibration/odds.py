@@ -47,8 +47,8 @@ class OddsMap(NamedTuple):
         rise = reach @ self.bends.exp() * (self.log_slope + self.relation_slopes[relations]).exp()
         return rise + of_queries @ self.weights + self.offset + self.relation_offsets[relations]
 
-    def _penalty(self) -> Tensor:
-        shared = self.bends / _BEND_SPREAD, self.weights / _FEATURE_SPREAD
+    def _penalty(self, expected_weights: Tensor) -> Tensor:
+        shared = self.bends / _BEND_SPREAD, (self.weights - expected_weights) / _FEATURE_SPREAD
         by_relation = self.relation_slopes / _SLOPE_SPREAD, self.relation_offsets / _OFFSET_SPREAD
         return torch.cat([*shared, *by_relation]).square().sum() / 2
 
@@ -63,10 +63,13 @@ class OddsMap(NamedTuple):
         # Where true examples are rare, the curve matters most, and can be told best, where they are.
         placed = margins[is_true] if weights is not None and is_true.sum() >= _PIECES else margins
         fixed = np.quantile(placed, np.arange(1, _PIECES) / _PIECES), of_queries.mean(0), of_queries.std(0).clip(1e-3)
+        # In lists, the odds should follow the last feature: the chance that the query gains an answer.
+        expected = np.zeros(of_queries.shape[1])
+        expected[-1] = 0 if weights is None else fixed[2][-1]
         first = (
             -np.log(max(margins.std(), 1e-12)),
             0.0 if weights is None else np.log((trues + 1) / (falses + 1)) / 2,
-            *map(np.zeros, (_PIECES, of_queries.shape[1], relations, relations)),
+            *(np.zeros(_PIECES), expected, np.zeros(relations), np.zeros(relations)),
         )
         fitted = cls(*(torch.tensor(part, dtype=torch.float64) for part in (*fixed, *first)))
         # Platt's targets stop short of 0 and 1, so that a clean split does not make the map endlessly steep.
@@ -76,7 +79,7 @@ class OddsMap(NamedTuple):
         with threads(1), torch.enable_grad():
             for step in range(_STEPS):
                 loss = binary_cross_entropy_with_logits(fitted._log_odds(*inputs), targets, shares, reduction="sum")
-                optimiser.step(loss + fitted._penalty(), _RATE * (1 - step / _STEPS))
+                optimiser.step(loss + fitted._penalty(torch.tensor(expected)), _RATE * (1 - step / _STEPS))
         return cls(*(part.detach() for part in fitted))
 
 

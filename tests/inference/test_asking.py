@@ -54,7 +54,10 @@ def test_predict_and_score_agree_with_eval(small_data, name, reciprocal):
         question = {slot: row[slot] for slot in ("head", "relation", "tail") if slot != side}
         listed = model.predict(**question, top=1000, known="keep").to_pylist()
         (found,) = (hit for hit in listed if hit[side] == row[side])
-        assert found["rank"] == float(row["rank"])
+        # `eval` lets the anchor compete, as the published protocol does. `predict` lists no self-loop.
+        anchor = tail if side == "head" else head
+        scores = slow.scores(anchor, relation, side == "head")
+        assert found["rank"] == float(row["rank"]) - (scores[anchor] > scores[head + tail - anchor])
         expected = (
             slow.scores(tail, relation, True)[head] if side == "head" else slow.scores(head, relation, False)[tail]
         )
@@ -173,14 +176,14 @@ def test_the_callers_loop_keeps_its_own_threads(trained):
 
 def test_one_long_list_of_candidates_does_not_lengthen_the_others(trained):
     slow, model = SlowModel(trained), kgtrain.load(trained, "cpu")
-    triples = [("g0::0", "r0", "g1::0")] * 1000
+    triples = [("g0::0", "r0", "g2::0")] * 1000
     write_tsv("lists.tsv", [["g5::0"] * 50_000, *[["g1::1", "g7::0"]] * 999])
     tracemalloc.start()
     result = model.evaluate(triples=triples, tail_candidates="lists.tsv")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     scores = slow.scores(slow.entities.index("g0::0"), slow.relations.index("r0"), False)
-    ahead = dict(zip(slow.entities, scores > scores[slow.entities.index("g1::0")], strict=True))
+    ahead = dict(zip(slow.entities, scores > scores[slow.entities.index("g2::0")], strict=True))
     assert result["mr"] == pytest.approx(1 + 50 * ahead["g5::0"] + 0.999 * (int(ahead["g1::1"]) + ahead["g7::0"]))
     assert peak < 20e6  # Padded lists would take 400 MB.
 

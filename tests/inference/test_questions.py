@@ -121,12 +121,12 @@ def test_open_slots_take_the_types_that_the_relation_has(trained, monkeypatch, g
     monkeypatch.setattr("kgtrain.ranking.scorer._CPU_SIZES", BlockSizes(3, 4, 2**10))
     slow, model = SlowModel(trained), kgtrain.load(trained, "cpu")
     question = {slot: {"head": "d1", "relation": "treats", "tail": "i2"}[slot] for slot in given}
-    every = []
+    every, looped = [], {relation for head, relation, tail in slow.splits["train"] if head == tail}
     for anchor, relation in itertools.product(range(len(TYPES)), range(len(RELATIONS))):
         for other, score in enumerate(slow.scores(anchor, relation, ask == "head")):
             head, tail = (other, anchor) if ask == "head" else (anchor, other)
             names = {"head": slow.entities[head], "relation": slow.relations[relation], "tail": slow.entities[tail]}
-            if question.items() <= names.items():
+            if question.items() <= names.items() and (head != tail or relation in looped):
                 every.append((-score, tuple(names.values())))
     best = [triple for _, triple in sorted(every)]
     typed = [triple for triple in best if RELATIONS[triple[1]] == (TYPES[triple[0]], TYPES[triple[2]])]

@@ -94,8 +94,7 @@ def test_a_row_counts_as_trained_if_the_model_that_it_came_from_had_trained_it(r
 def test_a_model_without_triples_lists_everything_and_so_does_its_update(cli):
     shutil.copytree(ROOT / "tests/stored_runs/imported-format-2", "whole")
     cli("export", "whole", "--format", "dglke", "--out", "saved")
-    maps = Path("saved/entities.tsv"), Path("saved/relations.tsv")
-    cli("dglke", "import", "saved", "--out", "bare", "--entity-map", maps[0], "--relation-map", maps[1])
+    cli("import", "saved", "--out", "bare")
     model = kgtrain.load("bare")
     (first, second, *_), (relation, *_) = model.entities, model.relations
     assert len(model.predict(first, relation, top=999)) == len(model.entities)

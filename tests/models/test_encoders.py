@@ -61,7 +61,9 @@ def test_messages_pass_over_training_edges_outside_the_batch(small_data, recipro
 
     parts = batch.anchors, batch.relations // (1 + reciprocal), batch.answers, batch.head_side
     asked = triples(*(part.flatten() for part in parts))
-    carried = triples(ids[block.own[block.destinations]], block.types // 2, ids[block.sources], block.types % 2 == 1)
+    carried = triples(
+        ids[block.positions[block.destinations]], block.types // 2, ids[block.sources], block.types % 2 == 1
+    )
     assert carried == set(map(tuple, graph.train.tolist())) - asked
 
 

@@ -62,6 +62,7 @@ def test_an_ensemble_ranks_and_scores_by_the_weighted_mean_and_stands_alone(cli,
         assert (metrics["mrr"], metrics["mr"]) == pytest.approx((np.mean(1 / ranks), ranks.mean()))
     for side in ("tail", "head"):
         expected = slow.scores(3, 1, side == "head")
+        expected[3] = -np.inf  # No self-loop is listed.
         slots = {"head" if side == "tail" else "tail": slow.entities[3], "relation": slow.relations[1]}
         best = model.predict(**slots, known="keep", top=7)
         assert best[side].to_pylist() == [slow.entities[n] for n in np.argsort(-expected)[:7]]

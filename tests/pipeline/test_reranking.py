@@ -35,6 +35,10 @@ def stored(folder):
     return dict(np.load(file, allow_pickle=False))
 
 
+def is_sensible(triple):
+    return triple[0] != triple[2] or triple[1] == "knows"
+
+
 def scores_of_all(model, triples, side):
     """(n, entities) from `score`."""
     every = [(h, r, other) if side == "tail" else (other, r, t) for h, r, t in triples for other in model.entities]
@@ -60,6 +64,7 @@ def test_the_ranks_worked_out_from_scores_are_those_of_eval_and_explain(data, ru
         return np.array(found)
 
     filtered = ranks(lambda _, __, triple: triple not in known)
+    without_loops = ranks(lambda _, __, triple: triple not in known and is_sensible(triple))
     cases = [({}, filtered), ({"raw": True}, ranks(lambda *_: True))]
     among = ranks(lambda _, other, triple: other in listed and triple not in known, ["head"], listed.__contains__)
     cases.append(({"among": listed, "side": "head"}, among))
@@ -76,7 +81,7 @@ def test_the_ranks_worked_out_from_scores_are_those_of_eval_and_explain(data, ru
     for number, triple in enumerate(test[:10]):
         explained = model.explain(*triple)
         assert explained["score"] == scores["tail"][number, model.entities.index(triple[2])]
-        assert explained["rank"] == (cases[-1][1] if name == "typed" else filtered)[number]
+        assert explained["rank"] == (cases[-1][1] if name == "typed" else without_loops)[number]
 
 
 @pytest.mark.parametrize("name", ["plain", "typed"])
@@ -87,6 +92,7 @@ def test_predict_lists_the_same_scores_in_their_order(data, runs, name, side):
     for (head, relation, tail), scores in zip(test, scores_of_all(model, test, side), strict=True):
         slots = (head, relation, None) if side == "tail" else (None, relation, tail)
         order = [(model.entities[n], scores[n]) for n in np.argsort(-scores, kind="stable")]
+        order = [(e, score) for e, score in order if is_sensible([slot or e for slot in slots])]
         new = [(e, score) for e, score in order if tuple(slot or e for slot in slots) not in known]
         for how, expected in (({"known": "keep", "top": 999}, order), ({"top": 5}, new[:5]), ({"top": 200}, new[:200])):
             table = model.predict(*slots, untyped=True, **how)
@@ -97,6 +103,7 @@ def test_lists_over_many_queries_have_the_best_of_all_their_scores(runs):
     model = kgtrain.load(runs / "plain")
     heads = model.entities[:20]
     every = model.score([(head, "lives in", tail) for head in heads for tail in model.entities])["score"].to_numpy()
+    every = np.where(np.eye(20, len(model.entities)).ravel(), -np.inf, every)  # Nobody lives in themselves.
     overall = model.predict(heads, "lives in", known="keep", per=(), top=60)["score"].to_pylist()
     assert overall == sorted(every, reverse=True)[:60]
     each = model.predict(heads, "lives in", known="keep", per=["tail"], top=1)["score"].to_pylist()
@@ -137,7 +144,10 @@ def test_the_validation_mrr_is_out_of_fold(cli, data):
     assert cli("eval", "run", "--split", "valid", "--json").json["mrr"] == pytest.approx(fitted, abs=1e-3)
     seen = cli("eval", "run", "--triples", "data/valid.tsv", "--json")
     assert "was not fitted on it" in seen.err
-    assert seen.json["mrr"] > fitted + 0.03
+    assert seen.json["mrr"] == pytest.approx(fitted, abs=1e-3)
+    model, valid = kgtrain.load("run"), read_tsv("data/valid.tsv")
+    in_fold = [1 / model.explain(*triple, side=side)["rank"] for triple in valid for side in ("tail", "head")]
+    assert np.mean(in_fold) > fitted + 0.03
 
 
 @pytest.mark.parametrize("seed", range(2))

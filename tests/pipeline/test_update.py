@@ -108,7 +108,7 @@ def test_twins_of_held_out_triples_stay_out_of_a_split_of_kgtrains(cli, made_by)
     triples = planted_triples()
     triples += [triple[::-1] for triple in triples if triple[1] == "r1"]
     if made_by == "the user":
-        write_splits("data", triples[::-1])
+        write_splits("data", triples)
     else:
         write_tsv("data" if made_by == "train" else "all.tsv", triples)
     if made_by == "split":

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, write_tsv
 
 import kgtrain
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.ranking.ranker import Ranker
 from kgtrain.runs.folder import RunFolder
 
@@ -32,6 +33,13 @@ class Case:
             return [(self.entities[head], relations[relation], self.entities[tail]) for head, relation, tail in triples]
 
         self.test, self.known = named(graph.test), {each for split in graph.splits.values() for each in named(split)}
+        trained = {self.entities[each] for each in graph.train[:, ::2].ravel()}
+        looped = {relation for head, relation, tail in named(graph.train) if head == tail}
+        self.is_listed = lambda triple: {*triple[::2]} <= trained and (triple[0] != triple[2] or triple[1] in looped)
+        self.askable = [number for number, triple in enumerate(self.test) if self.is_listed(triple)][:8]
+        # `eval` ranks untrained rows too, as the published protocols do. So the oracle needs their scores.
+        self._unguarded = kgtrain.load(folder, "cpu")
+        self._unguarded._run.trained = TrainedRows.all_but(graph, {"entities": [], "relations": []})
         self.scores = {
             side: np.array([self._scores(triple, side) for triple in self.test]) for side in ("tail", "head")
         }
@@ -41,7 +49,8 @@ class Case:
         return [(head, relation, other) if side == "tail" else (other, relation, tail) for other in self.entities]
 
     def _scores(self, triple, side):
-        return self.model.score(self.completions(triple, side), side=side, rerank=self.rerank)["score"].to_numpy()
+        table = self._unguarded.score(self.completions(triple, side), side=side, rerank=self.rerank)
+        return table["score"].to_numpy()
 
     def ranks(self, side, competes):
         ranks = []
@@ -81,11 +90,10 @@ def test_eval_counts_the_entities_that_score_higher(case, side):
 @SIDES
 @pytest.mark.parametrize(("known", "top"), [("keep", 1000), ("exclude", 1000), ("exclude", 3)])
 def test_predict_lists_the_entities_by_their_scores(case, side, known, top):
-    for triple, scores in zip(case.test[:8], case.scores[side], strict=False):
+    for triple, scores in ((case.test[number], case.scores[side][number]) for number in case.askable):
         triples = case.completions(triple, side)
-        order = [
-            each for each in np.argsort(-scores, kind="stable") if known == "keep" or triples[each] not in case.known
-        ]
+        order = [each for each in np.argsort(-scores, kind="stable") if case.is_listed(triples[each])]
+        order = [each for each in order if known == "keep" or triples[each] not in case.known]
         slots = dict(zip(("head", "relation", "tail"), triple, strict=True)) | {side: None}
         listed = case.model.predict(**slots, top=top, known=known, rerank=case.rerank)
         assert listed[side].to_pylist() == [case.entities[each] for each in order[:top]]
@@ -94,8 +102,8 @@ def test_predict_lists_the_entities_by_their_scores(case, side, known, top):
 
 @SIDES
 def test_explain_gives_the_same_rank_and_score(case, side):
-    ranks = case.ranks(side, lambda _, triple: triple not in case.known)
-    for triple, rank, scores in zip(case.test[:8], ranks, case.scores[side], strict=False):
+    ranks = case.ranks(side, lambda _, triple: triple not in case.known and case.is_listed(triple))
+    for triple, rank, scores in ((case.test[n], ranks[n], case.scores[side][n]) for n in case.askable):
         explained = case.model.explain(*triple, side=side, rerank=case.rerank)
         assert explained["rank"] == rank
         assert explained["score"] == pytest.approx(scores[case.completions(triple, side).index(triple)], rel=1e-6)

@@ -7,12 +7,17 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import kgtrain
 
 
 def answers(folder):
     model = kgtrain.load(folder, "cpu")
-    head, relation, tail = model.entities[0], model.relations[0], model.entities[-1]
+    # Releases differ on whether they list a self-loop or an untrained row, so neither is a candidate.
+    trained = np.unique(np.load(min(Path(folder).rglob("graph/train.npy")))[:, ::2])
+    head, *others, tail = (model.entities[each] for each in trained)
+    relation = model.relations[0]
     triples = [(entity, relation, tail) for entity in model.entities[:3]]
     found = {"reranked": model.reranked, "similar": model.similar(head, top=2).to_pylist()}
     for name, rerank in {"vectors": False, "reranked": True}.items():
@@ -21,8 +26,8 @@ def answers(folder):
         for split in ("valid", "test"):
             metrics = model.evaluate(split, rerank=rerank)
             found[f"{name} {split}"] = {key: metrics[key] for key in ("mrr", "mr", "hits@3", "queries", "reranked")}
-        found[f"{name} tails"] = model.predict(head, relation, top=3, rerank=rerank).to_pylist()
-        found[f"{name} heads"] = model.predict(None, relation, tail, top=3, known="mark", rerank=rerank).to_pylist()
+        found[f"{name} tails"] = model.predict(head, relation, others, top=3, rerank=rerank).to_pylist()
+        found[f"{name} heads"] = model.predict(others, relation, tail, top=3, known="mark", rerank=rerank).to_pylist()
         is_calibrated = "probability" in found[f"{name} tails"][0]
         for side in ("tail", "head"):
             scores = model.score(triples, side=side, probability=is_calibrated, rerank=rerank)

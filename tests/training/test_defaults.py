@@ -8,6 +8,7 @@ import pytest
 from kgtrain.config.schema import Config, RerankConfig, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.devices.cards import Card
+from kgtrain.devices.choosing import GPU_RANKING_BYTES
 from kgtrain.evidence.fitting import _capacities
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, names_array
@@ -64,7 +65,7 @@ def test_what_is_chosen_fits_the_card(card, entities):
     for name in MODELS:
         config = chosen(graph, card, model__name=name)
         sizes = costs.sizes(config, build_model(config), graph)
-        assert sizes.tables + sizes.step + sizes.graph + costs.GPU_RANKING_BYTES < card.free_bytes, name
+        assert sizes.tables + sizes.step + sizes.graph + GPU_RANKING_BYTES < card.free_bytes, name
 
 
 @pytest.mark.parametrize("card", [None, H100], ids=["core", "card"])
