@@ -179,7 +179,7 @@ class _HeldOut:
             lists = self._shortlists(combiner, task.queries.take(which), answers)
             answer_scores = lists.scores_of(np.arange(len(which)), answers)
             counts = count_listed(task, which, lists, answer_scores)
-            total += np.sum(~np.isnan(answer_scores) / self._evaluation.ranks_from(counts))
+            total += np.sum(~np.isnan(answer_scores) / self._evaluation.ranks_from(counts, which))
         return float(total / len(task.answers))
 
     def gain_of(self, combiner: Combiner | None, scorer: Scorer, adjacency: Adjacency) -> dict[str, Any]:

@@ -211,11 +211,12 @@ class Evaluation:
                         )
         return counts
 
-    def ranks_from(self, counts: np.ndarray) -> np.ndarray:
+    def ranks_from(self, counts: np.ndarray, which: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """From the counts of all queries, or of those at the positions `which`."""
         if counts[:, 2].any():
             raise NonFiniteScoreError
         ranks = 1 + counts[:, 0] + TIE_SHARES[self.protocol.ties] * counts[:, 1]
-        return np.where(self._has_odd_type, self._candidate_count, ranks)
+        return np.where(self._has_odd_type[which], self._candidate_count, ranks)
 
     @property
     def _candidate_count(self) -> int:

@@ -136,7 +136,8 @@ def test_other_test_triples_leave_the_stored_re_ranker_as_it_is(data):
         np.testing.assert_array_equal(array, second[name], name)
 
 
-def test_the_validation_mrr_is_out_of_fold(cli, data):
+def test_the_validation_mrr_is_out_of_fold(cli, data, monkeypatch):
+    monkeypatch.setattr("kgtrain.ranking.reranking.QUERIES_AT_ONCE", 50)
     shutil.copytree(data, "data")
     Path("data/test.tsv").unlink()
     train("data", "run")
