@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kgtrain.checking.survey import check
     from kgtrain.config.files import load_config
     from kgtrain.config.schema import Config
-    from kgtrain.errors import InputError, KgtrainError, RunError, RunInterrupted
+    from kgtrain.errors import InputError, KgtrainError, RequirementError, RunError, RunInterrupted
     from kgtrain.tables.embedding import EmbeddingTable
     from kgtrain.tuning.search import tune
     from kgtrain.tuning.seeds import train_seeds
@@ -28,6 +28,7 @@ __all__ = [
     "EmbeddingTable",
     "InputError",
     "KgtrainError",
+    "RequirementError",
     "RunError",
     "RunInterrupted",
     "TrainedModel",
@@ -44,7 +45,7 @@ __all__ = [
     "update",
 ]
 _HOMES = {
-    "errors": ("InputError", "KgtrainError", "RunError", "RunInterrupted"),
+    "errors": ("InputError", "KgtrainError", "RequirementError", "RunError", "RunInterrupted"),
     "config.files": ("Config", "load_config"),
     "tables.embedding": ("EmbeddingTable",),
     "api.trained_model": ("TrainedModel", "load"),

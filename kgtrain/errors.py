@@ -38,6 +38,16 @@ class RunInterrupted(KgtrainError):
         self.result = result
 
 
+class RequirementError(KgtrainError):
+    """A comparison was made, and a run fell short of what was required. `result` is the whole comparison."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, result: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class ReportedElsewhere(KgtrainError):
     """Rank 0 has failed or stopped, and says why. The other ranks only end in the same way."""
 

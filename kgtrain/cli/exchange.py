@@ -26,12 +26,13 @@ def export(run: str, out: str, **how: Any) -> None:
 @options.run
 @click.option("--out", metavar="FILE", help="A new file.  [default: report.html in the run folder, which is replaced]")
 @click.option("--negatives", metavar="FILE", help="False triples for the test split, to draw the reliability curve on.")
+@click.option("--at", type=click.IntRange(1), multiple=True, metavar="K", help="Add Recall@K and NDCG@K. Repeatable.")
 @options.device
-def report(run: str, out: str | None, device: str, negatives: str | None) -> None:
+def report(run: str, out: str | None, device: str, negatives: str | None, at: tuple[int, ...]) -> None:
     """Write one self-contained HTML page on a run."""
     from kgtrain.report.gathering import write_report
 
-    print(write_report(run, out, device, negatives))
+    print(write_report(run, out, device, negatives, at))
 
 
 @click.command("import", cls=options.Command)

@@ -7,10 +7,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kgtrain.cli import options
+from kgtrain.errors import RequirementError
 from kgtrain.inference.options import EvalOptions
 
 if TYPE_CHECKING:
     from kgtrain.config.schema import Config
+
+
+_NUMBERS = {"N": click.IntRange(0), "K": click.IntRange(1)}
 
 
 def _flag(option: Field) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -18,7 +22,7 @@ def _flag(option: Field) -> Callable[[Callable[..., None]], Callable[..., None]]
     if (takes := how.pop("takes")) is None:
         how["is_flag"] = True
     elif isinstance(takes, str):
-        how |= {"metavar": takes, "type": click.IntRange(0) if option.type is int else str}
+        how |= {"metavar": takes, "type": _NUMBERS.get(takes, str)}
     else:
         how["type"] = click.Choice(takes)
     if off := how.pop("off", None):
@@ -60,6 +64,11 @@ def evaluate(run: str, device: str, as_json: bool, overrides: tuple[str, ...], *
 @click.command(cls=options.Command)
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
 @_eval_options
+@click.option(
+    "--require",
+    type=click.Choice(["not-worse"]),
+    help="Exit with status 3 if a run is worse than the first, beyond noise.",
+)
 @options.as_json
 def compare(runs: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Rank the same triples with several runs, and say which differences are more than noise."""
@@ -69,7 +78,11 @@ def compare(runs: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     from kgtrain.api import comparing
     from kgtrain.report import text
 
-    result = comparing.compare([run for run in runs if run not in overrides], reading=reading, **chosen)
+    try:
+        result = comparing.compare([run for run in runs if run not in overrides], reading=reading, **chosen)
+    except RequirementError as error:
+        options.show(error.result, text.describe_comparison, as_json)
+        raise
     options.show(result, text.describe_comparison, as_json)
 
 

@@ -14,6 +14,7 @@ from kgtrain.config.values import (
     Encoding,
     Factor,
     Keyword,
+    Metric,
     Natural,
     NonNegative,
     Offset,
@@ -281,7 +282,7 @@ class TrainConfig(Section):
     seed: Natural = setting(
         0, "Decides the initial values, the batches, and a split without `data.seed`.", Tag.KEPT_BY_UPDATE
     )
-    patience: Count | None = setting(None, "Stop after this many validations without a better MRR.")
+    patience: Count | None = setting(None, "Stop after this many validations without a better `eval.metric`.")
     optimizer: Annotated[Literal["row_adagrad", "adagrad"], Keyword] = automatic(
         "row_adagrad",
         "One accumulator a row, or one a coordinate, which doubles the tables' memory.",
@@ -372,6 +373,11 @@ class EvalConfig(Section):
     )
     side: Annotated[Literal["both", "tail", "head"], Keyword] = setting(
         "both", "Ask for tails or for heads only.", Tag.KEPT_BY_UPDATE
+    )
+    metric: Metric = setting(
+        "mrr",
+        "What the best model, early stopping and `tune` follow: `mrr`, `recall@K` or `ndcg@K`, such as `recall@20`.",
+        Tag.KEPT_BY_UPDATE,
     )
     among: Text | None = setting(None, "A file of the only candidates, with one entity on each line.", Tag.PATH)
     final_sample: Natural = automatic(0, "Like `eval.sample`, for the ranking at the end.")

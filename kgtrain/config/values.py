@@ -70,6 +70,12 @@ def duration(value: str | float) -> float:
     return seconds
 
 
+def _metric(name: str) -> str:
+    if not re.fullmatch(r"mrr|(recall|ndcg)@[1-9][0-9]{0,8}", name):
+        raise ValueError("mrr, recall@K or ndcg@K, such as recall@20")
+    return name
+
+
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -91,6 +97,7 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Delimiter = Annotated[str, AfterValidator(_delimiter)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Keyword = BeforeValidator(_lower)
+Metric = Annotated[str, AfterValidator(_metric), Keyword]
 Devices = Annotated[
     Literal["auto", "cpu"] | Annotated[tuple[Natural, ...], Field(min_length=1)], BeforeValidator(_numbers), Keyword
 ]

@@ -7,36 +7,71 @@ import numpy as np
 
 from kgtrain.config.schema import KEYS
 from kgtrain.config.tags import Tag
-from kgtrain.console import counted, log
-from kgtrain.errors import InputError
-from kgtrain.inference.evaluating import chosen_negatives, chosen_triples, measure, prepare
+from kgtrain.console import counted, log, printable
+from kgtrain.errors import InputError, RequirementError
+from kgtrain.inference.evaluating import (
+    Measurement,
+    chosen_negatives,
+    chosen_triples,
+    measure,
+    prepare,
+    with_list_lengths,
+)
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.inference.options import EvalOptions
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.common_ground import common_ground
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.ranking.evaluation import Evaluation
+from kgtrain.kg.graph import KINDS
+from kgtrain.ranking.evaluation import Evaluation, metric_title
 from kgtrain.ranking.intervals import interval
+from kgtrain.ranking.lists import interval_by_list
 
 # The parts of a protocol that follow each run's own settings, and the flag that makes each the same for all.
 _UNIFYING_FLAGS = {"typed": "--untyped", "sides": "--everything", "relations": "--everything", "among": "--everything"}
 
 
 def comparison(names: list[str], runs: list[LoadedRun], options: EvalOptions) -> dict[str, Any]:
-    evaluations, negatives = _on_the_same_queries(names, runs, options), chosen_negatives(runs[0], options)
-    results, reciprocals = [], []
+    options, (triples, triples_of) = with_list_lengths(options, runs), _shared_triples(names, runs, options)
+    evaluations, negatives = _on_the_same_queries(names, runs, options, triples), chosen_negatives(runs[0], options)
+    measured = []
     for name, run, evaluation in zip(names, runs, evaluations, strict=True):
         false = None if negatives is None else _in_run(negatives, runs[0], run, name)
-        result, ranks = measure(run, options, evaluation, false)
-        results.append({"run": name, **result})
-        reciprocals.append(1 / ranks)
-    differences = []
-    for first, second in combinations(range(len(runs)), 2):
-        gains = reciprocals[second] - reciprocals[first]
-        low, high = interval(gains, evaluations[0].triple_of_query, (-1.0, 1.0))
-        pair = {"run": names[second], "against": names[first], "mrr": float(gains.mean())}
-        differences.append(pair | {"interval": [low, high], "within_noise": low <= 0 <= high})
-    return {"runs": results, "settings": _differing_settings(runs), "differences": differences}
+        measured.append(measure(run, options, evaluation, false))
+    differences = [
+        {"run": names[second], "against": names[first]} | _difference(measured[first], measured[second], evaluations[0])
+        for first, second in combinations(range(len(runs)), 2)
+    ]
+    return {
+        "runs": [{"run": name, **each.result} for name, each in zip(names, measured, strict=True)],
+        "triples_of": triples_of,
+        "settings": _differing_settings(runs),
+        "differences": differences,
+    }
+
+
+def _difference(first: Measurement, second: Measurement, evaluation: Evaluation) -> dict[str, Any]:
+    gains = 1 / second.ranks - 1 / first.ranks
+    low, high = interval(gains, evaluation.triple_of_query, (-1.0, 1.0))
+    difference = {"mrr": float(gains.mean()), "interval": [low, high], "within_noise": low <= 0 <= high}
+    worse = ["mrr"] if high < 0 else []
+    for metric, values in second.of_lists.items():
+        low, high = interval_by_list(gains := values - first.of_lists[metric], (-1.0, 1.0))
+        difference |= {metric: float(gains.mean()), f"{metric}_interval": [low, high]}
+        worse += [metric] if high < 0 else []
+    return difference | {"worse": worse}
+
+
+def required_not_worse(result: dict[str, Any]) -> dict[str, Any]:
+    against_first = result["differences"][: len(result["runs"]) - 1]
+    failures = [
+        f"{pair['run']} is worse than {pair['against']} beyond noise, by {', '.join(map(metric_title, pair['worse']))}."
+        for pair in against_first
+        if pair["worse"]
+    ]
+    if failures:
+        raise RequirementError(printable(" ".join(failures)), result | {"passed": False})
+    return result | {"passed": True}
 
 
 def _in_run(triples: np.ndarray, first: LoadedRun, run: LoadedRun, name: str) -> np.ndarray:
@@ -45,21 +80,54 @@ def _in_run(triples: np.ndarray, first: LoadedRun, run: LoadedRun, name: str) ->
     return ids
 
 
-def _on_the_same_queries(names: list[str], runs: list[LoadedRun], options: EvalOptions) -> list[Evaluation]:
-    """Every run gets the first one's triples, in order, less those that any has learned. So their ranks pair up."""
-    triples, translated = chosen_triples(runs[0], options), []
-    for name, run in zip(names, runs, strict=True):
-        if options.triples is None:
-            ids = Alignment.between(runs[0].graph, run.graph).translate(triples)
-            theirs = run.graph.splits[options.split]
-            if not (occur_in(ids, theirs).all() and occur_in(theirs, ids).all()):
-                raise InputError(
-                    f"{names[0]} and {name} have different {options.split} triples. Give the triples to rank with "
-                    "--triples, or train both on one split, with the same files or the same data.seed."
-                )
-        else:
-            ids = _in_run(triples, runs[0], run, name)
-        translated.append(ids)
+def _shared_triples(
+    names: list[str], runs: list[LoadedRun], options: EvalOptions
+) -> tuple[list[np.ndarray], dict[str, Any] | None]:
+    """The same triples in the ids of each run. Where the runs' splits differ, also whose they are."""
+    triples, split = chosen_triples(runs[0], options), options.split
+    if options.triples is not None:
+        return [_in_run(triples, runs[0], run, name) for name, run in zip(names, runs, strict=True)], None
+    translated, differing = _in_each(triples, runs[0], runs), []
+    for name, run, ids in zip(names, runs, translated, strict=True):
+        if not (occur_in(ids, theirs := run.graph.splits[split]).all() and occur_in(theirs, ids).all()):
+            differing.append(name)
+    if not differing:
+        return translated, None
+    for name, newest in zip(names[::-1], runs[::-1], strict=True):
+        translated = _in_each(triples := newest.graph.splits[split], newest, runs)
+        is_known = np.all([_is_trained(ids, run) for ids, run in zip(translated, runs, strict=True)], axis=0)
+        translated = [ids[is_known] for ids in translated]
+        if is_known.any() and _comes_after(newest, runs, translated):
+            return translated, {"run": name, "triples": len(triples), "unknown": int((~is_known).sum())}
+    raise InputError(
+        f"{names[0]} and {differing[0]} have different {split} triples, and neither has later ones that both can "
+        "rank. Give the triples to rank with --triples, or train both on one split, with the same files or the same "
+        "data.seed."
+    )
+
+
+def _in_each(triples: np.ndarray, source: LoadedRun, runs: list[LoadedRun]) -> list[np.ndarray]:
+    return [Alignment.between(source.graph, run.graph).translate(triples) for run in runs]
+
+
+def _is_trained(triples: np.ndarray, run: LoadedRun) -> np.ndarray:
+    """(n,) whether the run has a trained row for each name. A random row would hand the other runs an easy win."""
+    of_names = [run.trained.of_kind(kind)[ids] for kind, ids in zip(KINDS, triples.T, strict=True)]
+    return (triples >= 0).all(1) & np.all(of_names, axis=0)
+
+
+def _comes_after(newest: LoadedRun, runs: list[LoadedRun], held_out: list[np.ndarray]) -> bool:
+    """Whether its held-out triples, given in the ids of each run, are a later window and not just another split."""
+    others = [(run.graph.train, triples) for run, triples in zip(runs, held_out, strict=True) if run is not newest]
+    has_grown = newest.config.init.run or all(len(train) < len(newest.graph.train) for train, _ in others)
+    # Another random split has most of its held-out triples among the others' training triples.
+    return bool(has_grown) and all(occur_in(triples, train).mean() < 0.5 for train, triples in others)
+
+
+def _on_the_same_queries(
+    names: list[str], runs: list[LoadedRun], options: EvalOptions, translated: list[np.ndarray]
+) -> list[Evaluation]:
+    """Every run gets the same triples, in order, less those that any has learned. So their ranks pair up."""
     _check_drawn_candidates(runs, options)
     grounds = common_ground([run.graph_as_learned(options.rerank) for run in runs])
     evaluations = [
@@ -94,7 +162,9 @@ def _check_protocols(names: list[str], evaluations: list[Evaluation]) -> None:
 
 def _choices(evaluation: Evaluation) -> dict[str, Any]:
     protocol, graph = evaluation.protocol, evaluation.graph
-    listed = {"relations": (graph.relations, protocol.relations), "among": (graph.entities, protocol.among)}
+    among = protocol.among  # An entity that only some runs have is no candidate, and so no difference.
+    among = among if among is None or protocol.pool is None else np.intersect1d(among, protocol.pool)
+    listed = {"relations": (graph.relations, protocol.relations), "among": (graph.entities, among)}
     by_name = {key: None if ids is None else set(names.take(ids).to_pylist()) for key, (names, ids) in listed.items()}
     return {"typed": protocol.typed, "sides": protocol.side, **by_name}
 

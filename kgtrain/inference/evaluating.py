@@ -1,10 +1,11 @@
 """`kgtrain eval`: ranking held-out triples with a loaded run."""
 
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,13 +24,33 @@ from kgtrain.kg.graph import ROLES
 from kgtrain.kg.labels import Labels
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
 from kgtrain.ranking.given import GivenCandidates
+from kgtrain.ranking.lists import ListValues, TopLists, checked_lengths, lengths_of
 from kgtrain.ranking.ranker import Ranker
 
 
+class Measurement(NamedTuple):
+    result: dict[str, Any]  # what `kgtrain eval --json` prints
+    ranks: np.ndarray  # of each query
+    of_lists: ListValues
+
+
 def evaluate(run: LoadedRun, options: EvalOptions, ranks_file: PathLike | None = None) -> dict[str, Any]:
-    ground = CommonGround(run.graph_as_learned(options.rerank), None)
+    options, ground = with_list_lengths(options, [run]), CommonGround(run.graph_as_learned(options.rerank), None)
     evaluation = prepare(run, options, chosen_triples(run, options), ground)
-    return measure(run, options, evaluation, chosen_negatives(run, options), ranks_file)[0]
+    return measure(run, options, evaluation, chosen_negatives(run, options), ranks_file).result
+
+
+def with_list_lengths(options: EvalOptions, runs: Sequence[LoadedRun]) -> EvalOptions:
+    """`at` gets the lengths that the runs' own metrics have, wherever there are lists to measure."""
+    if not (options.candidate_files or options.sample_candidates):
+        followed = [length for run in runs for length in lengths_of(run.config.eval.metric)]
+        return replace(options, at=[*checked_lengths(options.at), *followed])
+    if options.at:
+        raise InputError(
+            "--at measures the lists that predict gives, so it cannot go with given or sampled candidates. "
+            "--among narrows the candidates, and --sample the queries."
+        )
+    return options
 
 
 def chosen_triples(run: LoadedRun, options: EvalOptions) -> np.ndarray:
@@ -81,19 +102,20 @@ def measure(
     evaluation: Evaluation,
     negatives: np.ndarray | None,
     ranks_file: PathLike | None = None,
-) -> tuple[dict[str, Any], np.ndarray]:
-    """What `kgtrain eval --json` prints, and the rank of each query."""
+) -> Measurement:
+    lists = TopLists(evaluation, run.trained, options.at, run.config.eval.metric) if options.at else None
     ranker = _fair_ranker(run.ranker(options.rerank), evaluation)
     with computing_on(run.device), new_output(Path(ranks_file)) if ranks_file else nullcontext() as partial:
         of_classes = {} if negatives is None else classified(run, ranker, evaluation, negatives)
         started = time.perf_counter()
-        counts = evaluation.count_ahead(ranker)
+        counts, of_lists = evaluation.count_ahead(ranker), lists.values(ranker) if lists else {}
         how = {"reranked": ranker.reranked, "seconds": time.perf_counter() - started}
         result, ranks = evaluation.report(counts, options.by, baselines=options.baseline), evaluation.ranks_from(counts)
+        result = lists.added_to(result, of_lists) if lists else result
         if partial:
             _write_ranks(partial, evaluation, ranks)
     warn_if_no_better(result)
-    return result | {"without_twins": evaluation.without_twins(ranks)} | how | of_classes, ranks
+    return Measurement(result | {"without_twins": evaluation.without_twins(ranks)} | how | of_classes, ranks, of_lists)
 
 
 def _fair_ranker(ranker: Ranker, evaluation: Evaluation) -> Ranker:

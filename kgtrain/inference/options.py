@@ -36,6 +36,9 @@ class EvalOptions:
     raw: bool = _flag(False, "Let other true answers compete, instead of filtering them out.")
     ties: str = _flag("mean", None, ("mean", "pessimistic", "optimistic"), show_default=True)
     by: Sequence[str] = _flag((), "Add metrics for each of these.", ("relation", "side"), multiple=True)
+    at: Sequence[int] = _flag(
+        (), "Add Recall@K and NDCG@K, of one list for each query. Repeatable.", "K", multiple=True
+    )
     typed: bool | None = _flag(None, "Rank within the relation's types.  [default: as the run did]", off="--untyped")
     sample: int = _flag(0, "Rank a fixed sample of N triples.", "N")
     sample_candidates: int = _flag(0, "Rank against N entities.", "N")
@@ -52,6 +55,7 @@ class EvalOptions:
 
     def __post_init__(self) -> None:
         self.by = [self.by] if isinstance(self.by, str) else self.by
+        self.at = list(self.at) if isinstance(self.at, Iterable) and not isinstance(self.at, str) else [self.at]
         if isinstance(self.among, Iterable) and not isinstance(self.among, str):
             self.among = list(self.among)  # `compare` goes through it once for each run.
 

@@ -11,8 +11,10 @@ from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
+from kgtrain.ranking.lists import TopLists
 from kgtrain.ranking.ranker import CountsAhead
 from kgtrain.runs.folder import RunFolder
+from kgtrain.runs.trained_rows import trained_rows
 
 
 def finish(
@@ -24,9 +26,13 @@ def finish(
     """
     if ranker and settings.final:
         protocol = Protocol.of_run(settings, graph, settings.final_sample)
+        trained = trained_rows(folder.manifest, folder.config(), graph)
         for split, fair in (("valid", ranker.out_of_fold()), ("test", ranker)):
             if protocol.can_rank(graph, split):
-                metrics = ranked(fair, Evaluation(graph, graph.splits[split], split, protocol), is_final=True)
+                evaluation = Evaluation(graph, graph.splits[split], split, protocol)
+                metrics = ranked(
+                    fair, evaluation, TopLists.for_metric(evaluation, trained, settings.metric), is_final=True
+                )
                 warn_if_no_better(metrics)
                 folder.log("final", **metrics)
                 results = results | {split: metrics}
@@ -34,12 +40,15 @@ def finish(
     return results
 
 
-def ranked(ranker: CountsAhead, evaluation: Evaluation, *, is_final: bool = False) -> dict[str, Any]:
+def ranked(
+    ranker: CountsAhead, evaluation: Evaluation, lists: TopLists | None, *, is_final: bool = False
+) -> dict[str, Any]:
     started = time.perf_counter()
-    counts = ranker.count_ahead(evaluation.task)
+    counts, of_lists = ranker.count_ahead(evaluation.task), lists.values(ranker) if lists else {}
     how = {"reranked": ranker.reranked, "seconds": time.perf_counter() - started}
     twins = {"without_twins": evaluation.without_twins(evaluation.ranks_from(counts))} if is_final else {}
-    return evaluation.report(counts, baselines=is_final) | twins | how
+    result = evaluation.report(counts, baselines=is_final)
+    return (lists.added_to(result, of_lists) if lists else result) | twins | how
 
 
 def with_final_ranking(results: dict[str, Any], device: str | int) -> dict[str, Any]:
@@ -64,7 +73,9 @@ def with_comparison(folder: RunFolder, results: dict[str, Any], config: Config) 
         return results
     (old, new), difference = compared["runs"], compared["differences"][0]
     figures = {"split": split, "queries": new["queries"], "old_mrr": old["mrr"], "new_mrr": new["mrr"]}
-    results = results | {"comparison": figures | {key: difference[key] for key in ("mrr", "interval", "within_noise")}}
+    results = results | {
+        "comparison": figures | {key: difference[key] for key in difference if key not in ("run", "against")}
+    }
     folder.save_results(results)
     return results
 

@@ -11,10 +11,12 @@ import numpy as np
 
 from kgtrain.devices.processor import threads
 from kgtrain.errors import DivergedError
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.parallel.backend import Arrays, Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.pipeline.finishing import ranked
 from kgtrain.ranking.evaluation import Evaluation, Protocol
+from kgtrain.ranking.lists import TopLists
 from kgtrain.ranking.ranker import CountsAhead
 from kgtrain.ranking.task import Poll, RankingTask
 from kgtrain.runs.snapshots import fill_tables
@@ -70,12 +72,13 @@ def fit(
     ):
         if not start:
             fill_tables(place.tables, plan.initial_blocks)
-        evaluation = _validation(plan) if plan.steps_per_validation else None
+        evaluation, metric = _validation(plan) if plan.steps_per_validation else None, plan.config.eval.metric
+        lists = TopLists.for_metric(evaluation, TrainedRows.of(plan.graph), metric) if evaluation else None
 
         def validate(poll: Poll) -> tuple[dict[str, Any], bool]:
             assert evaluation is not None
             with place.whole_model() as model:
-                metrics = ranked(TrainingRanker(place, model, poll), evaluation)
+                metrics = ranked(TrainingRanker(place, model, poll), evaluation, lists)
                 return metrics, bool(on_validation(Validation(state.step, metrics, model)))
 
         with place.start_workers(frozen or {}) as (workers, others):

@@ -18,6 +18,7 @@ from kgtrain.parallel.cluster.ranks import Ranks
 from kgtrain.pipeline.finishing import finish, with_comparison
 from kgtrain.pipeline.fitting import TrainingRanker, Validation, fit
 from kgtrain.pipeline.planning import EventHook
+from kgtrain.ranking.evaluation import followed_value
 from kgtrain.runs.arrays import write_arrays
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
@@ -143,7 +144,7 @@ class TrainingRun(Journal):
     def _keep_if_best(self, validation: Validation) -> None:
         # After a kill, the best model on disk can be newer than the checkpoint, so the comparison is with the disk.
         (step, metrics, model), saved = validation, best_models(self.folder).newest()
-        if saved is None or metrics["mrr"] > saved.state["valid"]["mrr"]:
+        if saved is None or followed_value(metrics) > followed_value(saved.state["valid"]):
             valid = {name: value for name, value in metrics.items() if name != "seconds"}
             best_models(self.folder).save(partial(write_arrays, model), {"step": step, "valid": valid})
             self._saved_step = step

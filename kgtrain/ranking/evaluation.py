@@ -1,6 +1,7 @@
 """Ranking held-out triples, and the metrics of those ranks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,14 +13,13 @@ from kgtrain.console import counted, log
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
-from kgtrain.kg.known import KnownAnswers, Queries, positions_in
+from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.learned import Learned
-from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity
+from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity, count_more_popular
 from kgtrain.ranking.intervals import interval
 from kgtrain.ranking.ranker import Ranker
 from kgtrain.ranking.scorer import NonFiniteScoreError
 from kgtrain.ranking.task import CandidateSet, RankingTask
-from kgtrain.tables.store import row_blocks
 
 # The share of the candidates that tie with an answer which count as ahead of it.
 TIE_SHARES = {"mean": 0.5, "pessimistic": 1.0, "optimistic": 0.0}
@@ -27,7 +27,7 @@ METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 SIDES = ("both", "tail", "head")
 BREAKDOWNS = ("relation", "side")
 _SAMPLE_SEED = 0
-_QUERIES_AT_ONCE = 1024
+_LIST_METRIC = re.compile(r"(recall|ndcg)@\d+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +75,7 @@ def metrics(ranks: np.ndarray) -> dict[str, Any]:
     return {"mrr": float(np.mean(1 / ranks)), "mr": float(np.mean(ranks)), **hits, "queries": len(ranks)}
 
 
-def _sample(population: int, size: int) -> np.ndarray | None:
+def sample_positions(population: int, size: int) -> np.ndarray | None:
     """The same ascending positions on every call, or None where the sample would be everything."""
     if not 0 < size < population:
         return None
@@ -83,11 +83,7 @@ def _sample(population: int, size: int) -> np.ndarray | None:
 
 
 def _sampled(ids: np.ndarray, size: int) -> np.ndarray:
-    return ids if (chosen := _sample(len(ids), size)) is None else ids[chosen]
-
-
-def _within(candidates: np.ndarray | None, ids: np.ndarray) -> np.ndarray:
-    return np.ones(len(ids), bool) if candidates is None else positions_in(candidates, ids) >= 0
+    return ids if (chosen := sample_positions(len(ids), size)) is None else ids[chosen]
 
 
 def all_learned(split: str, count: int) -> str:
@@ -120,8 +116,8 @@ class Evaluation:
                 f"{all_learned(split, self.left_out)} Give other triples with --triples. "
                 "`--split train` and `--split valid` rank those splits."
             )
-        self._chosen_triples = len(chosen)
-        if (sample := _sample(len(chosen), protocol.sample)) is not None:
+        self.unsampled_triples, self._chosen_triples = triples[chosen], len(chosen)
+        if (sample := sample_positions(len(chosen), protocol.sample)) is not None:
             chosen = chosen[sample]
         self.positions = chosen  # of `self.triples` among those that were passed
         self.triples, is_asked = triples[chosen], asked[:, chosen].ravel()
@@ -133,22 +129,24 @@ class Evaluation:
     def sampled_share(self) -> float:
         return len(self.triples) / self._chosen_triples
 
-    @cached_property
-    def task(self) -> RankingTask:
-        entities = len(self.graph.entities)
-        if self.protocol.filtered:
-            known = [self.graph.train, self.graph.valid, self._all_triples]
-            excluded = KnownAnswers.find(
-                self.queries, known if self.is_validation else [*known, self.graph.test], entities
-            )
-        else:
-            excluded = KnownAnswers.only(self.answers)
-        return RankingTask(
-            self.queries, self.answers, excluded, list(self._candidate_sets()), entities, self.protocol.filtered
-        )
+    @property
+    def known_triples(self) -> list[np.ndarray]:
+        """Those whose answers a filtered ranking passes over."""
+        known = [self.graph.train, self.graph.valid, self._all_triples]
+        return known if self.is_validation else [*known, self.graph.test]
 
     @cached_property
-    def _candidates(self) -> np.ndarray | None:
+    def task(self) -> RankingTask:
+        entities, is_filtered = len(self.graph.entities), self.protocol.filtered
+        if is_filtered:
+            excluded = KnownAnswers.find(self.queries, self.known_triples, entities)
+        else:
+            excluded = KnownAnswers.only(self.answers)
+        candidate_sets = list(self.candidate_sets(self.queries, self.candidates))
+        return RankingTask(self.queries, self.answers, excluded, candidate_sets, entities, is_filtered)
+
+    @cached_property
+    def candidates(self) -> np.ndarray | None:
         """The ascending ids of the entities that may compete, before types and samples. None for all."""
         graph, competes = self.graph, np.ones(len(self.graph.entities), bool)
         if self.is_validation and len(graph.train):  # An entity that only test triples have must not compete.
@@ -159,25 +157,28 @@ class Evaluation:
                 competes &= np.isin(np.arange(len(competes)), ids)
         return None if competes.all() else np.flatnonzero(competes)
 
-    @cached_property
-    def _has_odd_type(self) -> np.ndarray:
+    def has_odd_type(self, queries: Queries, answers: np.ndarray) -> np.ndarray:
         """(n,) whether each answer is of a type that `predict` would not list for its query."""
         if self.graph.types is None or not self.protocol.typed:
-            return np.zeros(len(self.answers), bool)
-        ends = np.where(self.queries.head_side, 0, 1)
-        return ~self.graph.relation_types[ends, self.queries.relations, self.graph.types.ids[self.answers]]
+            return np.zeros(len(answers), bool)
+        ends = np.where(queries.head_side, 0, 1)
+        return ~self.graph.relation_types[ends, queries.relations, self.graph.types.ids[answers]]
 
-    def _candidate_sets(self) -> Iterator[CandidateSet]:
-        graph, size, among = self.graph, self.protocol.sample_candidates, self._candidates
+    @cached_property
+    def _has_odd_type(self) -> np.ndarray:
+        return self.has_odd_type(self.queries, self.answers)
+
+    def candidate_sets(self, queries: Queries, among: np.ndarray | None) -> Iterator[CandidateSet]:
+        graph, size = self.graph, self.protocol.sample_candidates
         if graph.types is None or not self.protocol.typed:
-            candidates = _sample(len(graph.entities), size) if among is None else _sampled(among, size)
-            yield CandidateSet(np.arange(len(self.answers)), candidates)
+            candidates = sample_positions(len(graph.entities), size) if among is None else _sampled(among, size)
+            yield CandidateSet(np.arange(len(queries.anchors)), candidates)
             return
         among = np.arange(len(graph.entities)) if among is None else among
         choices, choice_of = np.unique(
             graph.relation_types.reshape(-1, len(graph.types.names)), axis=0, return_inverse=True
         )
-        of_query = choice_of.reshape(2, -1)[np.where(self.queries.head_side, 0, 1), self.queries.relations]
+        of_query = choice_of.reshape(2, -1)[np.where(queries.head_side, 0, 1), queries.relations]
         for choice in np.unique(of_query):
             if len(ids := among[choices[choice][graph.types.ids[among]]]):
                 yield CandidateSet(np.flatnonzero(of_query == choice), _sampled(ids, size))
@@ -188,28 +189,7 @@ class Evaluation:
 
     def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
         """The same counts, without a model."""
-        task, counts = self.task, np.zeros((len(self.answers), 3), np.int64)
-        set_of_query = np.full(len(self.answers), -1)
-        for number, (which, _) in enumerate(task.candidate_sets):
-            set_of_query[which] = number
-        for asking, scores, scored in orders:
-            for number in np.setdiff1d(set_of_query[asking], [-1]):
-                which, candidates = asking[set_of_query[asking] == number], task.candidate_sets[number].candidates
-                of_answers, ordered = scores[self.answers[which]], np.sort(scores[scored[_within(candidates, scored)]])
-                below, up_to = (np.searchsorted(ordered, of_answers, side) for side in ("left", "right"))
-                zeros = (task.entities if candidates is None else len(candidates)) - len(ordered)
-                counts[which, 0], counts[which, 1] = (
-                    len(ordered) - up_to,
-                    np.where(of_answers > 0, up_to - below, zeros),
-                )
-                for part in row_blocks(len(which), 1, _QUERIES_AT_ONCE):
-                    rows, known = task.excluded.pairs(which[part], 0, task.entities)
-                    competes, gaps = _within(candidates, known), scores[known] - of_answers[part][rows]
-                    for column, test in enumerate((gaps > 0, gaps == 0)):
-                        counts[which[part], column] -= np.bincount(
-                            rows[competes & test], minlength=len(of_answers[part])
-                        )
-        return counts
+        return count_more_popular(self.task, orders)
 
     def ranks_from(self, counts: np.ndarray, which: np.ndarray | slice = slice(None)) -> np.ndarray:
         """From the counts of all queries, or of those at the positions `which`."""
@@ -220,7 +200,7 @@ class Evaluation:
 
     @property
     def _candidate_count(self) -> int:
-        return len(self.graph.entities if self._candidates is None else self._candidates)
+        return len(self.graph.entities if self.candidates is None else self.candidates)
 
     def report(self, counts: np.ndarray, by: Sequence[str] = (), *, baselines: bool = False) -> dict[str, Any]:
         """The metrics of what `count_ahead` gives, as `kgtrain eval --json` prints them."""
@@ -287,23 +267,50 @@ class Evaluation:
         }
 
 
+def followed_metric(result: Mapping[str, Any]) -> str:
+    """The one by which the result's run chooses its best model."""
+    return result.get("metric", "mrr")
+
+
+def followed_value(result: Mapping[str, Any]) -> float:
+    return result[followed_metric(result)]
+
+
+def list_metrics(result: dict[str, Any]) -> list[str]:
+    """The names of the Recall@K and NDCG@K that it has."""
+    return list(filter(_LIST_METRIC.fullmatch, result))
+
+
+def metric_title(name: str) -> str:
+    return name.capitalize() if name.startswith(("hits", "recall")) else name.upper()
+
+
 def warn_if_no_better(result: dict[str, Any]) -> None:
-    best = max((name for name in BASELINES if name in result), key=lambda name: result[name]["mrr"], default=None)
-    if best and result["mrr"] <= result[best]["mrr"]:
+    metric = followed_metric(result)
+    best = max((name for name in BASELINES if name in result), key=lambda name: result[name][metric], default=None)
+    if best and result[metric] <= result[best][metric]:
         log.warning(
-            "the model does not beat the baseline: its %s MRR is %.4f, and ranking %s gives %.4f. "
+            "the model does not beat the baseline: its %s %s is %.4f, and ranking %s gives %.4f. "
             "Train for longer, or try another train.lr or model.name.",
-            *(result["protocol"]["split"], result["mrr"], BASELINE_TITLES[best], result[best]["mrr"]),
+            *(result["protocol"]["split"], metric_title(metric), result[metric]),
+            *(BASELINE_TITLES[best], result[best][metric]),
         )
 
 
 def summary(result: dict[str, Any]) -> str:
     """A result's metrics on one line."""
-    hits = "  ".join(f"Hits@{k} {result[f'hits@{k}']:.4f}" for k in (1, 3, 10))
-    return f"MRR {result['mrr']:.4f}  MR {result['mr']:.1f}  {hits}"
+    cells = metric_cells(result, 4)
+    return "  ".join(f"{metric_title(name)} {cells[name]}" for name in metric_names(result))
+
+
+def metric_names(result: dict[str, Any]) -> list[str]:
+    return [*METRICS, *list_metrics(result)]
 
 
 def metric_cells(result: dict[str, Any], digits: int) -> dict[str, str]:
-    """A result as a row of a table, by column."""
-    cells = {name: f"{result[name]:.{1 if name == 'mr' else digits}f}" for name in METRICS}
-    return cells | {"queries": f"{result['queries']:,}"}
+    """A result's metrics as a row of a table, by column."""
+    return {name: metric_text(result[name], 1 if name == "mr" else digits) for name in metric_names(result)}
+
+
+def metric_text(value: float | None, digits: int = 4) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"

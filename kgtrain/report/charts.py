@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from kgtrain.console import printable
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
+from kgtrain.ranking.evaluation import metric_title
 
 COLOURS = ("#2563a8", "#e07b1a", "#2a9d6f", "#c43d5b", "#7a5bb5", "#a08a1c", "#1ba3c4")
 GREY = "#b8bcc4"
@@ -129,20 +130,20 @@ def paths(axes: Axes, explanation: dict[str, Any]) -> None:
 
 
 @_chart(5, 3)
-def search(axes: Axes, trials: Sequence[dict[str, Any]]) -> None:
+def search(axes: Axes, trials: Sequence[dict[str, Any]], metric: str) -> None:
     """Each trial where it ended, and the best so far."""
     ends = [
-        (trial["started"] + trial["seconds"], trial["mrr"], trial["state"])
+        (trial["started"] + trial["seconds"], trial[metric], trial["state"])
         for trial in trials
         if trial["mrr"] is not None
     ]
     for label, colour, is_complete in (("stopped early", GREY, False), ("complete", COLOURS[0], True)):
         if points := sorted(end[:2] for end in ends if (end[2] == "complete") == is_complete):
-            seconds, mrrs = np.array(points).T
-            axes.scatter(seconds, mrrs, s=16, color=colour, label=label, zorder=2)
+            seconds, scores = np.array(points).T
+            axes.scatter(seconds, scores, s=16, color=colour, label=label, zorder=2)
             if is_complete:
-                axes.step(seconds, np.maximum.accumulate(mrrs), where="post", color=COLOURS[1], label="best so far")
-    axes.set(xlabel="seconds", ylabel="validation MRR", xlim=(0, None))
+                axes.step(seconds, np.maximum.accumulate(scores), where="post", color=COLOURS[1], label="best so far")
+    axes.set(xlabel="seconds", ylabel=f"validation {metric_title(metric)}", xlim=(0, None))
     axes.legend(frameon=False, loc="lower right")
 
 

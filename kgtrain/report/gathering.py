@@ -1,6 +1,7 @@
 """`kgtrain report`: gathering what the page shows."""
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,13 @@ from kgtrain.inference.options import EvalOptions
 from kgtrain.inference.predicting import Question
 from kgtrain.models.tables import ENTITY
 from kgtrain.ranking.evaluation import Protocol
-from kgtrain.report.text import describe_classification, describe_interval, describe_learned, describe_protocol
+from kgtrain.report.text import (
+    describe_classification,
+    describe_interval,
+    describe_learned,
+    describe_lists,
+    describe_protocol,
+)
 from kgtrain.runs.folder import REPORT, RunFolder
 from kgtrain.runs.integrity import read_group
 
@@ -27,7 +34,7 @@ _RELATIONS, _RULES, _RULES_OF_A_RELATION = 40, 15, 3
 _PREDICTIONS, _PATHS = 4, 3
 
 
-def write_report(path: str, out: str | None, device: str, negatives: str | None = None) -> Path:
+def write_report(path: str, out: str | None, device: str, negatives: str | None = None, at: Sequence[int] = ()) -> Path:
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("the report is drawn with matplotlib, which is not installed. Run: pip install matplotlib")
     from kgtrain.report.page import Findings, page
@@ -38,9 +45,9 @@ def write_report(path: str, out: str | None, device: str, negatives: str | None 
     with (new_output if out else atomic)(target) as partial:
         findings = Findings(search=_search_won_by(folder))
         if split := next((split for split in ("test", "valid") if protocol.can_rank(judged, split)), None):
-            options = EvalOptions(split, sample=run.config.eval.final_sample)
+            options = EvalOptions(split, sample=run.config.eval.final_sample, at=at)
             ranking = evaluate(run, replace(options, by=["relation"], negatives=negatives))
-            notes = [note[0].upper() + note[1:] for note in describe_learned(ranking)]
+            notes = [note[0].upper() + note[1:] for note in (*describe_lists(ranking), *describe_learned(ranking))]
             description = ". ".join([describe_protocol(ranking), describe_interval(ranking), *notes])
             findings.ranking = ranking | {"description": description}
             findings.classification = _classification(run, ranking)

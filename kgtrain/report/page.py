@@ -13,7 +13,7 @@ from kgtrain.config.schema import Config
 from kgtrain.console import counted, printable
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.baselines import BASELINE_TITLES
-from kgtrain.ranking.evaluation import METRICS, metric_cells
+from kgtrain.ranking.evaluation import metric_cells, metric_names, metric_title
 from kgtrain.report import charts
 from kgtrain.runs.folder import RunFolder
 
@@ -46,17 +46,20 @@ def _text(value: object) -> str:
 
 
 def _metrics_table(title: str, rows: dict[str, dict[str, Any]]) -> str:
-    names = "".join(f"<th>{name.upper() if len(name) < 4 else name.capitalize()}" for name in (*METRICS, "queries"))
-    lines = [f"<table><tr><th>{title}<th>{names}"]
+    names = "".join(f"<th>{metric_title(name)}" for name in metric_names(next(iter(rows.values()))))
+    lines = [f"<table><tr><th>{title}<th>{names}<th>Queries"]
     for name, row in rows.items():
-        cells = "".join(f"<td>{cell}" for cell in metric_cells(row, 3).values())
+        cells = "".join(f"<td>{cell}" for cell in (*metric_cells(row, 3).values(), f"{row['queries']:,}"))
         lines.append(f'<tr><td>{_text(name)}<td class="bar"><div style="width: {row["mrr"]:.1%}"></div>{cells}')
     return "\n".join([*lines, "</table>"])
 
 
-def _curves(folder: RunFolder) -> str:
+def _curves(folder: RunFolder, metric: str) -> str:
     sections, logged = [], folder.events()
-    for title, kind, key in (("Loss", "progress", "loss"), ("Validation MRR", "validation", "mrr")):
+    for title, kind, key in (
+        ("Loss", "progress", "loss"),
+        (f"Validation {metric_title(metric)}", "validation", metric),
+    ):
         # A resumed run repeats the steps after its checkpoint, and the later ones count.
         fields = key, "step", "epoch"
         whole = (event for event in logged if all(isinstance(event.get(name), int | float) for name in fields))
@@ -92,12 +95,12 @@ def _evidence(findings: Findings) -> list[str]:
     return parts
 
 
-def _search(group: dict[str, Any]) -> str:
+def _search(group: dict[str, Any], metric: str) -> str:
     shares = group.get("importances")
     mattered = charts.importances(shares) if shares else "<p>That needs a finished search with five trials or more."
     return (
         f'<div class="pair"><div><h2>The search: {counted(len(group["trials"]), "trial")}</h2>'
-        f"{charts.search(group['trials'])}</div><div><h2>Which settings mattered</h2>{mattered}</div></div>"
+        f"{charts.search(group['trials'], metric)}</div><div><h2>Which settings mattered</h2>{mattered}</div></div>"
     )
 
 
@@ -128,9 +131,9 @@ def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.n
         overall |= {title: ranking[key] for key, title in BASELINE_TITLES.items() if key in ranking}
         parts += [f"<h2>Ranking the {ranking['protocol']['split']} triples</h2>", _metrics_table("", overall)]
         parts.append(f"<p>{_text(ranking['description'])}.")
-    parts += [_search(findings.search)] if findings.search else []
+    parts += [_search(findings.search, config.eval.metric)] if findings.search else []
     parts += [_reliability(findings.classification)] if findings.classification else []
-    parts += [_curves(folder)] if manifest.total_steps else []
+    parts += [_curves(folder, config.eval.metric)] if manifest.total_steps else []
     mapped = counted(min(len(graph.entities), charts.MAPPED_ENTITIES), "entity", "entities")
     parts += ["<h2>Map of entities</h2>", charts.entity_map(graph, vectors)]
     parts.append(f"<p>The {mapped} with the most triples, by the first two principal components of their directions.")

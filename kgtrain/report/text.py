@@ -10,7 +10,7 @@ from kgtrain.config.schema import KEYS, SECTIONS, Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import byte_size, counted, printable, table
 from kgtrain.ranking.baselines import BASELINE_TITLES
-from kgtrain.ranking.evaluation import METRICS, metric_cells, summary
+from kgtrain.ranking.evaluation import list_metrics, metric_cells, metric_names, metric_text, metric_title, summary
 from kgtrain.training.plan import Plan
 
 _SPLIT_NOTES = {
@@ -82,6 +82,20 @@ def describe_interval(result: dict[str, Any]) -> str:
     return "95% interval of the MRR: {:.4f} to {:.4f}".format(*result["mrr_interval"])
 
 
+def describe_lists(result: dict[str, Any]) -> Iterator[str]:
+    if not (names := list_metrics(result)):
+        return
+    lists = counted(result["lists"], "list")
+    if result["lists"] < result["lists_chosen"]:
+        lists = f"a sample of {result['lists']:,} of {result['lists_chosen']:,} lists"
+    intervals = ", ".join(
+        "{} {:.4f} to {:.4f}".format(metric_title(name), *result[f"{name}_interval"]) for name in names
+    )
+    yield f"95% intervals over {lists}, one for each distinct query with all its answers: {intervals}"
+    if refused := result["lists_refused"]:
+        yield f"counted as 0: {counted(refused, 'list')} that predict refuses, as the query has an untrained name"
+
+
 def describe_learned(result: dict[str, Any]) -> Iterator[str]:
     """How the triples that the model has learned bear on a ranking. The results of an older run do not say."""
     if (apart := result.get("without_twins")) and (twins := result["queries"] - apart["queries"]):
@@ -127,7 +141,7 @@ def describe_ranking(result: dict[str, Any]) -> str:
     lines = [f"{result['protocol']['split']}: {summary(result)}", f"  {describe_protocol(result)}"]
     if result["mrr_interval"]:
         lines.append(f"  {describe_interval(result)}")
-    lines += [f"  {note}" for note in describe_learned(result)]
+    lines += [f"  {note}" for note in (*describe_lists(result), *describe_learned(result))]
     if odd := result["protocol"].get("answers_of_other_types"):
         lines.append(f"  ranked last: {counted(odd, 'answer')} of a type that its relation never has in training")
     if result["reranked"]:
@@ -149,11 +163,28 @@ def describe_ranking(result: dict[str, Any]) -> str:
     for kind in ("side", "relation"):
         if breakdown := result.get(f"by_{kind}"):
             rows = [
-                [name, *metric_cells(row, 4).values(), *(f"{row[other]['mrr']:.4f}" for other in baselines)]
+                [name, *_cells(row), *(f"{row[other]['mrr']:.4f}" for other in baselines)]
                 for name, row in breakdown.items()
             ]
-            lines += ["", table([[kind, *METRICS, "queries", *baselines], *rows])]
+            lines += ["", table([[kind, *metric_names(result), "queries", *baselines], *rows])]
+            for metric in list_metrics(result):
+                lines += ["", _lists_by(kind, breakdown, metric, list(baselines))]
     return "\n".join(lines)
+
+
+def _cells(result: dict[str, Any]) -> list[str]:
+    return [*metric_cells(result, 4).values(), f"{result['queries']:,}"]
+
+
+def _lists_by(kind: str, breakdown: dict[str, Any], metric: str, baselines: list[str]) -> str:
+    rows = [
+        [
+            *(name, metric_text(row[metric]), " to ".join(map(metric_text, row[f"{metric}_interval"] or [None]))),
+            *(f"{row['lists']:,}", *(metric_text(row[other][metric]) for other in baselines)),
+        ]
+        for name, row in breakdown.items()
+    ]
+    return table([[kind, metric, "95% interval", "lists", *baselines], *rows])
 
 
 def describe_training(result: dict[str, Any]) -> str:
@@ -164,13 +195,21 @@ def describe_training(result: dict[str, Any]) -> str:
     if pair := result.get("comparison"):
         lines.append(
             "beside the old run, on {queries:,} {split} queries with one filter and one set of candidates: "
-            "MRR {old_mrr:.4f} then and {new_mrr:.4f} now: {verdict}".format(**pair, verdict=_verdict(pair))
+            "MRR {old_mrr:.4f} then and {new_mrr:.4f} now: {verdict}".format(
+                **pair, verdict=_verdict(pair["mrr"], pair["interval"])
+            )
         )
+        lines += [f"  {_describe_difference(pair, metric)}" for metric in list_metrics(pair)]
     return "\n".join(lines)
 
 
-def _verdict(difference: dict[str, Any]) -> str:
-    return "within noise" if difference["within_noise"] else "better" if difference["mrr"] > 0 else "worse"
+def _verdict(gain: float, interval: list[float]) -> str:
+    return "within noise" if interval[0] <= 0 <= interval[1] else "better" if gain > 0 else "worse"
+
+
+def _describe_difference(pair: dict[str, Any], metric: str) -> str:
+    gain, (low, high) = pair[metric], (bounds := pair["interval" if metric == "mrr" else f"{metric}_interval"])
+    return f"{metric_title(metric)} {gain:+.4f}, from {low:+.4f} to {high:+.4f}: {_verdict(gain, bounds)}"
 
 
 def describe_ensemble(result: dict[str, Any]) -> str:
@@ -194,27 +233,41 @@ def describe_comparison(result: dict[str, Any]) -> str:
         [
             run["run"] + (", re-ranked" if run["reranked"] else ""),
             "{:.4f} to {:.4f}".format(*run["mrr_interval"]),
-            *metric_cells(run, 4).values(),
+            *_cells(run),
             *(f"{run[name]:.4f}" for name in extras),
         ]
         for run in runs
     ]
-    lines = [f"{first['protocol']['split']}: {describe_protocol(first)}", ""]
-    lines.append(table([["run", "95% interval", *METRICS, "queries", *extras], *rows]))
+    split = first["protocol"]["split"]
+    lines = [f"{split}: {describe_protocol(first)}"]
+    if newest := result["triples_of"]:
+        lines.append(
+            "  The runs have different {split} triples, so these are from the {triples:,} of {0}. "
+            "{unknown:,} of those have a name that some run has not trained.".format(
+                printable(newest["run"]), split=split, **newest
+            )
+        )
+    lines += ["", table([["run", "95% interval", *metric_names(first), "queries", *extras], *rows])]
     names = [run["run"] for run in runs]
-    lines += [f"{printable(run['run'])}: {note}" for run in runs for note in describe_learned(run)]
+    lines += [
+        f"{printable(run['run'])}: {note}" for run in runs for note in (*describe_lists(run), *describe_learned(run))
+    ]
     for kind in (kind for kind in ("side", "relation") if f"by_{kind}" in first):
-        rows = [[part, *(f"{run[f'by_{kind}'][part]['mrr']:.4f}" for run in runs)] for part in first[f"by_{kind}"]]
-        lines += ["", table([[f"MRR by {kind}", *names], *rows])]
+        for metric in ("mrr", *list_metrics(first)):
+            rows = [
+                [part, *(metric_text(run[f"by_{kind}"][part][metric]) for run in runs)] for part in first[f"by_{kind}"]
+            ]
+            lines += ["", table([[f"{metric_title(metric)} by {kind}", *names], *rows])]
     rows = [
         [key, *("-" if value is None else setting_text(value) for value in each)]
         for key, each in result["settings"].items()
     ]
     lines += ["", table([["setting", *names], *rows]) if rows else "Their settings are the same.", ""]
     for pair in result["differences"]:
-        verdict = _verdict(pair)
-        figures = "MRR {:+.4f}, from {:+.4f} to {:+.4f}".format(pair["mrr"], *pair["interval"])
-        lines.append(printable(f"{pair['run']} against {pair['against']}: {figures}: {verdict}"))
+        for metric in ("mrr", *list_metrics(pair)):
+            lines.append(printable(f"{pair['run']} against {pair['against']}: {_describe_difference(pair, metric)}"))
+    if result.get("passed"):
+        lines.append(f"passed: no run is worse than {printable(names[0])} beyond noise")
     return "\n".join(lines)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from kgtrain.console import log, progress
 from kgtrain.errors import DivergedError
-from kgtrain.ranking.evaluation import summary
+from kgtrain.ranking.evaluation import followed_value, metric_title, summary
 from kgtrain.ranking.task import Poll
 from kgtrain.training.plan import Plan
 from kgtrain.training.stopping import StopRequest, StopRequested
@@ -34,7 +34,7 @@ class Progress:
     examples: int = 0
     train_seconds: float = 0.0
     validated_step: int = 0  # Below 0, a validation is due at once.
-    best_mrr: float = -1.0
+    best_mrr: float = -1.0  # or the best of another `eval.metric`. Checkpoints store it by this name.
     validations_since_best: int = 0
     padding: float = 1.0  # that of the plan which counted the steps
 
@@ -90,7 +90,8 @@ class Loop:
             self._save_checkpoint()
             return False
         if self.stopped_early and not self._is_dismissed:
-            log.info("Stopping early: no better MRR in the last %d validations.", state.validations_since_best)
+            metric = metric_title(self.config.eval.metric)
+            log.info("Stopping early: no better %s in the last %d validations.", metric, state.validations_since_best)
         self._save_checkpoint()
         return True
 
@@ -153,8 +154,8 @@ class Loop:
         if not (self.validate and is_due and state.step > state.validated_step):
             return
         result, self._is_dismissed = self.validate(self._poll)
-        is_best = result["mrr"] > state.best_mrr
-        state.validated_step, state.best_mrr = state.step, max(state.best_mrr, result["mrr"])
+        is_best = followed_value(result) > state.best_mrr
+        state.validated_step, state.best_mrr = state.step, max(state.best_mrr, followed_value(result))
         state.validations_since_best = 0 if is_best else state.validations_since_best + 1
         self.journal.log("validation", **self._position(), train_seconds=state.train_seconds, best=is_best, **result)
         sample = f" (sample of {result['protocol']['triples']:,})" if result["protocol"]["sampled"] else ""

@@ -19,7 +19,7 @@ from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import Data, TrainingRequest, new_graph, plan_run
 from kgtrain.pipeline.reranking import NO_VALIDATION, with_reranker
 from kgtrain.pipeline.training import check_machine, train_alone
-from kgtrain.ranking.evaluation import METRICS
+from kgtrain.ranking.evaluation import metric_names
 from kgtrain.report.text import describe_plan
 from kgtrain.runs.claim import Claim
 from kgtrain.runs.folder import RunFolder
@@ -203,6 +203,9 @@ def _mean_and_spread(members: list[dict[str, Any]]) -> dict[str, Any]:
     """By split and metric. The spread is the sample's standard deviation."""
     splits = [split for split in ("valid", "test") if members[0][split]]
     return {
-        name: {split: {key: statistic(member[split][key] for member in members) for key in METRICS} for split in splits}
+        name: {
+            split: {key: statistic(member[split][key] for member in members) for key in metric_names(members[0][split])}
+            for split in splits
+        }
         for name, statistic in (("mean", statistics.fmean), ("spread", statistics.stdev))
     }

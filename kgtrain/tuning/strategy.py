@@ -93,7 +93,7 @@ class Strategy:
         if not any(trial.point == centre for trial in done):
             yield Proposal(centre)
         if is_large and best:
-            ranked = sorted((trial for trial in done if trial.state == COMPLETE), key=lambda trial: -trial.mrr)
+            ranked = sorted((trial for trial in done if trial.state == COMPLETE), key=lambda trial: -trial.score)
             large = [trial for trial in done if trial.scale.factor > 1]
             points = [trial.point for trial in ranked if trial.scale.factor <= 1][:_POINTS_TRIED_LARGE]
             yield from (Proposal(point) for point in points if point not in [trial.point for trial in large])
@@ -112,11 +112,13 @@ class Strategy:
     def _best_point(self) -> Point:
         """The best trial's, joined with the probes that ran beside it and also beat all trials before them."""
         point, finished = dict(self._space.centre), [trial for trial in self._counted if trial.state == COMPLETE]
-        for trial in sorted(finished, key=lambda trial: trial.mrr):
+        for trial in sorted(finished, key=lambda trial: trial.score):
             before = [
-                other.mrr for other in finished if other.started + other.seconds <= trial.started or other.probe is None
+                other.score
+                for other in finished
+                if other.started + other.seconds <= trial.started or other.probe is None
             ]
-            if trial.probe and trial.mrr > max(before, default=math.inf):
+            if trial.probe and trial.score > max(before, default=math.inf):
                 point[trial.probe[0]] = trial.probe[1]
         if best := self._study.best:
             point |= {key: value for key, value in best.point.items() if value != self._space.centre[key]}

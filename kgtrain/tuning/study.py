@@ -12,6 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
+from kgtrain.ranking.evaluation import followed_metric, followed_value
 from kgtrain.runs.integrity import reading
 from kgtrain.tuning.space import Point, Scale
 
@@ -40,17 +41,18 @@ class TrialRecord:
     handle: optuna.Trial | None = field(default=None, repr=False)
 
     @property
-    def mrr(self) -> float:
-        return self.valid["mrr"] if self.valid else -math.inf
+    def score(self) -> float:
+        """Its `eval.metric`."""
+        return followed_value(self.valid) if self.valid else -math.inf
 
     @property
     def scale(self) -> Scale:
         return Scale(*self.size)
 
     def as_json(self) -> dict[str, Any]:
-        mrr = self.valid and self.valid["mrr"]
+        metrics = {name: self.valid[name] for name in ("mrr", followed_metric(self.valid))} if self.valid else {}
         names = "number", "state", "started", "seconds", "settings", "problem"
-        return {name: getattr(self, name) for name in names} | {"mrr": mrr}
+        return {name: getattr(self, name) for name in names} | {"mrr": None} | metrics
 
 
 class _NoLock(JournalFileOpenLock):
@@ -93,9 +95,9 @@ class Study:
 
     @property
     def best(self) -> TrialRecord | None:
-        """The complete trial with the highest MRR. Of equal ones, the first."""
+        """The complete trial with the highest score. Of equal ones, the first."""
         return max(
-            (trial for trial in self.trials if trial.state == COMPLETE), key=lambda trial: trial.mrr, default=None
+            (trial for trial in self.trials if trial.state == COMPLETE), key=lambda trial: trial.score, default=None
         )
 
     def ask(self, point: Point | None) -> optuna.Trial:
@@ -111,12 +113,12 @@ class Study:
         self.trials.append(trial)
         self._store(trial)
 
-    def lags(self, trial: TrialRecord, mrr: float, share_done: float) -> bool:
+    def lags(self, trial: TrialRecord, score: float, share_done: float) -> bool:
         """Whether it lags behind half of the finished trials, as they were at this share of their length."""
         assert trial.handle is not None
         stage = round(_STAGES * share_done)
         if stage not in self._study.get_trials(deepcopy=False)[trial.handle.number].intermediate_values:
-            trial.handle.report(mrr, stage)
+            trial.handle.report(score, stage)
         return stage < _STAGES and trial.handle.should_prune()
 
     def end(self, trial: TrialRecord, state: str) -> None:
@@ -124,7 +126,7 @@ class Study:
         trial.state = state
         self._store(trial)
         if state == COMPLETE:
-            self._study.tell(trial.handle, trial.mrr)
+            self._study.tell(trial.handle, trial.score)
         else:  # A failure is told as pruned, because the sampler avoids pruned points and ignores failed ones.
             self._study.tell(trial.handle, state=TrialState.FAIL if state == STOPPED else TrialState.PRUNED)
 
@@ -140,13 +142,13 @@ def importances(trials: list[TrialRecord]) -> dict[str, float]:
         return {}
     columns = {key: [trial.settings[key] for trial in trials] for key in trials[0].settings}
     distributions = {key: _distribution_covering(values) for key, values in columns.items() if len(set(values)) > 1}
-    mrrs = sorted(trial.mrr for trial in trials)
-    if not distributions or mrrs[0] == mrrs[-max(2, math.ceil(len(trials) / 4))]:
+    scores = sorted(trial.score for trial in trials)
+    if not distributions or scores[0] == scores[-max(2, math.ceil(len(trials) / 4))]:
         return {}
     study = optuna.create_study(direction="maximize")
     for trial in trials:
         params = {key: trial.settings[key] for key in distributions}
-        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=trial.mrr))
+        study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=trial.score))
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.25, 2 / len(trials)))
     return optuna.importance.get_param_importances(study, evaluator=evaluator)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kgtrain.console import log, progress
 from kgtrain.errors import InputError
+from kgtrain.ranking.evaluation import followed_metric, followed_value, metric_title
 from kgtrain.report.text import setting_text
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.group import Group
@@ -96,9 +97,9 @@ class TrialRunner(Workload):
         if kind == "start":
             running.first_step_at, running.total_steps = now, fields["total_steps"]
         if kind == "validation":
-            if fields["mrr"] > trial.mrr:
+            if followed_value(fields) > trial.score:
                 trial.valid = {name: value for name, value in fields.items() if name not in _NOT_METRICS}
-            lags = self._study.lags(trial, fields["mrr"], fields["step"] / running.total_steps)
+            lags = self._study.lags(trial, followed_value(fields), fields["step"] / running.total_steps)
             return PRUNED if lags and trial.point != self._space.centre else None
         if kind != "progress" or (share := fields["step"] / running.total_steps) < _SHARE_BEFORE_TIMING:
             return None
@@ -144,7 +145,8 @@ def _has_later_work(folder: RunFolder) -> bool:
 
 
 def _describe(trial: TrialRecord, *, is_best: bool) -> str:
-    outcome = trial.problem or (f"valid MRR {trial.mrr:.4f}" if trial.valid else "not validated")
+    metric = trial.valid and metric_title(followed_metric(trial.valid))
+    outcome = trial.problem or (f"valid {metric} {trial.score:.4f}" if metric else "not validated")
     settings = " ".join(f"{key}={setting_text(value)}" for key, value in trial.settings.items())
     outcome += ", best" if is_best else ""
     return f"trial {trial.number}, {trial.state} in {trial.seconds:.0f} s: {outcome}\n  {settings}"

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from oracles import SlowModel
-from support import planted_triples, read_tsv, train, write_splits, write_tsv
+from support import planted_triples, read_tsv, settings, train, write_splits, write_tsv
 
 import kgtrain
 from kgtrain.ranking.intervals import interval
@@ -81,3 +81,40 @@ def test_an_ensemble_has_no_settings_of_training_to_compare(cli, runs):
     differing = cli("compare", *runs, "both", "--json").json["settings"]
     assert differing["train.steps"] == [3, 40, None]
     assert "train.optimizer" not in differing
+
+
+def test_the_gate_fails_only_a_run_that_is_worse_than_the_first(cli, runs):
+    weak, good = runs
+    gate = "--require", "not-worse", "--at", 5
+    assert "passed" in cli("compare", weak, good, weak, *gate).out
+    failed = cli("compare", good, weak, *gate, "--json", status=3)
+    (pair,), (first, second) = failed.json["differences"], failed.json["runs"]
+    assert (failed.json["passed"], pair["worse"]) == (False, ["mrr", "recall@5", "ndcg@5"])
+    assert pair["recall@5"] == pytest.approx(second["recall@5"] - first["recall@5"])
+    assert "by MRR, Recall@5, NDCG@5" in failed.err
+    with pytest.raises(kgtrain.RequirementError) as raised:
+        kgtrain.compare([good, weak], require="not-worse", at=5)
+    assert raised.value.result["differences"][0]["ndcg@5_interval"] == pair["ndcg@5_interval"]
+
+
+def test_lists_pair_up_by_name(runs):
+    """A difference from a perfect pairing would show in the interval."""
+    options = {"at": 5, "sample": 30, "side": "tail"}
+    forth, back = (kgtrain.compare(pair, **options | {"sample": 0})["differences"][0] for pair in (runs, runs[::-1]))
+    assert forth["ndcg@5_interval"] == pytest.approx([-end for end in back["ndcg@5_interval"][::-1]])
+    assert len({row["lists"] for row in kgtrain.compare(runs, **options)["runs"]}) == 1
+
+
+def test_a_window_that_has_moved_is_compared_on_the_newest_triples(cli):
+    triples = planted_triples()
+    late = [("g0::0", "r0", "g1::late"), ("g0::1", "r0", "g1::late")]
+    old = {"train": triples[:900], "valid": triples[900:960], "test": triples[960:1020]}
+    new = {"train": triples[:930] + late[:1], "valid": triples[930:950], "test": triples[950:1100] + late[1:]}
+    for name, splits, steps in (("old", old, 40), ("new", new, 1)):
+        kgtrain.train(kgtrain.load_config(None, settings(f"train.steps={steps}", "train.lr=0.3")), name, data=splits)
+    result = cli("compare", "old", "new", "--require", "not-worse", "--json", status=3).json
+    assert result["triples_of"] == {"run": "new", "triples": 151, "unknown": 1}
+    assert [(row["queries"], row["left_out"]) for row in result["runs"]] == [(280, 10)] * 2
+    given = kgtrain.compare(["old", "new"], triples=triples[960:1100])
+    assert result["differences"][0]["mrr"] == pytest.approx(given["differences"][0]["mrr"])
+    assert "from the 151 of new" in cli("compare", "new", "old", "--require", "not-worse").out
