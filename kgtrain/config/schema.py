@@ -72,6 +72,12 @@ class DataConfig(Section):
     quoting: bool | None = automatic(None, "Whether double quotes enclose fields, as in CSV, or are part of names.")
     encoding: Encoding | None = automatic(None, "Such as `latin-1` or `cp1252`.")
     weight: Text | None = automatic(None, "The column of edge weights, by name or position; `none` for no weights.")
+    time: Text | None = setting(
+        None, "The column of times, by name or position. The latest triples are then the ones held out."
+    )
+    date_order: Annotated[Literal["dmy", "mdy"], Keyword] | None = automatic(
+        None, "Whether the day or the month comes first in a date such as 01/02/2024."
+    )
     duplicates: Annotated[Literal["merge", "keep"], Keyword] = setting(
         "merge", "What to do with a triple that a split repeats. Merging adds up its weights."
     )
@@ -83,6 +89,9 @@ class DataConfig(Section):
         None,
         "Whether the triples hold the maps' ids, or their names. In a column of ids, `12` and `12.0` are one name, "
         "unless this is false.",
+    )
+    links: Text | None = automatic(
+        None, "RecBole's `.link` file, which says what item each entity of a `.kg` file is.", Tag.PATH
     )
     type_separator: Text | None = setting(
         None, "An entity's type is the part of its name before this, such as `::`.", Tag.ENTITY_DETAILS
@@ -129,7 +138,14 @@ class DataConfig(Section):
             raise ValueError("data.valid_share and data.folds leave nothing to train on")
         if self.fold > (self.folds or 1):
             raise ValueError(f"data.fold={self.fold} needs data.folds of at least that")
+        if self.time_column and (self.folds or self.split_type):
+            raise ValueError("data.time holds out the latest triples, so data.folds and data.split_type cannot be set")
         return self
+
+    @property
+    def time_column(self) -> str | None:
+        """`none` is for a warm start, which would otherwise take the old run's column."""
+        return None if self.time is None or self.time.lower() == "none" else self.time
 
 
 class ModelConfig(Section):

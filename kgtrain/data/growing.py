@@ -1,4 +1,4 @@
-"""Adding triples and entities to a graph. Its ids and its held-out triples stay as they are."""
+"""Adding triples and entities to a graph. Its ids stay as they are, and so do its held-out triples unless it has times."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,9 @@ from kgtrain.data.lookup import has_typed_names
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import first_equal, occur_in, positions_of
-from kgtrain.kg.graph import HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array
+from kgtrain.kg.graph import DATES, HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array, no_times
 from kgtrain.kg.splitting import units_of
+from kgtrain.kg.timeline import earliest, hold_out_latest, rejoined
 from kgtrain.kg.twins import Twins
 
 
@@ -33,12 +34,33 @@ def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph) -> tuple[KnowledgeGrap
 
 def holds_all(grown: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> bool:
     """Whether growing by these triples would add none."""
-    triples = _renumbered(grown, new)[0].train
+    triples, grown = _renumbered(grown, new)[0].train, grown if grown.times is None else rejoined(grown)
     return bool((occur_in(triples, grown.train) | _would_leak(triples, grown, config)).all())
 
 
 def grow(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Growth:
     """`config` says how `old` was split, and where the labels and types of entities are."""
+    if old.times is None and new.times is not None:
+        raise InputError(
+            "the run's triples have no times, so it has no window to move. Unset data.time, or train on all the "
+            "triples with --init-from and data.time."
+        )
+    if old.times is None:
+        return _grown(old, new, config)
+    new = new if new.times is None else rejoined(new)
+    whole = _grown(rejoined(old), new, config).graph
+    graph = whole if old.pending is None else hold_out_latest(whole, config, old)
+    triples = _renumbered(whole, new)[0].train
+    added = graph.train[len(old.train) :]
+    is_known = occur_in(triples, old.train)
+    masks = {"known": is_known, "held_out": ~(is_known | occur_in(triples, added))}
+    masks["released"] = occur_in(np.concatenate([old.valid, old.test]), added)
+    counts = {"kept": len(old.train), "added": len(added), **{name: int(mask.sum()) for name, mask in masks.items()}}
+    return Growth(graph, counts)
+
+
+def _grown(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Growth:
+    """With the same held-out triples."""
     joined, entity_ids = _renumbered(old, new)
     triples, others = joined.train, np.concatenate([joined.valid, joined.test])
     if unmatched := int((~occur_in(others, np.concatenate([old.valid, old.test]))).sum()):
@@ -58,6 +80,8 @@ def grow(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Growth
         _weights(old, triples, new.weights, is_known, is_added),
         *_types_and_labels(old, new, joined.entities, entity_ids, config),
         split_ties=old.split_ties,
+        times=None if old.times is None else _times(old, new, triples, is_known),
+        implied={key: value for key, value in new.implied.items() if key == "data.date_order"},
     )
     masks = {"added": is_added, "known": is_known, "held_out": is_held_out}
     return Growth(graph, {"kept": len(old.train), **{name: int(mask.sum()) for name, mask in masks.items()}})
@@ -123,6 +147,28 @@ def _weights(
     grown[rows] = np.bincount(of_new, weights[is_known])[of_old] / np.bincount(of_old)[of_old]
     if changed := int((grown[rows] != old.weights[rows]).sum()):
         log.info("The input gives another weight to %s of the run.", counted(changed, "triple"))
+    return grown
+
+
+def _times(old: KnowledgeGraph, new: KnowledgeGraph, triples: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+    """Of the grown graph, which is unsplit. `triples` are the input's, in its ids. A known one keeps its first time."""
+    assert old.times is not None
+    if new.times is None:
+        untimed = old.train[np.isnan(old.times), RELATION]
+        always_timed = np.setdiff1d(np.flatnonzero(old.relation_counts), untimed)
+        if len(lacking := np.intersect1d(triples[~is_known, RELATION], always_timed)):
+            raise InputError(
+                f"the run's triples of {old.relations[lacking[0]].as_py()!r} have times, and the new ones have none. "
+                "Add a column of times, or name it with data.time."
+            )
+        return np.append(old.times, no_times(int((~is_known).sum()), old.times.dtype))
+    if new.times.dtype != old.times.dtype:
+        theirs, ours = ("dates", "numbers") if new.times.dtype == DATES else ("numbers", "dates")
+        raise InputError(f"the new times are {theirs}, and the run's are {ours}. Write them as {ours} too.")
+    grown, known = np.append(old.times, new.times[~is_known]), triples[is_known]
+    rows = positions_of(known, old.train)
+    copies = first_equal(np.concatenate([known, old.train[rows]]))
+    grown[rows] = earliest(np.append(new.times[is_known], old.times[rows]), copies)[len(known) :]
     return grown
 
 

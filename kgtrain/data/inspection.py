@@ -11,6 +11,7 @@ from kgtrain.data.misreadings import are_scores
 from kgtrain.data.reading import Reading
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
 from kgtrain.kg.leaks import held_out_leaks
+from kgtrain.kg.timeline import all_times, span_of
 from kgtrain.kg.twins import Twins
 
 _SHOWN = 5
@@ -52,11 +53,15 @@ def inspect_graph(reading: Reading, config: DataConfig) -> dict[str, Any]:
         ],
         "given_away": {split: int(twins.given_away(part, graph.train).sum()) for split, part in held_out.items()},
         "weights": None,
+        "times": None,
         "types": None,
         "labels": None if graph.labels is None else pc.sum(pc.not_equal(graph.labels, "")).as_py(),
     }
     if graph.weights is not None:
         result["weights"] = {name: float(getattr(graph.weights, name)()) for name in ("min", "mean", "max")}
+    if graph.times is not None:
+        first, last = span_of(times := all_times(graph)) or (None, None)
+        result["times"] = {"first": first, "last": last, "without": int(np.isnan(times).sum())}
     if graph.types is not None:
         result["types"] = dict(zip(graph.types.names, np.bincount(graph.types.ids).tolist(), strict=True))
     return result | {"warnings": [*column_warnings(graph), *type_warnings(graph, config), *_type_hints(graph)]}

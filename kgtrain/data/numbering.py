@@ -13,6 +13,7 @@ from kgtrain.data.entity_details import EntityDetails
 from kgtrain.data.formats.edges import ReadOptions
 from kgtrain.data.formats.report import FileReport
 from kgtrain.data.formats.table import joined
+from kgtrain.data.formats.times import TimeReader
 from kgtrain.data.formats.triples import RDF_FORMATS, Triples, read_source, report_for
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, no_triples
@@ -31,24 +32,29 @@ class Numbered(NamedTuple):
     names: tuple[pa.Array, pa.Array]  # of entities and relations
     details: EntityDetails
     reports: dict[str, list[FileReport]]
+    times: dict[str, np.ndarray] | None  # by split
+    date_order: str | None  # if a date has shown it
 
 
 def read_numbered(inputs: Inputs, config: DataConfig) -> Numbered:
     """Only the names outlive this call, and not the hash tables that numbered them."""
     # Held-out files beside a single training file were cut from one document, and so share its blank nodes.
-    numbering = _Numbering(separates_blank_nodes=len(inputs["train"]) > 1)
+    numbering = _Numbering(TimeReader(config.date_order), separates_blank_nodes=len(inputs["train"]) > 1)
     reports = {split: [report_for(source, split) for source in sources] for split, sources in inputs.items()}
     splits, weights = {}, {}
     for split, sources in inputs.items():
         splits[split], weights[split] = numbering.read(sources, reports[split], config, split)
     pa.default_memory_pool().release_unused()
     names = numbering.entities.names(), numbering.relations.names()
-    return Numbered(splits, weights["train"], names, numbering.details.details(len(names[0])), reports)
+    details, times = numbering.details.details(len(names[0])), None
+    if (every_time := numbering.times.times()) is not None:
+        times = dict(zip(splits, np.split(every_time, np.cumsum([*map(len, splits.values())])[:-1]), strict=True))
+    return Numbered(splits, weights["train"], names, details, reports, times, numbering.times.detected_order)
 
 
 class _Numbering:
-    def __init__(self, *, separates_blank_nodes: bool) -> None:
-        self._separates_blank_nodes, self._files = separates_blank_nodes, 0
+    def __init__(self, times: TimeReader, *, separates_blank_nodes: bool) -> None:
+        self.times, self._separates_blank_nodes, self._files = times, separates_blank_nodes, 0
         self.entities, self.relations, self.details = NameTable(), NameTable(), EdgeDetails()
 
     def read(
@@ -74,6 +80,7 @@ class _Numbering:
                     )
                 self.details.add(batch[:, HEAD], rows.heads, rows.details[0], report)
                 self.details.add(batch[:, TAIL], rows.tails, rows.details[1], report)
+                self.times.add(rows.times, len(batch))
                 triples += batch.data
                 weighted[rows.weights is not None] = report.path
                 if rows.weights is not None and needs_weight:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -20,8 +20,9 @@ from kgtrain.data.misreadings import check_header, check_relations, warn_of_unkn
 from kgtrain.data.numbering import Inputs, Numbered
 from kgtrain.data.sources import expand, find_sources
 from kgtrain.errors import InputError, check_choice
-from kgtrain.kg.duplicates import find_repeats, merge_repeats
-from kgtrain.kg.graph import SPLITS, KnowledgeGraph
+from kgtrain.kg.duplicates import find_repeats, first_equal, merge_repeats
+from kgtrain.kg.graph import SPLITS, KnowledgeGraph, TimedTriples
+from kgtrain.kg.timeline import earliest
 
 
 class Reading(NamedTuple):
@@ -30,6 +31,20 @@ class Reading(NamedTuple):
     duplicates: dict[str, int]  # by split, merged or not
     is_unsplit: bool
 
+    def check_has_times(self, config: DataConfig) -> None:
+        """Some files may lack the column, but a misspelt name would give a random split."""
+        if not config.time_column or self.graph.times is not None:
+            return
+        reports = [report for files in self.reports.values() for report in files]
+        if found := [report for report in reports if "time" in report.detected.get("columns", ())]:
+            raise InputError(f"the column {config.time!r} of {found[0].path} is empty. Check data.time.")
+        header = reports[0].detected.get("header")
+        raise InputError(
+            f"data.time asks for the column {config.time!r}, which {reports[0].path} does not have beside its triples. "
+            + (f"Its header is {', '.join(header):.200}." if header else "Give the column's position, from 1.")
+            + " data.time=none reads no times."
+        )
+
 
 def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *, keeps_types: bool = False) -> Reading:
     """`given` has the triples by split, in place of the files that the settings name.
@@ -37,18 +52,20 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     `keeps_types` is for a part of a larger graph, whose ids repeat across types even if these do not.
     """
     if given is None:
-        files, is_unsplit, found_maps = find_sources(config)
+        files, is_unsplit, found_maps, implied = find_sources(config)
+        config = with_implied(config, implied)
         inputs: Inputs = {split: list(paths) for split, paths in files.items()}
     else:
-        inputs, is_unsplit, found_maps = _given_inputs(given), set(given) == {"train"}, None
+        inputs, is_unsplit, found_maps, implied = _given_inputs(given), set(given) == {"train"}, None, {}
     numbered = read_in_fitting_order(inputs, config, found_maps)
     if config.ids is not False:
         numbered = merge_float_ids(numbered)
-    splits, weights, found_names, details, reports = numbered if keeps_types else _with_plain_names(numbered, config)
+    numbered = numbered if keeps_types else _with_plain_names(numbered, config)
+    splits, weights, found_names, details, reports, times, date_order = numbered
     every_report = [report for files in reports.values() for report in files]
     note_reading(every_report)
     check_truth_is_found(every_report, config)
-    duplicates, weights = _merge_duplicates(splits, weights, config)
+    duplicates, weights = _merge_duplicates(splits, weights, times, config)
     if not len(splits["train"]):
         raise InputError(f"{every_report[0].path} holds no triples. A line has a head, a relation and a tail.")
     for report in (report for report in every_report if not report.triples):
@@ -59,11 +76,28 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
         # Types and labels from the edges go by the old numbering of the entities.
         found_names, details = mapped, details if mapped[0] is found_names[0] else EntityDetails()
     graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights)
+    if date_order:
+        implied = {**implied, "data.date_order": date_order}
+    graph = replace(_with_times(graph, times) if times else graph, implied=implied)
     for report in every_report:
         check_header(graph, report, config)
     check_relations(graph, every_report[0], config)
     warn_of_unknown_header(graph, every_report[0], config)
     return Reading(_described(graph, details, config), reports, duplicates, is_unsplit)
+
+
+def with_implied(config: DataConfig, implied: Mapping[str, Any]) -> DataConfig:
+    """The `data` settings that were left open, as the input implies them."""
+    changes = {key.removeprefix("data."): value for key, value in implied.items() if key.startswith("data.")}
+    return config.model_copy(update={key: changes[key] for key in changes.keys() - config.model_fields_set})
+
+
+def _with_times(graph: KnowledgeGraph, times: dict[str, np.ndarray]) -> KnowledgeGraph:
+    """Held-out triples that come in files of their own have no weights, and get 1 once they are trained on."""
+    held_out = np.concatenate([graph.valid, graph.test])
+    weights = None if graph.weights is None else np.ones(len(held_out), np.float32)
+    pending = TimedTriples(held_out, np.append(times["valid"], times["test"]), weights) if len(held_out) else None
+    return replace(graph, times=times["train"], pending=pending)
 
 
 def _given_inputs(given: Mapping[str, Triples]) -> Inputs:
@@ -77,14 +111,19 @@ def _given_inputs(given: Mapping[str, Triples]) -> Inputs:
 
 
 def _merge_duplicates(
-    splits: dict[str, np.ndarray], weights: np.ndarray | None, config: DataConfig
+    splits: dict[str, np.ndarray], weights: np.ndarray | None, times: dict[str, np.ndarray] | None, config: DataConfig
 ) -> tuple[dict[str, int], np.ndarray | None]:
-    """Merge in place. Gives how many duplicates each split had, and the weights that train is left with."""
+    """Merge in place. Gives how many duplicates each split had, and the weights that train is left with.
+
+    A merged triple has the first of its times.
+    """
     counts, by_split = {}, {"train": weights}
     for split, triples in splits.items():
         repeats = find_repeats(triples)
         counts[split] = count = len(repeats.positions)
         if config.duplicates == "merge":
+            if times and count:
+                times[split] = np.delete(earliest(times[split], first_equal(triples)), repeats.positions)
             splits[split], by_split[split] = merge_repeats(triples, by_split.get(split), repeats)
         if count:
             fate = "merged" if config.duplicates == "merge" else "kept"

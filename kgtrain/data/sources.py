@@ -1,11 +1,14 @@
 """From the `data` settings to the files of each split."""
 
 import glob
+from collections.abc import Collection, Mapping
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kgtrain.config.schema import DATA_SET_NAMES, DataConfig
 from kgtrain.console import log
+from kgtrain.data import recbole
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.downloads import data_set_folder
 from kgtrain.data.folders import inference_graphs, node_tables, parts_of_one_table, split_files
@@ -21,6 +24,7 @@ class Sources(NamedTuple):
     files: dict[str, list[Path]]
     is_unsplit: bool = False  # one body of triples, which nobody has called the training set
     found_maps: MapFiles | None = None
+    implied: Mapping[str, Any] = {}  # by dotted key, the settings that go with the layout
 
 
 def find_sources(config: DataConfig) -> Sources:
@@ -38,7 +42,10 @@ def find_sources(config: DataConfig) -> Sources:
         log.warning("data.split=false trains on the valid and test triples of %s too, so none is left to rank.", path)
         every = [file for files in sources.files.values() for file in files]
         return sources._replace(files={"train": every, "valid": [], "test": []})
-    return Sources({"train": expand(config.path, "data.path"), "valid": [], "test": []}, is_unsplit=True)
+    files = expand(config.path, "data.path")
+    is_recbole = all(map(recbole.is_interactions, files)) and not (config.relation or config.columns)
+    implied = recbole.question(config) if is_recbole else {}
+    return Sources({"train": files, "valid": [], "test": []}, is_unsplit=True, implied=implied)
 
 
 def _expand_all(patterns: tuple[str, ...], key: str) -> list[Path]:
@@ -81,8 +88,17 @@ def _find_maps(folder: Path) -> MapFiles | None:
     return None
 
 
+def _note_ignored(folder: Path, entries: list[Path], used: Collection[Path]) -> None:
+    if ignored := [entry.name for entry in entries if entry not in used and entry.suffix != ".md"]:
+        log.info("Ignored in %s: %s%s", folder, ", ".join(ignored[:8]), (" and others" if len(ignored) > 8 else ""))
+
+
 def _in_folder(folder: Path, config: DataConfig) -> Sources:
     entries = _visible(folder)
+    if any(map(recbole.is_interactions, entries)) and not config.columns:
+        files, implied = recbole.files_of(entries, config)
+        _note_ignored(folder, entries, [*chain(*files.values()), Path(implied.get("data.links", ""))])
+        return Sources(files, not (files["valid"] or files["test"]), implied=implied)
     maps = _find_maps(folder)
     side_files = [*filter(None, maps or ()), *filter(None, map(header_file, entries))]
     given_nodes = [entry for entry in entries if config.nodes and entry.resolve() == Path(config.nodes).resolve()]
@@ -99,8 +115,7 @@ def _in_folder(folder: Path, config: DataConfig) -> Sources:
             "Pass one file or a glob as --data, or set data.train, data.valid and data.test."
         )
     used = {*(entry for chosen in by_split.values() for entry in chosen), *side_files, *given_nodes}
-    if ignored := [entry.name for entry in entries if entry not in used and entry.suffix != ".md"]:
-        log.info("Ignored in %s: %s%s", folder, ", ".join(ignored[:8]), (" and others" if len(ignored) > 8 else ""))
+    _note_ignored(folder, entries, used)
     if facts := [entry for entry in by_split["train"][1:] if entry.name.lower().startswith("facts.")]:
         log.info("%s is read as training triples too. To leave it out, name the files with data.train.", facts[0].name)
     if (inference := inference_graphs(entries)) and inference[0] not in used:

@@ -39,7 +39,9 @@ def common_ground(graphs: Sequence[KnowledgeGraph]) -> list[CommonGround]:
         train, valid, test = map(from_first.translate, splits.values())
         # An entity that the first graph lacks never competes, so any type will do for it.
         types = graph.types if first.types is None else first.types._replace(ids=first.types.ids[back.entities])
-        shared = replace(graph, train=train, valid=valid, test=test, weights=None, types=types)
+        shared = replace(graph, train=train, valid=valid, test=test, weights=None, times=None, types=types)
+        if any(other.pending is None for other in graphs):  # All are asked the same queries.
+            shared = replace(shared, pending=None)
         shared = replace(inheriting(shared, graphs), unknown_origin=graph.unknown_origin)
         entities = np.sort(from_first.entities[has_entity])
         grounds.append(CommonGround(shared, None if len(entities) == len(graph.entities) else entities))

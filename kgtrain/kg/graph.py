@@ -2,10 +2,10 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,8 @@ KINDS = ("entity", "relation", "entity")  # what the ids in each of those column
 TRIPLES_PER_PIECE = 2**18
 # What a split of kgtrain's holds out together with a triple: its twins, or all triples between its two entities.
 Ties = Literal["twins", "pairs"]
+# Times are of this type, or else float64. NaT and NaN stand for none.
+DATES = np.dtype("datetime64[us]")
 
 
 def pieces(triples: np.ndarray) -> Iterator[np.ndarray]:
@@ -29,6 +31,10 @@ def pieces(triples: np.ndarray) -> Iterator[np.ndarray]:
 
 def no_triples() -> np.ndarray:
     return np.empty((0, 3), np.int32)
+
+
+def no_times(count: int, kind: np.dtype) -> np.ndarray:
+    return np.full(count, "NaT" if kind == DATES else np.nan, kind)
 
 
 def names_array(names: Sequence[str]) -> pa.LargeStringArray:
@@ -59,6 +65,15 @@ class EntityTypes(NamedTuple):
         return names_array(self.names).take(self.ids)
 
 
+class TimedTriples(NamedTuple):
+    triples: np.ndarray  # (n, 3) int32
+    times: np.ndarray  # (n,)
+    weights: np.ndarray | None  # (n,) float32
+
+    def take(self, rows: np.ndarray) -> "TimedTriples":
+        return TimedTriples(self.triples[rows], self.times[rows], None if self.weights is None else self.weights[rows])
+
+
 @dataclass(frozen=True, eq=False)
 class KnowledgeGraph:
     """An id is a position in `entities` or `relations`. Each split is (n, 3) int32: head, relation, tail."""
@@ -77,6 +92,11 @@ class KnowledgeGraph:
     inherited: np.ndarray | None = None
     unknown_origin: str | None = None  # a source of its model's rows that does not say what they have learned
     split_ties: Ties | None = None  # None for a split that the user brought
+    times: np.ndarray | None = None  # (len(train),) with `data.time`
+    # With times: all that is not trained on yet. These are the valid and test triples, and any others as late.
+    pending: TimedTriples | None = None
+    # By dotted key, what the input itself says about settings that were left open. A run keeps them in its config.
+    implied: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -170,6 +190,10 @@ class KnowledgeGraph:
         parts["shortlist"] = [] if self.shortlist is None else [self.shortlist]
         if self.inherited is not None:
             parts["inherited"] = [self.inherited]
+        if self.times is not None:
+            parts["times"] = [self.times]
+        if self.pending is not None:
+            parts["pending"] = [array for array in self.pending if array is not None]
         digests = {name: hashlib.sha256() for name in parts}
         for name, arrays in parts.items():
             for array in arrays:

@@ -48,7 +48,7 @@ def pooled(graph: KnowledgeGraph, config: DataConfig) -> KnowledgeGraph:
     return replace(graph, train=triples, valid=no_triples(), test=no_triples())
 
 
-def hold_out(whole: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
+def hold_out_at_random(whole: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
     """`seed` is for a split without `data.seed`."""
     seed = seed if config.seed is None else config.seed
     graph = replace(split_graph(whole, config, seed), split_seed=seed)
@@ -93,7 +93,7 @@ def is_same_but_for_split(graph: KnowledgeGraph, other: KnowledgeGraph) -> bool:
 
 
 def split_graph(graph: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:
-    triples, is_target, generator = graph.train, _targets(graph, config), np.random.default_rng(seed)
+    triples, is_target, generator = graph.train, targets_of(graph, config), np.random.default_rng(seed)
     if twins := Twins.of(triples):
         log.info("A triple is held out together with its twins: %s.", twins.described(graph.relations))
     units = units_of(triples, ties_of(config), twins)
@@ -205,7 +205,7 @@ def _lone_triples(graph: KnowledgeGraph, groups: np.ndarray, generator: Generato
     return np.concatenate(found)
 
 
-def _targets(graph: KnowledgeGraph, config: DataConfig) -> np.ndarray:
+def targets_of(graph: KnowledgeGraph, config: DataConfig) -> np.ndarray:
     """(n,) whether each triple is of a relation to hold out."""
     ids = find_ids(names_array(config.split_relations), graph.relations)
     if (ids < 0).any():

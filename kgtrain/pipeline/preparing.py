@@ -7,26 +7,32 @@ from typing import Any
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable, table
 from kgtrain.data.inspection import inspect_graph
+from kgtrain.data.loading import hold_out
 from kgtrain.data.reading import read_graph
 from kgtrain.data.split_mark import write_mark
 from kgtrain.data.writing import write_nodes, write_splits
 from kgtrain.files import new_folder
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.leaks import held_out_leaks
-from kgtrain.kg.splitting import hold_out, pooled
+from kgtrain.kg.splitting import pooled
+from kgtrain.kg.timeline import waiting
 
 NODES = "nodes.parquet"
 _TWINS_SHOWN = 5
 
 
 def inspect(config: DataConfig) -> dict[str, Any]:
-    return inspect_graph(read_graph(config), config)
+    reading = read_graph(config)
+    reading.check_has_times(config)
+    return inspect_graph(reading, config)
 
 
 def split(config: DataConfig, out: Path) -> dict[str, Any]:
     """The same split as `train` makes with these settings. With `data.folds`, each fold gets a folder."""
     with new_folder(out) as folder:
-        whole = pooled(read_graph(config.model_copy(update={"split": True})).graph, config)
+        reading = read_graph(config.model_copy(update={"split": True}))
+        reading.check_has_times(config)
+        whole = pooled(reading.graph, config)
         # Where the input itself says what its entities are, three columns would lose that.
         is_described = whole.labels is not None or whole.types is not None
         if is_described and not (config.nodes or config.types or config.type_separator):
@@ -46,6 +52,8 @@ def _write_split(whole: KnowledgeGraph, config: DataConfig, folder: Path) -> dic
     graph = hold_out(whole, config, seed=0)
     write_splits(graph, folder)
     write_mark(graph, folder)
+    if len(waiting(graph)):
+        log.info("Those later triples of other relations are in none of the files.")
     return {**{name: len(triples) for name, triples in graph.splits.items()}, "leaks": held_out_leaks(graph)}
 
 
@@ -95,6 +103,11 @@ def describe_inspection(result: dict[str, Any]) -> str:
             for key in ("degrees", "top_entities", "top_relations", "weights", "types")
             if result[key]
         },
+        **(
+            {"times": "{first} to {last}; {without:,} triples have none".format_map(result["times"])}
+            if result["times"]
+            else {}
+        ),
         **_describe_leaks(result),
         **_describe_twins(result),
     }

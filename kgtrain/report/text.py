@@ -295,6 +295,10 @@ def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:
         yield (
             "triples: {kept:,} kept, {added:,} added; left out: {known:,} known already, {held_out:,} held out"
         ).format_map(init["triples"])
+        if "released" in init["triples"]:
+            yield "the held-out window has moved on: {released:,} of the added triples were in it".format_map(
+                init["triples"]
+            )
     for kind in ("entities", "relations"):
         if kind in init:
             yield "{}: {kept:,} kept, {added:,} added, {dropped:,} dropped".format(kind, **init[kind])

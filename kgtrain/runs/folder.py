@@ -20,7 +20,7 @@ from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError, RunError
 from kgtrain.files import PathLike, atomic, is_partial, remove, write_json, write_text
-from kgtrain.kg.graph import SPLITS, EntityTypes, KnowledgeGraph
+from kgtrain.kg.graph import DATES, SPLITS, EntityTypes, KnowledgeGraph, TimedTriples
 from kgtrain.runs import migration
 from kgtrain.runs.integrity import GROUP, DamagedRunError, checksum, map_array, read_group, reading
 from kgtrain.runs.manifest import FORMAT, Manifest, read_stored_manifest
@@ -38,7 +38,12 @@ GRAPH_FILES = (
     "weights.npy",
     "among.npy",
     "inherited.npy",
+    "times.npy",
+    "pending.npy",
+    "pending_times.npy",
+    "pending_weights.npy",
 )
+_PENDING = "pending", "pending_times", "pending_weights"  # the files of the fields of `graph.pending`
 Result = TypeVar("Result")
 
 
@@ -176,6 +181,7 @@ class RunFolder:
             with atomic(folder / f"{name}.parquet") as partial, partial.open("wb") as stream:
                 pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
         optional = {"weights": graph.weights, "among": graph.shortlist, "inherited": graph.inherited}
+        optional |= {"times": graph.times, **dict(zip(_PENDING, graph.pending or (), strict=False))}
         for name, array in (graph.splits | optional).items():
             if array is not None:
                 with atomic(folder / f"{name}.npy") as partial, partial.open("wb") as stream:
@@ -199,6 +205,8 @@ class RunFolder:
                 shortlist=map_array(folder / "among.npy") if has_shortlist else None,
                 inherited=map_array(folder / "inherited.npy") if "inherited" in self.manifest.digests else None,
                 unknown_origin=self.manifest.unknown_origin,
+                times=map_array(folder / "times.npy") if "times" in self.manifest.digests else None,
+                pending=_read_pending(folder) if "pending" in self.manifest.digests else None,
                 **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
             )
             if changed := [part for part, digest in self.manifest.digests.items() if graph.digests[part] != digest]:
@@ -208,6 +216,8 @@ class RunFolder:
                 is_sound &= array is None or (array.dtype == kind and array.ndim == 1)
             if graph.inherited is not None:
                 is_sound &= graph.inherited.dtype == np.uint64 and graph.inherited.shape[1:] == (3,)
+            for times in (graph.times, graph.pending and graph.pending.times):
+                is_sound &= times is None or (times.dtype in (DATES, np.float64) and times.ndim == 1)
             if not is_sound:
                 raise ValueError("an array has the wrong type or shape")
         return graph
@@ -258,6 +268,11 @@ class RunFolder:
         self.check_writer()
         write_json(self.path / RESULTS, results)
         self.record(status="finished", results_crc32=checksum(results))
+
+
+def _read_pending(folder: Path) -> TimedTriples:
+    triples, times, weights = (folder / f"{name}.npy" for name in _PENDING)
+    return TimedTriples(map_array(triples), map_array(times), map_array(weights) if weights.exists() else None)
 
 
 def _checksums(masks: Mapping[str, np.ndarray]) -> dict[str, int]:

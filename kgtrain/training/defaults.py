@@ -56,6 +56,7 @@ def with_defaults(given: Config, graph: KnowledgeGraph, card: Card | None = None
     """Each rule sees the user's settings and the choices of the rules before it."""
     facts, config = Facts.of(graph, card), given
     rules: list[Callable[[Config, Model, Facts, KnowledgeGraph], dict[str, Any]]] = [
+        lambda config, model, facts, graph: dict(graph.implied),
         lambda config, model, facts, graph: dict(model.preferred_settings),
         _loss,
         _shape_on_a_card,

@@ -21,6 +21,7 @@ from kgtrain.data.growing import grow
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
+from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.kept_split import split_like
 from kgtrain.kg.learned import Learned, hashed, inheriting, with_inherited
@@ -143,7 +144,8 @@ class WarmStart:
     def _kept_by_an_update(self, now: Mapping[str, Any]) -> dict[str, Any]:
         assert self._run is not None
         old, defaults = self._run.config.flat(), Config().flat()
-        if changed := [key for key in tagged(Tag.SPLIT) if now.get(key, old[key]) != old[key]]:
+        free = () if self._run.graph.pending is None else ("data.valid_share", "data.test_share")  # Its window moves.
+        if changed := [key for key in tagged(Tag.SPLIT) if key not in free and now.get(key, old[key]) != old[key]]:
             raise InputError(f"an update keeps the run's held-out triples, so {changed[0]} cannot be set.")
         # The rest of `data` says how the run's files are read, and how they were split.
         inputs = (*tagged(Tag.INPUT), "data.split")
@@ -195,7 +197,13 @@ class WarmStart:
             settings = settings.updated(rules)
             return replace(graph, split_seed=seed)
 
-        graph = load_graph(given.data, given.train.seed, triples, old_split)
+        data = given.data
+        if old.config.data.time_column and not (data.time or data.folds or data.split_type):
+            by_time = {
+                key: value for key, value in (rules | {"data.time": old.config.data.time}).items() if key not in now
+            }
+            settings, data = settings.updated(by_time), given.updated(by_time).data
+        graph = load_graph(data, given.train.seed, triples, old_split)
         return self._keep_question(given, *self._keep_descriptions(settings, graph))
 
     def _keep_descriptions(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
@@ -251,6 +259,11 @@ class WarmStart:
             )
             return replace(graph, unknown_origin=self._vectors_file)
         graph = inheriting(graph, [self._run.graph])
+        if graph.times is not None:  # What chose the old model must not test the new one, wherever the window lies.
+            validated = self._run.graph.valid
+            now = Alignment.between(self._run.graph, graph).translate(validated)
+            is_safe = occur_in(now, graph.valid) | occur_in(now, graph.train)
+            graph = with_inherited(graph, hashed(self._run.graph, validated[~is_safe]))
         if graph.split_ties is None:
             return graph
         # A split of ours must give nothing away, so a triple that the old run knew under a twin counts as learned.

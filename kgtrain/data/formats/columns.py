@@ -1,11 +1,14 @@
 """Choosing the columns of a table of edges: the head, the relation, the tail, and those that say more about them."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.formats.layouts import (
+    INTERACTS,
     KGTRAIN_OUTPUT,
     PLAIN,
+    RECBOLE,
     TYPED_ON_REQUEST,
     LayoutMatch,
     best_matches,
@@ -36,31 +39,54 @@ class EdgeColumns(NamedTuple):
     layout: str = PLAIN
     details: dict[str, int] = {}  # noqa: RUF012 # the layout's other columns, such as head_type
     ids_are_per_type: bool = False
+    relation: str | None = None  # of every row, for a list of pairs
 
 
-def choose_columns(config: DataConfig, header: TableHeader, truth: int | None, *, needs_weight: bool) -> EdgeColumns:
-    """`truth` is the column that data.truth names. Only training files need the weights that the settings ask for."""
+def choose_columns(
+    config: DataConfig, header: TableHeader, others: Collection[int | None], *, needs_weight: bool
+) -> EdgeColumns:
+    """`others` are the columns that data.truth and data.time name.
+
+    Only training files need the weights that the settings ask for.
+    """
     weight = _weight_column(config, header, needs_weight)
     if config.columns and not config.layout:
         triple = _given_columns(config, header)
-        return EdgeColumns(triple, None if weight in triple.values() else weight)
+        return EdgeColumns(triple, None if weight in triple.values() else weight, relation=config.relation)
     if is_output_header(header.names) and not (config.layout or config.relation):
         return EdgeColumns({role: position for position, role in enumerate(ROLES)}, weight, KGTRAIN_OUTPUT)
 
     match = find_layout(header, config.layout)
+    if match and match.layout.name == RECBOLE and not config.columns:
+        config = config.model_copy(update={"relation": _recbole_relation(config, match)})
     if config.columns:
         triple = _given_columns(config, header)
     elif match:
         triple = _layout_columns(config, header, match)
     else:
-        triple = _well_known_columns(config, header, weight, truth)
+        triple = _well_known_columns(config, header, weight, others)
     weight = None if weight in triple.values() else weight
     if match is None:
-        return EdgeColumns(triple, weight)
+        return EdgeColumns(triple, weight, relation=config.relation)
     details = {role: column for role, column in match.columns.items() if role not in ROLES}
     # data.types and data.type_separator give each name one type, so the names are distinct already.
     is_per_type = match.layout.ids_are_per_type and not (config.types or config.type_separator)
-    return EdgeColumns(triple, weight, match.layout.name, details, is_per_type)
+    return EdgeColumns(triple, weight, match.layout.name, details, is_per_type, config.relation)
+
+
+def time_column(config: DataConfig, header: TableHeader) -> int | None:
+    """A file of side facts may lack it. RecBole's `timestamp:float` also goes by its name alone."""
+    if not (name := config.time_column):
+        return None
+    position = header.position(name)
+    return header.position(f"{name}:float") if position is None else position
+
+
+def _recbole_relation(config: DataConfig, match: LayoutMatch) -> str | None:
+    """data.relation names the interactions, and is not meant for the facts that are linked to them."""
+    if "relation" in match.columns:
+        return None if config.links else config.relation
+    return config.relation or INTERACTS
 
 
 def unused_types(config: DataConfig, header: TableHeader, columns: EdgeColumns) -> dict[str, int]:
@@ -123,16 +149,16 @@ def _layout_columns(config: DataConfig, header: TableHeader, match: LayoutMatch)
 
 
 def _well_known_columns(
-    config: DataConfig, header: TableHeader, weight: int | None, truth: int | None
+    config: DataConfig, header: TableHeader, weight: int | None, others: Collection[int | None]
 ) -> dict[str, int]:
     """A role that no name gives goes to the next free column, if just enough are free."""
     roles = _wanted_roles(config)
-    named = role_matches(["" if column == truth else name for column, name in enumerate(header.names)])
+    named = role_matches(["" if column in others else name for column, name in enumerate(header.names)])
     if config.relation:
         _check_is_pairs(header, named.pop("relation"))
     taken = [column for columns in named.values() for column in columns]
     unmarked = (column for column in header.used if not is_negation(header.name(column)))
-    free = [column for column in unmarked if column not in (weight, truth, *taken)]
+    free = [column for column in unmarked if column not in (weight, *others, *taken)]
     if header.names and len(free) + len(taken) > len(roles):
         free = [column for column in free if column >= len(header.names) or not is_index(header.names[column])]
     count = len(free) + len(taken)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import log
-from kgtrain.data.formats.columns import choose_columns, unused_types
+from kgtrain.data.formats.columns import choose_columns, time_column, unused_types
 from kgtrain.data.formats.layouts import (
     DIRECTIONS,
     NEGATIONS,
@@ -25,6 +25,7 @@ from kgtrain.data.formats.layouts import (
 )
 from kgtrain.data.formats.report import FileReport
 from kgtrain.data.formats.table import ColumnBatch, ColumnBatches, ColumnSelection, TableHeader, repeated
+from kgtrain.data.formats.times import TimeColumn
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import names_array
 
@@ -64,6 +65,7 @@ class NamedTriples(NamedTuple):
     weights: np.ndarray | None = None  # (n,) float32
     others: pa.Table | None = None  # the input's other columns, where they were asked for
     details: tuple[EndDetails, EndDetails] = EndDetails(), EndDetails()  # of the heads and of the tails
+    times: TimeColumn | None = None  # as they are written
 
     @classmethod
     def of(cls, triples: Sequence[Sequence[str]]) -> "NamedTriples":
@@ -96,6 +98,8 @@ class EdgeReader:
         self.least_fields = 2 if config.relation else 3
         is_listed = len(config.columns) == self.least_fields
         self.named_columns: Sequence[str] = [name for name in config.columns if is_listed and not name.isdecimal()]
+        if not self.named_columns and (time := config.time_column) and not time.isdecimal():
+            self.named_columns = [time]
         self._truth: _TruthFilter | None = None
 
     def known_roles(self, fields: Sequence[str]) -> int:
@@ -103,7 +107,9 @@ class EdgeReader:
 
     def choose(self, header: TableHeader) -> ColumnSelection:
         config, truth = self._config, _given_truth(self._config, header)
-        columns = choose_columns(config, header, truth.position if truth else None, needs_weight=self._needs_weight)
+        time = time_column(config, header)
+        columns = choose_columns(config, header, [truth and truth.position, time], needs_weight=self._needs_weight)
+        self._time = None if time in columns.triple.values() else time
         self._header, self._columns = header, columns
         self._unused_types = unused_types(config, header, columns)
         if config.truth is None and not self.keeps_others:
@@ -111,10 +117,10 @@ class EdgeReader:
         if truth and not (self._truth and self._truth.column == truth):
             self._truth = _TruthFilter(truth, header)
         self._report.detected.setdefault("layout", columns.layout)
-        if config.relation:
-            self._report.detected["relation"] = config.relation
+        if columns.relation:
+            self._report.detected["relation"] = columns.relation
 
-        optional = {"weight": columns.weight, "truth": truth.position if truth else None}
+        optional = {"weight": columns.weight, "time": self._time, "truth": truth.position if truth else None}
         optional |= {**columns.details, **self._unused_types}
         self._others = [column for column in range(header.width) if column not in columns.triple.values()]
         if not config.columns:
@@ -132,7 +138,7 @@ class EdgeReader:
 
     def _detected_truth(self) -> "_TruthColumn | None":
         header, columns = self._header, self._columns
-        truth = _well_known_truth(header, [*columns.triple.values(), columns.weight])
+        truth = _well_known_truth(header, [*columns.triple.values(), columns.weight, self._time])
         if truth and is_output_header(header.names):
             name = header.name(truth.position)
             log.warning("%s: all scored rows count as true, unless you set data.truth=%s.", header.where, name)
@@ -172,12 +178,13 @@ class EdgeReader:
         columns = self._columns
         heads, head_details = self._names_and_details(batch, "head")
         tails, tail_details = self._names_and_details(batch, "tail")
-        if self._config.relation:
-            relations = repeated(self._config.relation, len(heads))
+        if columns.relation:
+            relations = repeated(columns.relation, len(heads))
         else:
             relations = batch.columns[columns.triple["relation"]]
         weights = None if columns.weight is None else _read_weights(batch, columns.weight)
-        rows = NamedTriples(heads, relations, tails, weights, details=(head_details, tail_details))
+        times = None if self._time is None else TimeColumn(batch, self._time)
+        rows = NamedTriples(heads, relations, tails, weights, details=(head_details, tail_details), times=times)
         if not self.keeps_others:
             return rows
         return rows.with_others([(self._header.name(column), batch.columns[column]) for column in self._others])

@@ -13,6 +13,7 @@ from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.graph import ROLES
 
 PLAIN, OPENKE, TYPED, KGTRAIN_OUTPUT = "plain", "openke", "typed", "kgtrain"
+RECBOLE, INTERACTS = "recbole", "interacts"  # the layout, and the relation of its pairs unless they are given another
 TYPE_MARK, TYPED_NAMES = "::", "type::id"
 DIRECTIONS = ("directed", "undirected", "mixed", "mutual")
 _ID_SPACE = r"(\(.*\))?(\{.*\})?"
@@ -104,8 +105,8 @@ EDGE_LAYOUTS = (
     KnownLayout("neo4j", _ends(f".*:start_id{_ID_SPACE}", f".*:end_id{_ID_SPACE}"), {"relation": ".*:type"}, True),
     KnownLayout("primekg", _triple("x_index", "relation", "y_index"), _types("x_type", "y_type") | _labels("x", "y")),
     KnownLayout("primekg", _triple("x_id", "relation", "y_id") | _types("x_type", "y_type"), _labels("x", "y"), True),
-    KnownLayout("recbole", _triple("head_id:token", "relation_id:token", "tail_id:token")),
-    KnownLayout("recbole", _ends("user_id:token", "item_id:token"), ids_are_per_type=True),
+    KnownLayout(RECBOLE, _triple("head_id:token", "relation_id:token", "tail_id:token")),
+    KnownLayout(RECBOLE, _ends("user_id:token", "item_id:token"), ids_are_per_type=True),
     # Only in Gephi's capitals, since elsewhere the `type` beside `source` and `target` is the relation.
     KnownLayout(
         "gephi", _triple("(?-i:Source)", "relation(ship)? predicate label|kind", "target") | {"direction": "type"}

@@ -10,7 +10,8 @@ from typing import Any, Protocol, TypeAlias
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.formats.edges import EdgeReader, NamedTriples, ReadOptions, TripleBatches, is_truth_given
-from kgtrain.data.formats.layouts import OPENKE
+from kgtrain.data.formats.layouts import OPENKE, RECBOLE
+from kgtrain.data.formats.links import Links
 from kgtrain.data.formats.report import FileReport
 from kgtrain.data.formats.table_readers import (
     BATCH_ROWS,
@@ -72,7 +73,10 @@ def read_source(source: Triples, report: FileReport, config: DataConfig, options
         batches = edges.triples(read_table_in_memory(source, report, edges))
     else:
         batches = _read_list(source, config)
+    links = Links(Path(config.links), config) if config.links else None
     for rows in batches:
+        if links and report.detected.get("layout") == RECBOLE and "relation" not in report.detected:
+            rows = links.joined(rows, report)
         if len(rows.heads):
             report.triples += len(rows.heads)
             yield rows.with_others() if options.keeps_others and rows.others is None else rows
