@@ -1,4 +1,4 @@
-"""Adding triples and entities to a graph. Its ids stay as they are, and so do its held-out triples unless it has times."""
+"""Adding triples and entities to a graph. Its ids stay as they are. Without times, so do its held-out triples."""
 
 from typing import NamedTuple
 
@@ -80,6 +80,7 @@ def _grown(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Grow
         _weights(old, triples, new.weights, is_known, is_added),
         *_types_and_labels(old, new, joined.entities, entity_ids, config),
         split_ties=old.split_ties,
+        given_lists=old.given_lists,
         times=None if old.times is None else _times(old, new, triples, is_known),
         implied={key: value for key, value in new.implied.items() if key == "data.date_order"},
     )

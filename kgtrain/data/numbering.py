@@ -16,7 +16,7 @@ from kgtrain.data.formats.table import joined
 from kgtrain.data.formats.times import TimeReader
 from kgtrain.data.formats.triples import RDF_FORMATS, Triples, read_source, report_for
 from kgtrain.errors import InputError
-from kgtrain.kg.graph import HEAD, RELATION, TAIL, no_triples
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, GivenLists, no_triples
 from kgtrain.kg.name_table import NameTable
 
 # Ids are 32-bit. A relation may have two rows.
@@ -34,6 +34,7 @@ class Numbered(NamedTuple):
     reports: dict[str, list[FileReport]]
     times: dict[str, np.ndarray] | None  # by split
     date_order: str | None  # if a date has shown it
+    given_lists: Mapping[str, GivenLists] = {}
 
 
 def read_numbered(inputs: Inputs, config: DataConfig) -> Numbered:

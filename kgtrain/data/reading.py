@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,8 @@ from kgtrain.data.formats.triples import Triples, check_truth_is_found
 from kgtrain.data.id_maps import apply_maps, read_in_fitting_order
 from kgtrain.data.misreadings import check_header, check_relations, warn_of_unknown_header
 from kgtrain.data.numbering import Inputs, Numbered
-from kgtrain.data.sources import expand, find_sources
+from kgtrain.data.ogb import read_ogb, split_folder
+from kgtrain.data.sources import MapFiles, expand, find_sources
 from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.duplicates import find_repeats, first_equal, merge_repeats
 from kgtrain.kg.graph import SPLITS, KnowledgeGraph, TimedTriples
@@ -51,21 +53,22 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
 
     `keeps_types` is for a part of a larger graph, whose ids repeat across types even if these do not.
     """
-    if given is None:
+    if given is None and config.path and (folder := split_folder(Path(config.path))):
+        numbered, is_unsplit, found_maps = read_ogb(folder, holds_out=config.split is not False), False, None
+        implied: Mapping[str, Any] = {}
+    elif given is None:
         files, is_unsplit, found_maps, implied = find_sources(config)
         config = with_implied(config, implied)
-        inputs: Inputs = {split: list(paths) for split, paths in files.items()}
+        numbered = _numbered({split: list(paths) for split, paths in files.items()}, config, found_maps)
     else:
-        inputs, is_unsplit, found_maps, implied = _given_inputs(given), set(given) == {"train"}, None, {}
-    numbered = read_in_fitting_order(inputs, config, found_maps)
-    if config.ids is not False:
-        numbered = merge_float_ids(numbered)
+        is_unsplit, found_maps, implied = set(given) == {"train"}, None, {}
+        numbered = _numbered(_given_inputs(given), config, None)
     numbered = numbered if keeps_types else _with_plain_names(numbered, config)
-    splits, weights, found_names, details, reports, times, date_order = numbered
+    splits, weights, found_names, details, reports, times, date_order, given_lists = numbered
     every_report = [report for files in reports.values() for report in files]
     note_reading(every_report)
     check_truth_is_found(every_report, config)
-    duplicates, weights = _merge_duplicates(splits, weights, times, config)
+    duplicates, weights = _merge_duplicates(numbered, config)
     if not len(splits["train"]):
         raise InputError(f"{every_report[0].path} holds no triples. A line has a head, a relation and a tail.")
     for report in (report for report in every_report if not report.triples):
@@ -75,7 +78,7 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     if mapped := apply_maps(splits, found_names, found_maps, config):
         # Types and labels from the edges go by the old numbering of the entities.
         found_names, details = mapped, details if mapped[0] is found_names[0] else EntityDetails()
-    graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights)
+    graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights, given_lists=given_lists)
     if date_order:
         implied = {**implied, "data.date_order": date_order}
     graph = replace(_with_times(graph, times) if times else graph, implied=implied)
@@ -84,6 +87,11 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     check_relations(graph, every_report[0], config)
     warn_of_unknown_header(graph, every_report[0], config)
     return Reading(_described(graph, details, config), reports, duplicates, is_unsplit)
+
+
+def _numbered(inputs: Inputs, config: DataConfig, maps: MapFiles | None) -> Numbered:
+    numbered = read_in_fitting_order(inputs, config, maps)
+    return numbered if config.ids is False else merge_float_ids(numbered)
 
 
 def with_implied(config: DataConfig, implied: Mapping[str, Any]) -> DataConfig:
@@ -110,23 +118,22 @@ def _given_inputs(given: Mapping[str, Triples]) -> Inputs:
     return inputs
 
 
-def _merge_duplicates(
-    splits: dict[str, np.ndarray], weights: np.ndarray | None, times: dict[str, np.ndarray] | None, config: DataConfig
-) -> tuple[dict[str, int], np.ndarray | None]:
+def _merge_duplicates(numbered: Numbered, config: DataConfig) -> tuple[dict[str, int], np.ndarray | None]:
     """Merge in place. Gives how many duplicates each split had, and the weights that train is left with.
 
-    A merged triple has the first of its times.
+    A merged triple has the first of its times. Triples that have candidates of their own are all kept.
     """
-    counts, by_split = {}, {"train": weights}
+    splits, times, counts, by_split = numbered.splits, numbered.times, {}, {"train": numbered.weights}
     for split, triples in splits.items():
         repeats = find_repeats(triples)
         counts[split] = count = len(repeats.positions)
-        if config.duplicates == "merge":
+        merges = config.duplicates == "merge" and not any(name.startswith(split) for name in numbered.given_lists)
+        if merges:
             if times and count:
                 times[split] = np.delete(earliest(times[split], first_equal(triples)), repeats.positions)
             splits[split], by_split[split] = merge_repeats(triples, by_split.get(split), repeats)
         if count:
-            fate = "merged" if config.duplicates == "merge" else "kept"
+            fate = "merged" if merges else "kept"
             log.info("%s in %s %s (data.duplicates).", counted(count, "duplicate triple"), split, fate)
     return counts, by_split["train"]
 

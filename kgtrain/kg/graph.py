@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from kgtrain.errors import InputError, suggestion
 
 SPLITS = ("train", "valid", "test")
+GIVEN_LISTS = ("valid_tail", "valid_head", "test_tail", "test_head")
 HEAD, RELATION, TAIL = range(3)
 ROLES = ("head", "relation", "tail")
 KINDS = ("entity", "relation", "entity")  # what the ids in each of those columns name
@@ -74,6 +75,18 @@ class TimedTriples(NamedTuple):
         return TimedTriples(self.triples[rows], self.times[rows], None if self.weights is None else self.weights[rows])
 
 
+class GivenLists(NamedTuple):
+    """The candidates of a split's triples, on one side. They can fill gigabytes, so only their use checks them."""
+
+    ids: np.ndarray  # (triples, candidates) int32
+    digest: str
+
+    @classmethod
+    def of(cls, ids: np.ndarray) -> "GivenLists":
+        ids = np.ascontiguousarray(ids, np.int32)
+        return cls(ids, hashlib.sha256(ids.reshape(-1).data).hexdigest())
+
+
 @dataclass(frozen=True, eq=False)
 class KnowledgeGraph:
     """An id is a position in `entities` or `relations`. Each split is (n, 3) int32: head, relation, tail."""
@@ -95,6 +108,7 @@ class KnowledgeGraph:
     times: np.ndarray | None = None  # (len(train),) with `data.time`
     # With times: all that is not trained on yet. These are the valid and test triples, and any others as late.
     pending: TimedTriples | None = None
+    given_lists: Mapping[str, GivenLists] = field(default_factory=dict)  # by `GIVEN_LISTS`, where the input has them
     # By dotted key, what the input itself says about settings that were left open. A run keeps them in its config.
     implied: Mapping[str, Any] = field(default_factory=dict)
 
@@ -198,7 +212,8 @@ class KnowledgeGraph:
         for name, arrays in parts.items():
             for array in arrays:
                 digests[name].update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        return {name: digest.hexdigest() for name, digest in digests.items()}
+        of_lists = {name: lists.digest for name, lists in self.given_lists.items()}
+        return {name: digest.hexdigest() for name, digest in digests.items()} | of_lists
 
 
 def offsets_and_text(names: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:

@@ -45,7 +45,7 @@ def pooled(graph: KnowledgeGraph, config: DataConfig) -> KnowledgeGraph:
     triples = np.concatenate(list(graph.splits.values()))
     if config.duplicates == "merge":
         triples = merge_repeats(triples, None, find_repeats(triples))[0]
-    return replace(graph, train=triples, valid=no_triples(), test=no_triples())
+    return replace(graph, train=triples, valid=no_triples(), test=no_triples(), given_lists={})
 
 
 def hold_out_at_random(whole: KnowledgeGraph, config: DataConfig, seed: int) -> KnowledgeGraph:

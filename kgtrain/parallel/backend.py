@@ -21,7 +21,7 @@ from kgtrain.parallel.jobs import WorkerJob
 from kgtrain.parallel.memory import SharedMemory
 from kgtrain.parallel.pool import start_pool
 from kgtrain.ranking.spreading import count_on_devices
-from kgtrain.ranking.task import Poll, RankingTask
+from kgtrain.ranking.task import Poll, Task
 from kgtrain.runs.arrays import Descriptions, write_arrays
 from kgtrain.runs.snapshots import INPUT_PREFIX, Snapshot, arrays_of, weights_of
 from kgtrain.tables.disk import read_in_order
@@ -45,8 +45,8 @@ class Backend(Protocol):
     def whole_model(self, saved: Snapshot | None = None) -> AbstractContextManager[Arrays]:
         """The arrays to rank with and to save, while no worker runs. `saved` first takes the place of the weights."""
 
-    def count_ahead(self, model: Arrays, task: RankingTask, poll: Poll) -> np.ndarray:
-        """`RankingTask.count_ahead`, inside `whole_model`."""
+    def count_ahead(self, model: Arrays, task: Task, poll: Poll) -> np.ndarray:
+        """The task's `count_ahead`, inside `whole_model`."""
 
     def write_checkpoint(self, folder: Path) -> Descriptions: ...
 
@@ -103,7 +103,7 @@ class Machine(ExitStack):
             vectors = encode_all(model, graph, weights, self._device, self._disk) if model.encoder else {}
             yield weights | {INPUT_PREFIX + name: weights[name] for name in vectors} | vectors
 
-    def count_ahead(self, model: Arrays, task: RankingTask, poll: Poll) -> np.ndarray:
+    def count_ahead(self, model: Arrays, task: Task, poll: Poll) -> np.ndarray:
         return count_on_devices(task, self._plan.model, model, self._ranking_devices, self._kernels, poll)
 
     def write_checkpoint(self, folder: Path) -> Descriptions:

@@ -19,7 +19,7 @@ from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.ranking.counting import Advance
 from kgtrain.ranking.ensemble import scorer_for
-from kgtrain.ranking.task import CandidateSet, Poll, RankingTask
+from kgtrain.ranking.task import CandidateSet, ListedTask, Poll, RankingTask, Task
 
 KernelsFor = Callable[[torch.device], Kernels]
 # A card is used only if its share would take longer than opening it and loading its kernels. The rates are rough.
@@ -39,20 +39,20 @@ class SpareDevices(NamedTuple):
 
 
 def count_on_devices(
-    task: RankingTask,
+    task: Task,
     model: Model,
     tables: Mapping[str, Tensor],
     devices: Sequence[torch.device],
     kernels_for: KernelsFor,
     poll: Poll = lambda: None,
 ) -> np.ndarray:
-    """`RankingTask.count_ahead`, on as many of the first distinct `devices` as the work pays for.
+    """The task's `count_ahead`, on as many of the first distinct `devices` as the work pays for.
 
     The tables are on the host or on any card. A card is opened, and its kernels are asked for, only if it gets a part.
     The first card that works takes over from any that is full or taken. `poll` is called in the caller's thread alone.
     """
     devices = list(dict.fromkeys(devices))[: _cards_worth_opening(task, model, tables[ENTITY].device == CPU)]
-    if len(devices) == 1:
+    if len(devices) == 1 or isinstance(task, ListedTask):
         with using(devices[0]):
             return task.count_ahead(scorer_for(model, tables, kernels_for(devices[0])), poll)
 
@@ -82,7 +82,9 @@ def count_on_devices(
     return np.sum([counts for counts in results if counts is not None], axis=0)
 
 
-def _cards_worth_opening(task: RankingTask, model: Model, is_on_host: bool) -> int:
+def _cards_worth_opening(task: Task, model: Model, is_on_host: bool) -> int:
+    if isinstance(task, ListedTask):
+        return 1
     is_product = model.comparator in (Comparator.DOT, Comparator.L2)
     seconds = task.scores * model.dim / (_PRODUCTS_PER_SECOND if is_product else _DISTANCES_PER_SECOND)
     if is_on_host:

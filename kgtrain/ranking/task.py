@@ -100,6 +100,11 @@ class ListedTask(NamedTuple):
     queries: Queries  # one for each triple and side, side after side
     answers: np.ndarray  # (n,)
     lists: Sequence[CandidateLists]  # for each side
+    shard: tuple[int, int] = 0, 1
+
+    def of_shard(self, shard: int, shards: int) -> "ListedTask":
+        """The same queries, against the listed entities whose id modulo `shards` is `shard`."""
+        return self._replace(shard=(shard, shards))
 
     def competitors(self, queries: np.ndarray, most: int = BLOCK_FLOATS) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Up to `most` at a time: the position of each one's query in `queries`, and its entity."""
@@ -112,20 +117,25 @@ class ListedTask(NamedTuple):
                 lists = np.searchsorted(ends, cells := np.arange(part.start, part.stop), "right")
                 listed = entities[stop[lists] - ends[lists] + cells].astype(np.int64)
                 competes = (listed >= 0) & (listed != self.answers[queries[positions[lists]]])
+                competes &= listed % self.shard[1] == self.shard[0]
                 yield positions[lists][competes], listed[competes]
 
-    def count_ahead(self, scorer: Scorer) -> np.ndarray:
+    def count_ahead(self, scorer: Scorer, poll: Poll = lambda: None) -> np.ndarray:
         """(n, 3) as `RankingTask.count_ahead` gives them."""
         counts = np.zeros((len(self.answers), 3), np.int64)
         for batch in scorer.batches(self.queries, np.arange(len(self.answers)), self.answers):
             thresholds, found = Thresholds(scorer, batch), scorer.tensor(counts[batch.queries])
             competitors = np.zeros(len(found), np.int64)
             for positions, listed in self.competitors(batch.queries, 1 + BLOCK_FLOATS // scorer.model.dim):
-                which, rows = scorer.tensor(positions), scorer.rows("entity", listed)
+                which, rows = scorer.tensor(positions), scorer.candidate_rows(listed)
                 found += thresholds.count_exact(which, scorer.exact(batch, which, rows), rows.norm(dim=1))
                 competitors += np.bincount(positions, minlength=len(found))
+                poll()
             counts[batch.queries] = thresholds.clamped(found, partial(scorer.tensor, competitors))
         return counts
+
+
+Task = RankingTask | ListedTask
 
 
 def count_gaps(queries: np.ndarray, gaps: np.ndarray, count: int) -> np.ndarray:

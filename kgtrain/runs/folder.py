@@ -20,7 +20,7 @@ from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError, RunError
 from kgtrain.files import PathLike, atomic, is_partial, remove, write_json, write_text
-from kgtrain.kg.graph import DATES, SPLITS, EntityTypes, KnowledgeGraph, TimedTriples
+from kgtrain.kg.graph import DATES, GIVEN_LISTS, EntityTypes, GivenLists, KnowledgeGraph, TimedTriples
 from kgtrain.runs import migration
 from kgtrain.runs.integrity import GROUP, DamagedRunError, checksum, map_array, read_group, reading
 from kgtrain.runs.manifest import FORMAT, Manifest, read_stored_manifest
@@ -42,6 +42,7 @@ GRAPH_FILES = (
     "pending.npy",
     "pending_times.npy",
     "pending_weights.npy",
+    *(f"{name}.npy" for name in GIVEN_LISTS),
 )
 _PENDING = "pending", "pending_times", "pending_weights"  # the files of the fields of `graph.pending`
 Result = TypeVar("Result")
@@ -182,6 +183,7 @@ class RunFolder:
                 pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
         optional = {"weights": graph.weights, "among": graph.shortlist, "inherited": graph.inherited}
         optional |= {"times": graph.times, **dict(zip(_PENDING, graph.pending or (), strict=False))}
+        optional |= {name: lists.ids for name, lists in graph.given_lists.items()}
         for name, array in (graph.splits | optional).items():
             if array is not None:
                 with atomic(folder / f"{name}.npy") as partial, partial.open("wb") as stream:
@@ -197,7 +199,9 @@ class RunFolder:
             graph = KnowledgeGraph(
                 entities["name"].cast(pa.large_string()).combine_chunks(),
                 relations["name"].cast(pa.large_string()).combine_chunks(),
-                split_seed=None,
+                train=map_array(folder / "train.npy"),
+                valid=map_array(folder / "valid.npy"),
+                test=map_array(folder / "test.npy"),
                 split_ties=self.manifest.split_ties,
                 weights=map_array(folder / "weights.npy") if (folder / "weights.npy").exists() else None,
                 types=EntityTypes.of(entities["type"].combine_chunks()) if "type" in entities.column_names else None,
@@ -207,7 +211,11 @@ class RunFolder:
                 unknown_origin=self.manifest.unknown_origin,
                 times=map_array(folder / "times.npy") if "times" in self.manifest.digests else None,
                 pending=_read_pending(folder) if "pending" in self.manifest.digests else None,
-                **{split: map_array(folder / f"{split}.npy") for split in SPLITS},
+                given_lists={
+                    name: GivenLists(map_array(folder / f"{name}.npy"), digest)
+                    for name, digest in self.manifest.digests.items()
+                    if name in GIVEN_LISTS
+                },
             )
             if changed := [part for part, digest in self.manifest.digests.items() if graph.digests[part] != digest]:
                 raise ValueError(f"the checksum of {changed[0]} is wrong")

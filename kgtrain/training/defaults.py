@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from kgtrain.kernels.types import Comparator
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.models import Model
 from kgtrain.training import costs
+from kgtrain.training.emphasis import asked_triples
 from kgtrain.training.recipe import build_model
 
 # Seconds on the nominal devices of `costs`.
@@ -24,6 +26,7 @@ _FEW_ENTITIES = 400
 _FEW_ENTITIES_FOR_BF16, _FEW_ENTITIES_FOR_A_CARD = 50_000, 5_000
 _SKEWED = 2.5
 _SPARSE = 4  # triples for each entity
+_LEAST_SIDE_WEIGHT = 0.1
 _LARGE_TABLES = 10**9  # bytes, above which accumulators for each coordinate cost too much memory
 
 
@@ -59,6 +62,7 @@ def with_defaults(given: Config, graph: KnowledgeGraph, card: Card | None = None
         lambda config, model, facts, graph: dict(graph.implied),
         lambda config, model, facts, graph: dict(model.preferred_settings),
         _loss,
+        _emphasis,
         _shape_on_a_card,
         _shape,
         _optimiser,
@@ -94,6 +98,32 @@ def _loss(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> 
     """A sum of moduli or a projected distance learns best from self-adversarial weights; the rest, from a softmax."""
     is_adversarial = model.comparator is Comparator.MODULUS or model.overrides("project")
     return {"loss.name": "logsigmoid" if is_adversarial else "softmax"}
+
+
+def _emphasis(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
+    """Side facts are all that a sparse relation can be learned from. The denser it is, the more they only distract."""
+    choices = {} if graph.times is None else {"loss.recency": 1.0}
+    if asked := _asked_facts(config, facts, graph):
+        choices["loss.side_weight"] = _rounded(min(1, max(_LEAST_SIDE_WEIGHT, _SPARSE / asked.density)))
+    return choices
+
+
+def _asked_facts(config: Config, facts: Facts, graph: KnowledgeGraph) -> Facts | None:
+    """Of the triples of `eval.relations` alone, where there are others."""
+    is_asked = asked_triples(graph, config)
+    return None if is_asked is None else Facts.of(replace(graph, train=graph.train[is_asked]), facts.card)
+
+
+def _as_weighted(config: Config, facts: Facts, graph: KnowledgeGraph) -> Facts:
+    """Between the facts of the asked relations and those of the whole graph, as far as the side facts count."""
+    if config.loss.side_weight >= 1 or not (asked := _asked_facts(config, facts, graph)):
+        return facts
+    share = config.loss.side_weight**2
+    return facts._replace(
+        triples=round(asked.triples + share * (facts.triples - asked.triples)),
+        entities=round(asked.entities + share * (facts.entities - asked.entities)),
+        skew=asked.skew + share * (facts.skew - asked.skew),
+    )
 
 
 def _shape_on_a_card(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
@@ -162,7 +192,7 @@ def _optimiser(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph
     """The initial values, the rate and the regularisation."""
     is_large = costs.sizes(config, model, graph).weights * config.parallel.shards > _LARGE_TABLES
     rules = _product_rates if model.comparator is Comparator.DOT else _distance_rates
-    choices = rules(config, model, facts)
+    choices = rules(config, model, _as_weighted(config, facts, graph))
     if config.loss.name != "softmax":
         choices["loss.adversarial_temperature"] = 1.0
     return choices | {"train.optimizer": "row_adagrad" if is_large else "adagrad"}
@@ -173,6 +203,7 @@ def _product_rates(config: Config, model: Model, facts: Facts) -> dict[str, Any]
     size = facts.entities / 40000
     weight = min(0.1 if facts.is_sparse else 0.05, max(0.005, 0.1 * size**0.7))
     weight *= min(1, 5e5 / facts.triples) ** 0.5  # Much data is its own regulariser.
+    weight = max(weight, min(0.05, weight * (1 + config.loss.recency)))  # Fewer triples then carry the loss.
     lr = min(0.6, max(0.2, 0.6 * size**0.5))
     if model.has_matrix_relations:
         init, share = (0.05, 0.1) if facts.is_sparse else (0.02, 0.25)
@@ -223,10 +254,11 @@ def _validation(config: Config, model: Model, facts: Facts, graph: KnowledgeGrap
         )
         return affordable if affordable < triples else 0
 
+    held_out = max(len(graph.valid), len(graph.test))
     validations = _VALIDATIONS * (4 if config.train.patience else 1)
     return {
         "eval.every": float(f"{epochs / validations:.6g}") if len(graph.valid) and not config.eval.every_steps else 0.0,
         "eval.typed": config.negatives.typed,
         "eval.sample": sample(_VALIDATION_SECONDS, len(graph.valid)),
-        "eval.final_sample": sample(_FINAL_RANKING_SECONDS, max(len(graph.valid), len(graph.test))),
+        "eval.final_sample": sample(_FINAL_RANKING_SECONDS, 0 if graph.given_lists else held_out),
     }

@@ -120,6 +120,8 @@ def note_ignored_settings(given: Config, plan: Plan) -> None:
         "model.gamma": model.comparator is Comparator.DOT and other_model,
         "model.relation_dim": not model.has_relation_dim and other_model,
         "loss.adversarial_temperature": config.loss.name == "softmax" and not config.loss.pairwise and "on softmax",
+        "loss.recency": plan.graph.times is None and "without data.time",
+        "loss.side_weight": not config.eval.relations and config.loss.side_weight != 1 and "without eval.relations",
         "negatives.degree_fraction": draws_none,
         "negatives.in_batch": draws_none,
         "negatives.anchors": draws_none,

@@ -10,6 +10,7 @@ import torch
 from kgtrain.config.schema import Config
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, pieces
 from kgtrain.models import Model
+from kgtrain.training.emphasis import with_emphasis
 from kgtrain.training.examples import Groups, Share, example_groups, steps_per_epoch, training_set
 
 CROSS = -1
@@ -53,7 +54,7 @@ class Division:
 
     def shares(self, graph: KnowledgeGraph) -> Iterator[Share]:
         """One for each worker or rank. Those on one machine have the same triples in memory."""
-        config, ranks = self._config, self._config.parallel.ranks
+        config, ranks, graph = self._config, self._config.parallel.ranks, with_emphasis(graph, self._config)
         common = training_set(graph, config) if ranks == 1 else None
         if common and self._owners is None:
             yield from [Share(common, self._groups[0], self._own_steps)] * config.parallel.workers

@@ -17,7 +17,7 @@ _NUMBER = r"^[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?$"
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {name[:length]: number for number, name in enumerate(_MONTHS.split(), 1) for length in (3, 4, 9)}
 _CLOCK = (
-    r"(?:(?:t|,? +(?:at )?)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r"(?:(?:t|,? +(?:at )?)(?P<hour>\d\d?):?(?P<minute>\d\d)(?::?(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     r"[ \x{a0}\x{202f}]*(?:(?P<half>[ap])\.?m\.?)? *(?:z|utc|gmt)? *"
     r"(?:(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?(?: utc)?)?$"
 )
@@ -28,6 +28,7 @@ _EITHER_ORDER = rf"^(?P<day>\d\d?)[-/.] ?(?P<month>\d\d?)[-/.] ?{_YEAR}{_CLOCK}"
 _SPELLINGS = (
     rf"^(?P<year>\d{{4}})[-/.](?P<month>\d\d?)(?:[-/.](?P<day>\d\d?))?{_CLOCK}",
     _EITHER_ORDER,
+    r"^(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)" + _CLOCK,
     rf"^{_WEEKDAY}{_DAY}[- /](?P<month>[a-z]{{3,9}})\.?,?[- /]{_YEAR}{_CLOCK}",
     rf"^{_WEEKDAY}(?P<month>[a-z]{{3,9}})\.? +{_DAY},? {_YEAR}{_CLOCK}",
 )

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from kgtrain.config.schema import Config
+from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import RunError
 from kgtrain.kg.known import KnownAnswers, Queries
-from kgtrain.ranking.task import CandidateSet, RankingTask
+from kgtrain.ranking.task import CandidateSet, ListedTask, RankingTask
 from kgtrain.training.examples import Groups, InBatchCounts, Pools, Share, TrainingSet
 from kgtrain.training.placement import Place, TablePlacement
 from kgtrain.training.worker import Totals
@@ -27,7 +28,8 @@ class _Form(NamedTuple):
     build: Callable[..., Any]
 
 
-_RECORDS = Share, TrainingSet, Pools, Groups, InBatchCounts, TablePlacement, RankingTask, Queries, CandidateSet
+_OF_TRAINING = Share, TrainingSet, Pools, Groups, InBatchCounts, TablePlacement
+_OF_RANKING = RankingTask, Queries, CandidateSet, ListedTask, CandidateLists
 # No other type can be sent, and so none can be built on receipt.
 _FORMS: dict[type, _Form] = {
     list: _Form(tuple, lambda *items: list(items)),
@@ -42,7 +44,7 @@ _FORMS: dict[type, _Form] = {
     Totals: _Form(astuple, Totals),
     KnownAnswers: _Form(lambda known: tuple(vars(known).values()), KnownAnswers),
     RunError: _Form(lambda error: error.args, RunError),
-    **{record: _Form(tuple, record) for record in _RECORDS},
+    **{record: _Form(tuple, record) for record in (*_OF_TRAINING, *_OF_RANKING)},
 }
 _BUILDERS = {kind.__name__: form.build for kind, form in _FORMS.items()}
 

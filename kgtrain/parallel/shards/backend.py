@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kgtrain.parallel.backend import Arrays
-from kgtrain.ranking.task import Poll, RankingTask
+from kgtrain.ranking.task import Poll, Task
 from kgtrain.runs.arrays import Descriptions
 from kgtrain.runs.snapshots import Snapshot, arrays_of, weights_of
 from kgtrain.tables.store import TableData
@@ -88,7 +88,7 @@ class ShardedTables:
             saved.fill_weights(self.tables)
         yield weights_of(self.tables)
 
-    def count_ahead(self, model: Arrays, task: RankingTask, poll: Poll) -> np.ndarray:
+    def count_ahead(self, model: Arrays, task: Task, poll: Poll) -> np.ndarray:
         """All shards count to the end, so `poll` is called only before they begin."""
         poll()
         return sum(self._call_all("count_ahead", task), np.zeros((len(task.answers), 3), np.int64))

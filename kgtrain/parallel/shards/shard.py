@@ -16,7 +16,7 @@ from kgtrain.models import Model
 from kgtrain.models.tables import ENTITY
 from kgtrain.parallel.jobs import Link, WorkerJob
 from kgtrain.ranking.scorer import Scorer
-from kgtrain.ranking.task import RankingTask
+from kgtrain.ranking.task import Task
 from kgtrain.runs.arrays import Descriptions, shard_suffix, write_arrays
 from kgtrain.runs.snapshots import arrays_of, weights_of
 from kgtrain.tables.store import TableData
@@ -68,7 +68,7 @@ class Shard(ExitStack):
     def train(self, steps: range) -> Totals:
         return self._worker.run(steps)[0]
 
-    def count_ahead(self, task: RankingTask) -> np.ndarray:
+    def count_ahead(self, task: Task) -> np.ndarray:
         """Among this shard's entities."""
         with using(self._device):
             scorer = _ShardScorer(
