@@ -220,7 +220,9 @@ class LossConfig(Section):
         0.0, "Weight negatives by the softmax of their scores times this. 0 is off."
     )
     relation_weight: Factor = automatic(0.0, "Weight of a second loss that predicts the relation.")
-    recency: Share = automatic(0.0, "How far later triples outweigh earlier ones, from 0 to 1. It is 1 with `data.time`.")
+    recency: Share = automatic(
+        0.0, "How far later triples outweigh earlier ones, from 0 to 1. It is 1 with `data.time`."
+    )
     side_weight: Factor = automatic(1.0, "The weight of triples whose relation is not among `eval.relations`.")
 
 

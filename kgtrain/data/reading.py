@@ -78,7 +78,9 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     if mapped := apply_maps(splits, found_names, found_maps, config):
         # Types and labels from the edges go by the old numbering of the entities.
         found_names, details = mapped, details if mapped[0] is found_names[0] else EntityDetails()
-    graph = KnowledgeGraph(*found_names, splits["train"], splits["valid"], splits["test"], weights, given_lists=given_lists)
+    graph = KnowledgeGraph(
+        *found_names, splits["train"], splits["valid"], splits["test"], weights, given_lists=given_lists
+    )
     if date_order:
         implied = {**implied, "data.date_order": date_order}
     graph = replace(_with_times(graph, times) if times else graph, implied=implied)

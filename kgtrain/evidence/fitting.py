@@ -97,7 +97,7 @@ def _chosen_triples(graph: KnowledgeGraph, scorer: Scorer, protocol: Protocol, l
     products = 2 * np.count_nonzero(graph.degrees) * scorer.model.dim
     affordable = limits.effort * min(_TRIPLES_PER_EFFORT, _PRODUCTS_PER_EFFORT / products)
     triples = np.random.default_rng(0).permutation(Learned(graph).held_out("valid"))
-    triples = triples[np.argsort(~protocol.asks(triples).any(0), kind="stable")]
+    triples = triples[np.argsort(~protocol.asks_of(graph, triples).any(0), kind="stable")]
     return triples[: round(min(_MOST_TRIPLES, max(_LEAST_TRIPLES, affordable)))]
 
 

@@ -28,7 +28,7 @@ from kgtrain.ranking.intervals import interval
 from kgtrain.ranking.lists import interval_by_list
 
 # The parts of a protocol that follow each run's own settings, and the flag that makes each the same for all.
-_UNIFYING_FLAGS = {"typed": "--untyped", "sides": "--everything", "relations": "--everything", "among": "--everything"}
+_UNIFYING_FLAGS = dict.fromkeys(("candidates", "sides", "relations", "among"), "--everything") | {"typed": "--untyped"}
 
 
 def comparison(names: list[str], runs: list[LoadedRun], options: EvalOptions) -> dict[str, Any]:
@@ -166,7 +166,7 @@ def _choices(evaluation: Evaluation) -> dict[str, Any]:
     among = among if among is None or protocol.pool is None else np.intersect1d(among, protocol.pool)
     listed = {"relations": (graph.relations, protocol.relations), "among": (graph.entities, among)}
     by_name = {key: None if ids is None else set(names.take(ids).to_pylist()) for key, (names, ids) in listed.items()}
-    return {"typed": protocol.typed, "sides": protocol.side, **by_name}
+    return {"candidates": type(evaluation), "typed": protocol.typed, "sides": protocol.side, **by_name}
 
 
 def _differing_settings(runs: list[LoadedRun]) -> dict[str, list[Any]]:

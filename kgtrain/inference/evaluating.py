@@ -23,7 +23,7 @@ from kgtrain.kg.common_ground import CommonGround
 from kgtrain.kg.graph import ROLES
 from kgtrain.kg.labels import Labels
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
-from kgtrain.ranking.given import GivenCandidates
+from kgtrain.ranking.given import GivenCandidates, own_lists
 from kgtrain.ranking.lists import ListValues, TopLists, checked_lengths, lengths_of
 from kgtrain.ranking.ranker import Ranker
 
@@ -69,14 +69,19 @@ def chosen_negatives(run: LoadedRun, options: EvalOptions) -> np.ndarray | None:
 def prepare(run: LoadedRun, options: EvalOptions, triples: np.ndarray, ground: CommonGround) -> Evaluation:
     lookup, split = run.lookup(options.skip_unknown), options.split if options.triples is None else "given"
     if not options.candidate_files:
-        return Evaluation(ground.graph, triples, split, replace(_protocol(run, options, lookup), pool=ground.entities))
+        protocol = replace(_protocol(run, options, lookup), pool=ground.entities)
+        wants_all = options.everything or options.at or options.raw or options.typed is not None
+        is_own = not wants_all and split != "given" and np.array_equal(triples, run.graph.splits[split])
+        if is_own and (lists := own_lists(run.graph, split, protocol)):
+            return GivenCandidates(ground.graph, triples, split, protocol, lists)
+        return Evaluation(ground.graph, triples, split, protocol)
     narrowing = options.sample, options.sample_candidates, options.typed, options.relation, options.side
     if any(narrowing) or options.among is not None:
         raise InputError(
             "given candidates cannot go with --sample, --sample-candidates, --typed, --relation, --side or --among."
         )
     lists = {side: lookup.candidates(file, side) for side, file in options.candidate_files.items()}
-    return GivenCandidates(ground.graph, triples, split, options.ties, lists)
+    return GivenCandidates(ground.graph, triples, split, Protocol(ties=options.ties), lists)
 
 
 def _protocol(run: LoadedRun, options: EvalOptions, lookup: NameLookup) -> Protocol:
@@ -91,6 +96,7 @@ def _protocol(run: LoadedRun, options: EvalOptions, lookup: NameLookup) -> Proto
         relations=lookup.distinct_ids("relation", options.relation) if options.relation else default.relations,
         side=options.side or default.side,
         among=default.among if options.among is None else lookup.listed(options.among),
+        asks_later_names=options.everything,
     )
     lookup.check()
     return protocol

@@ -32,7 +32,7 @@ class EvalOptions:
     among: "PathLike | Iterable[str] | None" = _flag(
         None, "Rank against these entities only, given one on each line.", "FILE"
     )
-    everything: bool = _flag(False, "Ignore the relations, side and list that the run validated by.")
+    everything: bool = _flag(False, "Ignore the relations, side and candidates that the run validated by.")
     raw: bool = _flag(False, "Let other true answers compete, instead of filtering them out.")
     ties: str = _flag("mean", None, ("mean", "pessimistic", "optimistic"), show_default=True)
     by: Sequence[str] = _flag((), "Add metrics for each of these.", ("relation", "side"), multiple=True)

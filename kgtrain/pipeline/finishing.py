@@ -11,6 +11,7 @@ from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
+from kgtrain.ranking.given import evaluation_of
 from kgtrain.ranking.lists import TopLists
 from kgtrain.ranking.ranker import CountsAhead
 from kgtrain.runs.folder import RunFolder
@@ -29,7 +30,7 @@ def finish(
         trained = trained_rows(folder.manifest, folder.config(), graph)
         for split, fair in (("valid", ranker.out_of_fold()), ("test", ranker)):
             if protocol.can_rank(graph, split):
-                evaluation = Evaluation(graph, graph.splits[split], split, protocol)
+                evaluation = evaluation_of(graph, split, protocol, settings.metric)
                 metrics = ranked(
                     fair, evaluation, TopLists.for_metric(evaluation, trained, settings.metric), is_final=True
                 )
@@ -44,7 +45,7 @@ def ranked(
     ranker: CountsAhead, evaluation: Evaluation, lists: TopLists | None, *, is_final: bool = False
 ) -> dict[str, Any]:
     started = time.perf_counter()
-    counts, of_lists = ranker.count_ahead(evaluation.task), lists.values(ranker) if lists else {}
+    counts, of_lists = evaluation.count_ahead(ranker), lists.values(ranker) if lists else {}
     how = {"reranked": ranker.reranked, "seconds": time.perf_counter() - started}
     twins = {"without_twins": evaluation.without_twins(evaluation.ranks_from(counts))} if is_final else {}
     result = evaluation.report(counts, baselines=is_final)

@@ -16,9 +16,10 @@ from kgtrain.parallel.backend import Arrays, Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.pipeline.finishing import ranked
 from kgtrain.ranking.evaluation import Evaluation, Protocol
+from kgtrain.ranking.given import evaluation_of
 from kgtrain.ranking.lists import TopLists
 from kgtrain.ranking.ranker import CountsAhead
-from kgtrain.ranking.task import Poll, RankingTask
+from kgtrain.ranking.task import Poll, Task
 from kgtrain.runs.snapshots import fill_tables
 from kgtrain.training.loop import Journal, Loop, Progress
 from kgtrain.training.plan import Plan
@@ -45,10 +46,12 @@ class TrainingRanker(CountsAhead):
     model: Arrays
     poll: Poll = lambda: None
 
-    def count_ahead(self, task: RankingTask) -> np.ndarray:
+    def count_ahead(self, task: Task) -> np.ndarray:
         if (counts := self.backend.count_ahead(self.model, task, self.poll))[:, 2].any():
             raise DivergedError("a score is not finite")
         return counts
+
+    count_ahead_in_lists = count_ahead
 
 
 def fit(
@@ -90,4 +93,4 @@ def fit(
 
 def _validation(plan: Plan) -> Evaluation:
     protocol = Protocol.of_run(plan.config.eval, plan.graph, plan.config.eval.sample)
-    return Evaluation(plan.graph, plan.graph.valid, "valid", protocol)
+    return evaluation_of(plan.graph, "valid", protocol, plan.config.eval.metric)

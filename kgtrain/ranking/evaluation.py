@@ -15,9 +15,10 @@ from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.learned import Learned
+from kgtrain.kg.timeline import later_entities, span_of, times_of
 from kgtrain.ranking.baselines import BASELINE_TITLES, BASELINES, Popularity, count_more_popular
 from kgtrain.ranking.intervals import interval
-from kgtrain.ranking.ranker import Ranker
+from kgtrain.ranking.ranker import CountsAhead
 from kgtrain.ranking.scorer import NonFiniteScoreError
 from kgtrain.ranking.task import CandidateSet, RankingTask
 
@@ -43,6 +44,7 @@ class Protocol:
     side: str = "both"
     among: np.ndarray | None = None  # the ascending ids of the only candidates; None for all
     pool: np.ndarray | None = None  # the same, but an answer outside it is still ranked
+    asks_later_names: bool = False  # After a split by time, also ask the queries that `predict` would refuse.
 
     def __post_init__(self) -> None:
         check_choice("ties", self.ties, TIE_SHARES)
@@ -65,9 +67,16 @@ class Protocol:
             asked &= np.isin(triples[:, [TAIL, HEAD]].T, self.among)
         return asked
 
+    def asks_of(self, graph: KnowledgeGraph, triples: np.ndarray) -> np.ndarray:
+        """Like `asks`. The future brings many names that training never saw, and no query can start from those."""
+        if graph.pending is None or self.asks_later_names:
+            return self.asks(triples)
+        is_trained = (graph.degrees[triples[:, [HEAD, TAIL]].T] > 0) & (graph.relation_counts[triples[:, RELATION]] > 0)
+        return self.asks(triples) & is_trained
+
     def can_rank(self, graph: KnowledgeGraph, split: str) -> bool:
         """Whether it asks for a triple of that split which the model has not learned."""
-        return bool(self.asks(Learned(graph).held_out(split)).any())
+        return bool(self.asks_of(graph, Learned(graph).held_out(split)).any())
 
 
 def metrics(ranks: np.ndarray) -> dict[str, Any]:
@@ -91,6 +100,10 @@ def all_learned(split: str, count: int) -> str:
     return f"the model has {how} all of the {counted(count, f'{split} triple')}, so none is left to rank."
 
 
+def only_later_names(split: str) -> str:
+    return f"every query of the {split} triples starts from a name that appears only later, so none can be asked."
+
+
 class Evaluation:
     """Triples prepared for ranking, once, however many models then rank them. Learned ones are left out."""
 
@@ -100,12 +113,14 @@ class Evaluation:
         if protocol.typed and graph.types is None:
             raise InputError("typed ranking needs entity types. Train with data.nodes or data.type_separator.")
         self.graph, self.split, self.protocol, self._all_triples = graph, split, protocol, triples
-        asked = protocol.asks(triples)
-        if not asked.any():
+        asked = protocol.asks_of(graph, triples)
+        if not protocol.asks(triples).any():
             raise InputError(
                 f"none of the {split} triples has the chosen relation, and an answer among the chosen candidates on "
                 "the chosen side. Choose others, or hold out such triples."
             )
+        if not asked.any():
+            raise InputError(f"{only_later_names(split)} --everything ranks them all the same.")
         self._learned = Learned(graph)
         # Validation chooses models and settings, so no test triple may have a say in it.
         self.is_validation = split == "valid" or (split == "given" and self._learned.is_validation(triples))
@@ -183,7 +198,7 @@ class Evaluation:
             if len(ids := among[choices[choice][graph.types.ids[among]]]):
                 yield CandidateSet(np.flatnonzero(of_query == choice), _sampled(ids, size))
 
-    def count_ahead(self, ranker: Ranker) -> np.ndarray:
+    def count_ahead(self, ranker: CountsAhead) -> np.ndarray:
         """(n, 3) as `Ranker.count_ahead` gives them, for each of `queries`."""
         return ranker.count_ahead(self.task)
 
@@ -218,6 +233,7 @@ class Evaluation:
         result["mrr_interval"] = interval(1 / ranks, self.triple_of_query, (0.0, 1.0))
         result |= {"protocol": self._describe_protocol(), "unseen": self._count_unseen()}
         result |= {"left_out": self.left_out, "unknown_origin": self.graph.unknown_origin}
+        result |= {} if self.graph.pending is None else self._describe_window()
         if "side" in by:
             sides = {"head": self.queries.head_side, "tail": ~self.queries.head_side}
             result["by_side"] = {side: row(which) for side, which in sides.items() if which.any()}
@@ -255,6 +271,17 @@ class Evaluation:
             "triples_chosen": self._chosen_triples,
             "triples_in_split": len(self._all_triples),
         }
+
+    def _describe_window(self) -> dict[str, Any]:
+        """The times of the triples, and what became of the entities that training never saw."""
+        graph, asked = self.graph, self.protocol.asks(self._all_triples)
+        triples = self._all_triples[asked.any(0)]
+        later = {
+            "entities": later_entities(graph, triples),
+            "queries_left_out": int(asked.sum() - self.protocol.asks_of(graph, triples).sum()),
+            "answers": int((graph.degrees[self.answers] == 0).sum()),
+        }
+        return {"window": span_of(times_of(graph, triples)), "later": later}
 
     def _count_unseen(self) -> dict[str, int]:
         """What the ranked triples hold that training never saw. Those triples are ranked like any other."""

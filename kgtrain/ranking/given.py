@@ -1,17 +1,18 @@
 """Ranking each answer against candidates that come with its query, as OGB's benchmarks do."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import InputError
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.graph import GivenLists, KnowledgeGraph
 from kgtrain.kg.known import spans
 from kgtrain.ranking.baselines import Popularity
 from kgtrain.ranking.evaluation import Evaluation, Protocol
-from kgtrain.ranking.ranker import Ranker
+from kgtrain.ranking.ranker import CountsAhead
 from kgtrain.ranking.task import ListedTask, count_gaps
 
 
@@ -27,11 +28,18 @@ class GivenCandidates(Evaluation):
     """The lists are taken as they are, unfiltered, except that an answer never competes with itself."""
 
     def __init__(
-        self, graph: KnowledgeGraph, triples: np.ndarray, split: str, ties: str, lists: Mapping[str, CandidateLists]
+        self,
+        graph: KnowledgeGraph,
+        triples: np.ndarray,
+        split: str,
+        protocol: Protocol,
+        lists: Mapping[str, CandidateLists],
     ) -> None:
-        """`lists` has those of "tail", "head" or both."""
+        """`lists` has those of "tail", "head" or both. The protocol's ties, sample and relations count."""
         side = "both" if len(lists) == 2 else next(iter(lists))
-        super().__init__(graph, triples, split, Protocol(filtered=False, ties=ties, side=side))
+        super().__init__(
+            graph, triples, split, replace(protocol, filtered=False, typed=False, side=side, asks_later_names=True)
+        )
         for side, (starts, _) in lists.items():
             if len(starts) - 1 != len(triples):
                 raise InputError(
@@ -41,7 +49,7 @@ class GivenCandidates(Evaluation):
         ranked = [_taken(lists[end], self.positions) for end in ("tail", "head") if end in lists]
         self._listed = ListedTask(self.queries, self.answers, ranked)
 
-    def count_ahead(self, ranker: Ranker) -> np.ndarray:
+    def count_ahead(self, ranker: CountsAhead) -> np.ndarray:
         return ranker.count_ahead_in_lists(self._listed)
 
     def count_more_popular(self, orders: Iterable[Popularity]) -> np.ndarray:
@@ -55,3 +63,23 @@ class GivenCandidates(Evaluation):
     def _describe_protocol(self) -> dict[str, Any]:
         most = max(int(np.diff(lists.starts).max()) for lists in self._listed.lists)
         return super()._describe_protocol() | {"candidates": "given", "entities": most}
+
+
+def own_lists(graph: KnowledgeGraph, split: str, protocol: Protocol) -> dict[str, CandidateLists]:
+    """By side, the candidates that came with a split's triples. None if the protocol asks for others."""
+    sides = ("tail", "head") if protocol.side == "both" else (protocol.side,)
+    found = {side: graph.given_lists[name] for side in sides if (name := f"{split}_{side}") in graph.given_lists}
+    if protocol.among is not None or protocol.sample_candidates or len(found) < len(sides):
+        return {}
+    if any(each.ids.ndim != 2 or GivenLists.of(each.ids).digest != each.digest for each in found.values()):
+        raise InputError(f"the run's candidates for its {split} triples are damaged. Restore its folder graph/.")
+    return {
+        side: CandidateLists(np.arange(len(ids) + 1) * ids.shape[1], ids.ravel()) for side, (ids, _) in found.items()
+    }
+
+
+def evaluation_of(graph: KnowledgeGraph, split: str, protocol: Protocol, metric: str) -> Evaluation:
+    """Of a run's own split: against the candidates that came with it, unless its metric needs whole lists."""
+    if metric == "mrr" and (lists := own_lists(graph, split, protocol)):
+        return GivenCandidates(graph, graph.splits[split], split, protocol, lists)
+    return Evaluation(graph, graph.splits[split], split, protocol)

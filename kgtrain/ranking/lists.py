@@ -38,7 +38,7 @@ class TopLists:
         self._evaluation, self._trained, self._metric = evaluation, trained, metric
         self.lengths = sorted(set(lengths))
         queries, answers = Queries.both_sides(triples := evaluation.unsampled_triples)
-        asked = np.flatnonzero(evaluation.protocol.asks(triples).ravel())
+        asked = np.flatnonzero(evaluation.protocol.asks_of(evaluation.graph, triples).ravel())
         _, firsts, of_answer = np.unique(queries.keys[asked], return_index=True, return_inverse=True)
         of_answer, self._unsampled = np.argsort(np.argsort(firsts))[of_answer], len(firsts)
         # A sample of triples would leave a query only some of its answers. So whole queries are drawn.

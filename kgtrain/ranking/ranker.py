@@ -27,6 +27,9 @@ class CountsAhead(Protocol):
     def count_ahead(self, task: RankingTask) -> ndarray:
         """(n, 3) the candidates above each answer, those tied with it, and the scores that are not finite."""
 
+    def count_ahead_in_lists(self, task: ListedTask) -> ndarray:
+        """As `count_ahead`, where each query has its own list of candidates."""
+
 
 class Ranker(CountsAhead, Protocol):
     """`score`, `count_ahead` and `top` must agree on one order. A subclass inherits defaults for the rest."""
@@ -36,9 +39,6 @@ class Ranker(CountsAhead, Protocol):
 
     def score(self, queries: Queries, answers: ndarray) -> ndarray:
         """(n,) the score of each query's answer. Higher is better."""
-
-    def count_ahead_in_lists(self, task: ListedTask) -> ndarray:
-        """As `count_ahead`, where each query has its own list of candidates."""
 
     def top(self, search: Search) -> Iterator[Hits]:
         """The best hits of each of the search's groups, some whole groups at a time."""

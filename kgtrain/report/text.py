@@ -97,7 +97,15 @@ def describe_lists(result: dict[str, Any]) -> Iterator[str]:
 
 
 def describe_learned(result: dict[str, Any]) -> Iterator[str]:
-    """How the triples that the model has learned bear on a ranking. The results of an older run do not say."""
+    """How what the model has learned, and has not, bears on a ranking. The results of an older run do not say."""
+    if window := result.get("window"):
+        yield "times: from {} to {}".format(*window)
+    if (later := result.get("later")) and (later["entities"] or later["queries_left_out"]):
+        queries = counted(later["queries_left_out"], "query that starts from one is", "queries that start from one are")
+        yield (
+            f"only later: {counted(later['entities'], 'entity', 'entities')} that training never saw; {queries} "
+            f"left out, and {counted(later['answers'], 'answer is', 'answers are')} ranked by an untrained row"
+        )
     if (apart := result.get("without_twins")) and (twins := result["queries"] - apart["queries"]):
         rest = f"MRR {apart['mrr']:.4f} on {counted(apart['queries'], 'query', 'queries')}" if apart["queries"] else ""
         yield (
@@ -148,7 +156,7 @@ def describe_ranking(result: dict[str, Any]) -> str:
         lines.append("  re-ranked by paths" + (", out of fold" if result["protocol"]["split"] == "valid" else ""))
     if unlisted := result["protocol"]["unlisted_answers"]:
         lines.append(f"  left out: {counted(unlisted, 'query', 'queries')} whose answer is not in the list")
-    if (unseen := result["unseen"])["triples"]:
+    if (unseen := result["unseen"])["triples"] and "later" not in result:
         lines.append(
             f"  kept: {counted(unseen['triples'], 'triple')} with {counted(unseen['entities'], 'entity', 'entities')} "
             f"and {counted(unseen['relations'], 'relation')} that training never saw"

@@ -50,7 +50,10 @@ def _decayed(histories: np.ndarray, times: np.ndarray, half_life: float, floor: 
     order = np.lexsort((times, histories))
     histories, times = histories[order], times[order]
     starts_history = np.append(True, histories[1:] != histories[:-1])
-    history, moment = starts_history.cumsum() - 1, (starts_history | np.append(True, times[1:] != times[:-1])).cumsum() - 1
+    history, moment = (
+        starts_history.cumsum() - 1,
+        (starts_history | np.append(True, times[1:] != times[:-1])).cumsum() - 1,
+    )
     sizes, ties = np.bincount(history), np.bincount(moment)
     later = sizes.cumsum()[history] - (ties.cumsum() - ties / 2)[moment]
     decayed, weights = floor + 0.5 ** (later / sizes[history] / half_life), np.empty(len(order), np.float32)

@@ -14,7 +14,7 @@ from kgtrain.kernels.types import Comparator
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.learned import Learned
 from kgtrain.models import Model
-from kgtrain.ranking.evaluation import Protocol, all_learned
+from kgtrain.ranking.evaluation import Protocol, all_learned, only_later_names
 from kgtrain.training.compatibility import Case, refuse_conflicts
 from kgtrain.training.defaults import with_defaults
 from kgtrain.training.examples import example_groups, steps_per_epoch
@@ -54,8 +54,10 @@ class Plan:
 
     @cached_property
     def has_validation_triples(self) -> bool:
-        """Any that the model has not learned."""
-        return bool(len(Learned(self.graph).held_out("valid")))
+        """Any that the model has not learned. After a split by time, a query must start from a trained name too."""
+        protocol, triples = Protocol.of_run(self.config.eval, self.graph), Learned(self.graph).held_out("valid")
+        is_too_late = protocol.asks(triples).any() and not protocol.asks_of(self.graph, triples).any()
+        return bool(len(triples)) and not is_too_late
 
     @cached_property
     def ranked_splits(self) -> list[str]:
@@ -87,6 +89,9 @@ def _check_question(plan: Plan) -> None:
     """Before the work, and not at the first validation or the end."""
     for split in {"valid", "test"} - set(plan.ranked_splits):
         problem = f"eval.relations, eval.side and eval.among leave none of the {split} triples to rank."
+        if Protocol.of_run(plan.config.eval, plan.graph).asks(Learned(plan.graph).held_out(split)).any():
+            log.warning("%s", only_later_names(split))
+            continue
         if split == "valid" and plan.steps_per_validation:
             raise InputError(f"{problem} Choose others, or hold out such triples with data.split_relations.")
         if count := len(plan.graph.splits[split]):

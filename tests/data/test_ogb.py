@@ -70,10 +70,15 @@ def as_three_files(folder, splits, **options):
 def metrics_of_ogb(name, run, fields):
     """DistMult's scores, by the ids that OGB's own examples use."""
     tables = {key: torch.tensor(array).double() for key, array in saved(run).items()}
-    starts = {side: np.array([STARTS[kind] for kind in fields.get(f"{side}_type", ["drug"])]) for side in ("head", "tail")}
+    starts = {
+        side: np.array([STARTS[kind] for kind in fields.get(f"{side}_type", ["drug"])]) for side in ("head", "tail")
+    }
     scores = []
     for side, other in (("tail", "head"), ("head", "tail")):
-        queries = tables["entity"][fields[other] + starts[other]] * tables["relation"][2 * fields["relation"] + (side == "head")]
+        queries = (
+            tables["entity"][fields[other] + starts[other]]
+            * tables["relation"][2 * fields["relation"] + (side == "head")]
+        )
         candidates = np.column_stack([fields[side], fields[f"{side}_neg"]]) + starts[side][:, None]
         scores.append((queries[:, None] * tables["entity"][candidates]).sum(2))
     scores = torch.cat(scores)

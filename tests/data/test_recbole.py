@@ -70,5 +70,5 @@ def test_facts_without_links_are_not_taken_for_items(folder, caplog):
     assert reading(folder).graph.relations.to_pylist() == ["interacts"]
     assert "no .link file" in caplog.text
     write_tsv("shop/shop.link", [("item_id:token", "entity"), (3, 7)])
-    with pytest.raises(InputError, match="data.links asks for the column"):
+    with pytest.raises(InputError, match=r"data\.links asks for the column"):
         reading(folder)

@@ -38,7 +38,10 @@ def of_run(run):
 
 
 def between(rows, *days):
-    return [{row[:3] for row in rows if first <= row[3] < stop} for first, stop in zip((0, *days), (*days, 1e9), strict=True)]
+    return [
+        {row[:3] for row in rows if first <= row[3] < stop}
+        for first, stop in zip((0, *days), (*days, 1e9), strict=True)
+    ]
 
 
 def test_the_latest_are_held_out_in_whole_moments():
@@ -86,7 +89,9 @@ def test_entities_that_appear_only_later_are_counted(cli):
     result = cli("eval", "run", "--json", "--at", 5, "--ranks", "ranks.tsv").json
     assert result["later"] == {"entities": 2, "queries_left_out": 2, "answers": 1}
     assert (result["window"], result["lists_refused"]) == (["95", "99"], 0)
-    assert {row[:3] for row in read_tsv("ranks.tsv")[1:]} == {row[:3] for row in rows if row[3] >= 95 and row[0] != "new"}
+    assert {row[:3] for row in read_tsv("ranks.tsv")[1:]} == {
+        row[:3] for row in rows if row[3] >= 95 and row[0] != "new"
+    }
     cli("report", "run")
     for text in (done.out, Path("run/report.html").read_text()):
         assert "2 entities that training never saw; 2 queries that start from one are left out" in text
@@ -143,7 +148,18 @@ def test_a_warm_start_splits_by_time_and_counts_nothing_that_chose_its_source(cl
     cli("train", "--data", file_of(rows[:1000]), "--out", "run", "data.time=day", *QUICK)
     cli("train", "--data", file_of(rows), "--init-from", "run", "--out", "grown", *QUICK)
     assert of_run("grown") == between(rows, 108, 114)
-    result = cli("train", "--data", file_of(rows[:1000]), "--init-from", "run", "--out", "wide", "--json", "data.test_share=0.12", *QUICK).json
+    result = cli(
+        "train",
+        "--data",
+        file_of(rows[:1000]),
+        "--init-from",
+        "run",
+        "--out",
+        "wide",
+        "--json",
+        "data.test_share=0.12",
+        *QUICK,
+    ).json
     assert of_run("wide")[2] == between(rows[:1000], 88)[1]
     assert (result["test"]["protocol"]["triples"], result["test"]["left_out"], result["valid"]) == (50, 70, None)
 

@@ -78,7 +78,7 @@ def test_ranks_are_exact_in_any_order_of_the_entities(name, seed):
         graph = KnowledgeGraph(names, names[:RELATIONS], moved[20:], test=moved[:20])
         scorer = Scorer(model, tables | {"entity": tables["entity"][np.argsort(new_ids)]}, kernels, sizes)
         lists = CandidateLists(np.arange(21) * ENTITIES, np.tile(np.arange(ENTITIES), 20))
-        given = GivenCandidates(graph, graph.test, "test", "mean", {"tail": lists, "head": lists})
+        given = GivenCandidates(graph, graph.test, "test", Protocol(), {"tail": lists, "head": lists})
         for evaluation, expected in ((Evaluation(graph, graph.test, "test", Protocol()), filtered), (given, raw)):
             np.testing.assert_array_equal(evaluation.ranks_from(evaluation.count_ahead(VectorRanker(scorer))), expected)
 
