@@ -36,7 +36,8 @@ def inspect(data: str, overrides: tuple[str, ...], as_json: bool) -> None:
 def split(file: str, out: str, overrides: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Split triples into train, valid and test files.
 
-    Every entity and relation that is held out also stays in training, unless --type is given.
+    Every entity and relation that is held out also stays in training, unless --type is given. With
+    data.time=COLUMN, the latest triples are held out.
     """
     from kgtrain.pipeline import preparing
 

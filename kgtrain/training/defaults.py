@@ -102,10 +102,9 @@ def _loss(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> 
 
 def _emphasis(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph) -> dict[str, Any]:
     """Side facts are all that a sparse relation can be learned from. The denser it is, the more they only distract."""
-    choices = {} if graph.times is None else {"loss.recency": 1.0}
-    if asked := _asked_facts(config, facts, graph):
-        choices["loss.side_weight"] = _rounded(min(1, max(_LEAST_SIDE_WEIGHT, _SPARSE / asked.density)))
-    return choices
+    asked = _asked_facts(config, facts, graph)
+    side_weight = _rounded(min(1, max(_LEAST_SIDE_WEIGHT, _SPARSE / asked.density))) if asked else 1.0
+    return {"loss.recency": float(graph.times is not None), "loss.side_weight": side_weight}
 
 
 def _asked_facts(config: Config, facts: Facts, graph: KnowledgeGraph) -> Facts | None:

@@ -393,5 +393,4 @@ def test_two_columns_that_differ_in_a_word_for_from_and_to(form):
 def test_recboles_users_are_not_its_items():
     path = saved("user_id:token\titem_id:token\trating:float\n3\t3\t5\n")
     assert read(path, "data.relation=rated") == [("user::3", "rated", "item::3")]
-    with pytest.raises(InputError, match=r"data\.relation"):
-        read(path)
+    assert read(path) == [("user::3", "interacts", "item::3")]
