@@ -14,11 +14,14 @@ from kgtrain.errors import InputError, check_choice
 from kgtrain.exporting.vectors import export, vector_sets
 from kgtrain.files import PathLike
 from kgtrain.inference.evaluating import evaluate
+from kgtrain.inference.excluding import Exclusions
 from kgtrain.inference.explaining import explanation
+from kgtrain.inference.listing_rules import strongest_rules
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
 from kgtrain.inference.predicting import Names, Question, predictions
 from kgtrain.inference.scoring import scores
+from kgtrain.inference.serving import index_metric, query_vectors
 from kgtrain.inference.similar import nearest_neighbours
 from kgtrain.kg.graph import KINDS, ROLES
 from kgtrain.kg.labels import Labels
@@ -63,6 +66,19 @@ class TrainedModel:
     def relation_vectors(self, names: Names = None, *, inverse: bool = False) -> np.ndarray:
         """Like `entity_vectors`. `inverse` gives the rows that a reciprocal model uses for head queries."""
         return self._vectors("inverse_relations" if inverse else "relations", "relation", names)
+
+    @property
+    def index_metric(self) -> str:
+        """`dot`, `l2` or `l1`. A model that no vector index can serve raises an `InputError`, which says why."""
+        return index_metric(self._run.model)
+
+    def query_vectors(self, head: Names = None, relation: Names = None, tail: Names = None) -> np.ndarray:
+        """(queries, width) float32, for each head with each relation, or else for each tail with each.
+
+        A search of `entity_vectors()` by `index_metric` gives the order of `predict` with `rerank=False`.
+        """
+        with computing_on(self._run.device):
+            return query_vectors(self._run, head, relation, tail)
 
     def _vector_set(self, table: str) -> np.ndarray:
         sets = vector_sets(self._run.model, self._graph, self._run.tables)
@@ -113,6 +129,7 @@ class TrainedModel:
         *,
         top: int = 10,
         known: str = "exclude",
+        exclude: Exclusions | None = None,
         ask: str | None = None,
         per: Sequence[str] | None = None,
         type: str | None = None,
@@ -123,9 +140,14 @@ class TrainedModel:
         labels: Mapping[str, str] | None = None,
         skip_unknown: bool = False,
     ) -> Iterator[pa.Table]:
-        """`kgtrain predict`, a part at a time. A slot is a name, a list, or None for any. `per=()` is `--overall`."""
+        """`kgtrain predict`, a part at a time. A slot is a name, a list, or None for any. `per=()` is `--overall`.
+
+        `exclude` is a file, a table, or a list of entities' names, of triples and of `Path`s.
+        """
         slots = dict(zip(ROLES, (head, relation, tail), strict=True))
-        question = Question(slots, ask, per, top, known, type, best_per_candidate, skip_unknown, untyped, evidence)
+        question = Question(
+            slots, ask, per, top, known, type, best_per_candidate, skip_unknown, untyped, evidence, exclude
+        )
         parts = predictions(self._run, self._run.ranker(rerank), question, Labels(self._graph, labels))
         while True:
             with computing_on(self._run.device):  # Not around the yield, where the caller's own code runs.
@@ -164,6 +186,10 @@ class TrainedModel:
         lookup.check("Correct the spelling.")
         with computing_on(self._run.device):
             return explanation(self._run, self._run.ranker(rerank), triple, top, side)
+
+    def rules(self, relation: Names = None, *, top: int = 10) -> dict[str, Any]:
+        """The strongest rules of each of these relations, or else of all, as `kgtrain rules --json` prints them."""
+        return strongest_rules(self._run, relation, top)
 
     def similar(
         self,

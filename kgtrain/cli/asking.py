@@ -53,10 +53,13 @@ def _names(slot: str, typed: tuple[str, ...], file: str | None) -> str | list[st
 @top
 @click.option(
     "--known",
-    type=click.Choice(["exclude", "mark", "keep"]),
+    type=click.Choice(["exclude", "exclude-train", "mark", "keep"]),
     default="exclude",
     show_default=True,
-    help="What to do with the triples of any split.",
+    help="What to do with the triples of any split. exclude-train hides only those that the model trained on.",
+)
+@click.option(
+    "--exclude", multiple=True, metavar="FILE", help="Hide these: an entity on each line, or triples. Repeatable."
 )
 @click.option("--ask", type=SLOTS, help="The slot to rank.  [default: one that is open, or else a list; tails first]")
 @click.option("--per", type=SLOTS, multiple=True, help="A list for each of these.  [default: the other given slots]")
@@ -81,6 +84,7 @@ def predict(
     from kgtrain.api.trained_model import load_for_command
 
     question |= {"per": () if overall else per or None, "labels": _labels(labels)}
+    question["exclude"] = list(map(Path, question["exclude"]))
     model = load_for_command(run, device)
     fields = {"reranked": question["rerank"] and model.reranked} if as_json else None
     _print(model.predict_batches(*slots, **question), json_fields=fields)

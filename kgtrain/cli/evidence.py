@@ -1,4 +1,4 @@
-"""The commands `rerank` and `explain`."""
+"""The commands `rerank`, `explain` and `rules`."""
 
 from typing import Any
 
@@ -46,4 +46,19 @@ def explain(run: str, device: str, as_json: bool, **question: Any) -> None:
     options.show(load_for_command(run, device).explain(**question), describe_explanation, as_json)
 
 
-COMMANDS = [rerank, explain]
+@click.command(cls=options.Command)
+@options.run
+@click.option(
+    "--relation", multiple=True, metavar="NAME", help="A list for this relation. Repeatable.  [default: one for all]"
+)
+@click.option("--top", type=click.IntRange(1), default=10, show_default=True, metavar="K", help="Rules in a list.")
+@options.as_json
+def rules(run: str, as_json: bool, **question: Any) -> None:
+    """Print the strongest rules of a run's graph, in words and each with an example."""
+    from kgtrain.api.trained_model import load_for_command
+    from kgtrain.report.text import describe_rules
+
+    options.show(load_for_command(run, "cpu").rules(**question), describe_rules, as_json)
+
+
+COMMANDS = [rerank, explain, rules]

@@ -105,9 +105,14 @@ def _note_directness(graph: Adjacency, meeting: Meeting, out: ndarray) -> None:
         out[path] = directness(graph, meeting, path)
 
 
+def variables(length: int) -> list[str]:
+    """The names of the stops in a rule of so many steps."""
+    return ["X", *ascii_uppercase[: length - 1], "Y"]
+
+
 def rule_text(graph: KnowledgeGraph, relation: int, steps: list[int]) -> str:
     """Such as `treats(X, Y) <= binds(X, A), causes(A, Y)`, for steps from the head X to the tail Y."""
-    stops, body = ["X", *ascii_uppercase[: len(steps) - 1], "Y"], []
+    stops, body = variables(len(steps)), []
     for start, step, end in zip(stops, steps, stops[1:], strict=False):
         body.append(f"{graph.relations[step // 2].as_py()}({f'{end}, {start}' if step % 2 else f'{start}, {end}'})")
     return f"{graph.relations[relation].as_py()}(X, Y) <= {', '.join(body)}"

@@ -1,7 +1,8 @@
 """`kgtrain predict`: from names to a search, and from its hits to tables of names."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -9,19 +10,23 @@ import pyarrow as pa
 from kgtrain.console import log
 from kgtrain.data.lookup import warn_of_odd_types
 from kgtrain.errors import InputError, check_choice, check_top
+from kgtrain.inference.excluding import Excluded, Exclusions
 from kgtrain.inference.explaining import with_evidence
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.inference.scoring import scored_triples
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import ROLES, KnowledgeGraph
+from kgtrain.kg.graph import ROLES, SPLITS, KnowledgeGraph
+from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.labels import Labels
+from kgtrain.kg.learned import Learned
 from kgtrain.ranking.ranker import Ranker
 from kgtrain.ranking.reranking import QUERIES_AT_ONCE
 from kgtrain.ranking.top import ANCHOR, CANDIDATE, RELATION, Hits, Search, TypeFilter
 
 Names = str | Sequence[str] | None
-# The rows of the allowed types are gathered only if they are less than this share. Otherwise all are scored in place.
-_FEW_CANDIDATES = 0.2
+# The rows of the allowed types are gathered if they are less than this share, or if so many queries share the copy.
+# Otherwise all are scored in place.
+_FEW_CANDIDATES, _MANY_QUERIES = 0.2, 256
 
 
 @dataclass
@@ -38,11 +43,12 @@ class Question:
     skip_unknown: bool = False
     untyped: bool = False
     evidence: bool = False
+    exclude: Exclusions | None = None
 
     def __post_init__(self) -> None:
         self.ask = self.ask or self._natural_ask()
         check_choice("ask", self.ask, ROLES)
-        check_choice("known", self.known, ("exclude", "mark", "keep"))
+        check_choice("known", self.known, ("exclude", "exclude-train", "mark", "keep"))
         check_top(self.top)
         if self.per and self.best_per_candidate:
             raise InputError("--best-per-candidate gives one list, so it cannot go with --per.")
@@ -63,24 +69,40 @@ class Question:
         graph, ids = run.graph, self._given_ids(run)
         anchor, candidate = ("tail", "head") if self.ask == "head" else ("head", "tail")
         relations, types = ids.get("relation", np.flatnonzero(run.trained.relations)), None
+        excluded = Excluded.read(self.exclude, run.lookup(self.skip_unknown))
+        anchors = (
+            ids[anchor]
+            if anchor in ids
+            else np.setdiff1d(np.flatnonzero(run.trained.entities), excluded.entities, True)
+        )
+        if not len(anchors):
+            raise InputError(f"--exclude hides every entity, so no {anchor} is left to score.")
         if graph.types is not None and not self.untyped:
             allowed = _allowed_types(graph, ids)
             types = TypeFilter(graph.types.ids, allowed[anchor], allowed[candidate])
             kinds = types.candidates[relations].any(0)
-            if candidate not in ids and graph.type_counts[kinds].sum() < _FEW_CANDIDATES * len(graph.entities):
+            are_few = graph.type_counts[kinds].sum() < _FEW_CANDIDATES * len(graph.entities)
+            if candidate not in ids and (are_few or len(anchors) * len(relations) >= _MANY_QUERIES):
                 ids[candidate] = np.flatnonzero(kinds[graph.types.ids])
         roles = {anchor: ANCHOR, "relation": RELATION, candidate: CANDIDATE}
         return Search(
-            ids[anchor] if anchor in ids else np.flatnonzero(run.trained.entities),
+            anchors,
             relations,
             ids.get(candidate),
             self.ask == "head",
             {roles[slot] for slot in self.per or ()},
             self.top,
-            run.index.known if self.known == "exclude" else None,
+            self._hidden_answers(run, excluded.triples),
             types,
-            run.nonsense,
+            run.nonsense._replace(entities=np.union1d(run.nonsense.entities, excluded.entities)),
         )
+
+    def _hidden_answers(self, run: LoadedRun, triples: np.ndarray) -> Callable[[Queries], KnownAnswers] | None:
+        splits, more = {"exclude": SPLITS, "exclude-train": ("train",)}.get(self.known, ()), [triples]
+        if self.known == "exclude-train" and run.graph.inherited is not None:
+            held_out = np.concatenate([run.graph.valid, run.graph.test])
+            more.append(held_out[Learned(run.graph).contains(held_out)])
+        return partial(run.index.known, splits=splits, more=more) if splits or len(triples) else None
 
     def hits(self, search: Search, ranker: Ranker) -> Iterator[Hits]:
         if not self.best_per_candidate:

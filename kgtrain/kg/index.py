@@ -1,7 +1,9 @@
 """Finding a few names, or the triples of a few entities, in a large graph."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +11,13 @@ import pyarrow.compute as pc
 from numpy import ndarray
 
 from kgtrain.kg.edges import EdgeLists
-from kgtrain.kg.graph import KnowledgeGraph, find_ids
+from kgtrain.kg.graph import SPLITS, KnowledgeGraph, find_ids
 from kgtrain.kg.known import KnownAnswers, Queries, spans
 
 # For more names than this, one pass over all entities is as fast as a search for each.
 _FEW_NAMES = 200
+# Likewise for the triples of more than this share of the entities.
+_FEW_ENTITIES = 0.1
 
 
 class GraphScan:
@@ -30,9 +34,14 @@ class GraphScan:
         """The ascending ids of all entities that have one of these labels."""
         return np.flatnonzero(pc.is_in(self.graph.labels, labels).to_numpy(zero_copy_only=False))
 
-    def known(self, queries: Queries) -> KnownAnswers:
-        """The answers that any split gives to the queries."""
-        return KnownAnswers.find(queries, self.graph.splits.values(), len(self.graph.entities))
+    def known(self, queries: Queries, splits: Iterable[str] = SPLITS, more: Iterable[ndarray] = ()) -> KnownAnswers:
+        """The answers that these splits, and `more` arrays of triples, give to the queries."""
+        sources = chain((self._touching(split, queries.anchors) for split in splits), more)
+        return KnownAnswers.find(queries, sources, len(self.graph.entities))
+
+    def _touching(self, split: str, entities: ndarray) -> ndarray:
+        """(n, 3) at least those triples of the split that have any of the entities."""
+        return self.graph.splits[split]
 
 
 class GraphIndex(GraphScan):
@@ -47,8 +56,10 @@ class GraphIndex(GraphScan):
         return _SortedTexts(self.graph.labels)
 
     @cached_property
-    def _triples(self) -> list["_TriplesByEntity"]:
-        return [_TriplesByEntity(triples, len(self.graph.entities)) for triples in self.graph.splits.values()]
+    def _triples(self) -> dict[str, "_TriplesByEntity"]:
+        return {
+            name: _TriplesByEntity(triples, len(self.graph.entities)) for name, triples in self.graph.splits.items()
+        }
 
     def named(self, names: pa.LargeStringArray) -> ndarray:
         if len(names) > _FEW_NAMES:
@@ -60,9 +71,10 @@ class GraphIndex(GraphScan):
             return super().labelled(labels)
         return np.unique(np.concatenate([self._labels.positions(label) for label in labels.to_pylist()]))
 
-    def known(self, queries: Queries) -> KnownAnswers:
-        anchors = np.unique(queries.anchors)
-        return KnownAnswers.find(queries, (split.of(anchors) for split in self._triples), len(self.graph.entities))
+    def _touching(self, split: str, entities: ndarray) -> ndarray:
+        if len(entities) > _FEW_ENTITIES * len(self.graph.entities):
+            return super()._touching(split, entities)
+        return self._triples[split].of(np.unique(entities))
 
 
 class _SortedTexts:

@@ -164,8 +164,10 @@ class Reranker(Ranker):
     def _log_chances(self, queries: Queries) -> ndarray:
         return self.log_chances(queries) if self.log_chances else np.zeros(len(queries.anchors))
 
-    def _with_first_tier(self, queries: Queries, lists: Shortlists) -> Shortlists:
+    def _with_first_tier(self, queries: Queries, lists: Shortlists, excluded: KnownAnswers | None = None) -> Shortlists:
         which, entities = self.training_answers(queries).pairs(np.arange(len(queries.anchors)), 0, 2**31)
+        if excluded:
+            which, entities = np.stack([which, entities])[:, ~excluded.contains(which, entities)]
         scores = _shifted(self.scorer.score_cells(queries, which, entities), TIER)
         return Shortlists.of(
             np.append(lists.queries, which), np.append(lists.entities, entities), np.append(lists.scores, scores)
@@ -183,9 +185,8 @@ class Reranker(Ranker):
         self, search: Search, asked: ndarray, excluded: KnownAnswers | None, advance: OnProgress
     ) -> Iterator[Cells]:
         queries = search.queries(asked)
-        lists = self._shortlists(queries, None)
-        if excluded is None:
-            lists, excluded = self._with_first_tier(queries, lists), KnownAnswers.none(len(asked))
+        excluded = excluded or KnownAnswers.none(len(asked))
+        lists = self._with_first_tier(queries, self._shortlists(queries, None), excluded)
         yield (upper := search.allowed_cells(asked, lists.queries, lists.entities, lists.scores, excluded))
         # A group that the upper tiers fill has no room for the last one.
         groups = asked // search.queries_in_group

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from kgtrain.console import progress
 from kgtrain.devices.processor import threads
+from kgtrain.kernels.cpu.leaders import Allowed
 from kgtrain.kg.known import KnownAnswers, Queries, positions_in
 from kgtrain.ranking.scorer import NonFiniteScoreError, ScoreBlock, Scorer
+from kgtrain.ranking.sweeping import Sweep, Swept, can_sweep, rounding_margins
 
 ANCHOR, RELATION, CANDIDATE = "anchor", "relation", "candidate"
 _MOST_QUERIES = 2**15
@@ -47,13 +49,23 @@ class Hits(NamedTuple):
 
     @property
     def ranks(self) -> np.ndarray:
-        return 1 + np.arange(len(self.groups)) - np.searchsorted(self.groups, self.groups)
+        places = np.arange(len(self.groups))
+        return 1 + places - np.maximum.accumulate(places * (np.diff(self.groups, prepend=-1) != 0))
 
     @classmethod
     def best(cls, parts: list["Hits"], top: int) -> "Hits":
         hits = cls(*map(np.concatenate, zip(*parts, strict=True)))
-        hits = hits.take(np.lexsort((hits.candidates, hits.queries, -hits.scores, hits.groups)))
-        return hits.take(hits.ranks <= top)
+        keys = hits.candidates, hits.queries, -hits.scores, hits.groups
+        hits = hits if _is_sorted(keys) else hits.take(np.lexsort(keys))
+        return hits if (is_kept := hits.ranks <= top).all() else hits.take(is_kept)
+
+
+def _is_sorted(keys: tuple[np.ndarray, ...]) -> bool:
+    """As by `np.lexsort`, which is slow even then. A sweep's hits mostly are."""
+    follows: np.ndarray | np.bool_ = np.True_
+    for key in keys:
+        follows = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & follows)
+    return bool(follows.all())
 
 
 def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -107,7 +119,7 @@ class TypeFilter(NamedTuple):
 class Nonsense(NamedTuple):
     """The answers that are never listed, whatever their scores."""
 
-    entities: np.ndarray  # ascending ids of those whose rows were never trained
+    entities: np.ndarray  # ascending ids of those whose rows were never trained, or that the user hides
     loopless: np.ndarray  # (relations,) bool: those under which no entity is its own answer
 
     def contains(self, queries: Queries, answers: np.ndarray) -> np.ndarray:
@@ -126,7 +138,7 @@ class Search:
     head_side: bool
     per: Collection[str]
     top: int
-    excluded: Callable[[Queries], KnownAnswers] | None = None  # For a re-ranker, it must give all answers in training.
+    excluded: Callable[[Queries], KnownAnswers] | None = None
     types: TypeFilter | None = None
     nonsense: Nonsense | None = None
     most_queries: int | None = None  # in one of the parts that the hits come in
@@ -207,6 +219,15 @@ class Search:
         queries = self.queries(asked)
         if excluded and self._ascending is not None:
             excluded = excluded.among(self._ascending)
+        if CANDIDATE not in self.per and can_sweep(scorer, len(asked), self.top) and self._count(scorer):
+            sweep = Sweep(scorer, self._ascending, self.top, self._allowed(scorer, queries, excluded), advance)
+            parts = (sweep.run(list(scorer.batches(queries, held, None))) for held in scorer.held_queries(len(asked)))
+            swept = Swept(*map(np.concatenate, zip(*chain.from_iterable(parts), strict=True)))
+            crowded = np.unique(swept.crowded)
+            is_kept = positions_in(crowded, swept.queries) < 0
+            yield asked[swept.queries[is_kept]], swept.columns[is_kept], swept.scores[is_kept]
+            asked, queries, advance = asked[crowded], queries.take(crowded), lambda _: None
+            excluded = excluded and excluded.with_cells(crowded, np.empty(0, np.int64))
         for block in scorer.blocks(queries, self._ascending):
             with threads(1) if block.scores.numel() <= _MOST_SCORES_FOR_ONE_THREAD else nullcontext():
                 self._rule_out(scorer, block, queries, excluded)
@@ -232,6 +253,26 @@ class Search:
         if self.nonsense:
             is_kept &= ~self.nonsense.contains(queries, entities)
         return asked[which[is_kept]], columns[is_kept], scores[is_kept]
+
+    def _allowed(
+        self, scorer: Scorer, queries: Queries, excluded: KnownAnswers | None
+    ) -> Callable[[np.ndarray], Allowed]:
+        """What `_rule_out` leaves, for the queries at some positions. Hidden entities get a type that none takes."""
+        types, nonsense, known = self.types, self.nonsense, excluded or KnownAnswers.none(len(queries.anchors))
+        kinds, loops = np.zeros(self._count(scorer), np.int32), np.full(len(queries.anchors), -1)
+        if types:
+            kinds[:] = types.of_entity if self._ascending is None else types.of_entity[self._ascending]
+        if nonsense:
+            hidden = self._columns(nonsense.entities)
+            kinds[hidden[hidden >= 0]] = types.candidates.shape[1] if types else 1
+            loops = np.where(nonsense.loopless[queries.relations], self._columns(queries.anchors), loops)
+
+        def allowed(which: np.ndarray) -> Allowed:
+            takes = types.candidates[queries.relations[which]] if types else np.ones((len(which), 1), bool)
+            ranges = np.searchsorted(known.members, known.shifted_sets(which)[:, None] + [0, 2**32])
+            return Allowed(kinds, np.pad(takes, ((0, 0), (0, 1))), loops[which], known.members, ranges)
+
+        return allowed
 
     def _rule_out(self, scorer: Scorer, block: ScoreBlock, queries: Queries, excluded: KnownAnswers | None) -> None:
         """Give known triples, nonsense and candidates of the wrong type, a score that is never a hit."""
@@ -261,8 +302,7 @@ class Search:
         batch, piece, rows, scores = block
 
         def margins(outputs: Tensor, which: Tensor | slice, columns: Tensor | slice) -> Tensor:
-            fixed, slopes = scorer.rounding(batch.of_queries(which), outputs.double())
-            return 4 * (fixed + slopes * rows[columns].norm(dim=1))
+            return rounding_margins(scorer, batch.of_queries(which), outputs, rows[columns])
 
         def of_each_candidate(start: int, stop: int) -> Tensor:
             found = _contenders(scores[start:stop].T, self.top, lambda last, at: margins(last, start + at, slice(None)))

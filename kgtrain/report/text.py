@@ -345,6 +345,22 @@ def describe_explanation(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def describe_rules(result: dict[str, Any]) -> str:
+    lines = []
+    for number, rule in enumerate(result["rules"], 1):
+        lines.append(f"{number}. {printable(rule['words'])}")
+        lines.append("   confidence {confidence:.3f}; it held in {support:,} of {tries:,} cases tried".format_map(rule))
+        lines += [f"   such as: {printable(rule['example']['words'])}", ""] if rule["example"] else [""]
+    if not lines:
+        return "No rule was found: too few training triples have another path between their ends."
+    source = (
+        "The re-ranker mined these"
+        if result["of_reranker"]
+        else "The run has no re-ranker, so these were mined just now"
+    )
+    return "\n".join([*lines, f"{source}, from the training triples. A case counts if its X has that relation at all."])
+
+
 def describe_dry_run(result: dict[str, Any]) -> str:
     """A config file that holds the resolved settings, with the estimates as comments."""
     places = {"memory": "memory", "gpu_memory": "memory on each GPU", "disk": "disk space"}

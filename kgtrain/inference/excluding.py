@@ -1,0 +1,78 @@
+"""The entities and triples that a user hides from `predict`."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from kgtrain.config.schema import DataConfig
+from kgtrain.data.formats.lists import read_lines, read_names
+from kgtrain.data.formats.triples import Triples
+from kgtrain.data.lookup import NameLookup
+from kgtrain.errors import InputError
+from kgtrain.kg.graph import names_array, no_triples
+
+# A file, a table, or a list of entities' names, of triples and of `Path`s.
+Exclusions: TypeAlias = Triples | Iterable[str | Sequence[str] | os.PathLike[str]]
+_SAMPLE_LINES = 1000
+_DELIMITERS = "\t,;| "
+
+
+class Excluded(NamedTuple):
+    entities: np.ndarray  # ascending ids
+    triples: np.ndarray  # (n, 3)
+
+    @classmethod
+    def read(cls, source: Exclusions | None, lookup: NameLookup) -> "Excluded":
+        entities, triples = [np.empty(0, np.int64)], [no_triples()]
+        for ids in () if source is None else _ids(source, lookup):
+            (entities if ids.ndim == 1 else triples).append(ids)
+        return cls(np.unique(np.concatenate(entities)), np.concatenate(triples))
+
+
+def _ids(source: Any, lookup: NameLookup) -> Iterator[np.ndarray]:
+    """(n,) entities, and (n, 3) triples."""
+    if isinstance(source, str | os.PathLike):
+        yield _of_file(Path(source), lookup)
+    elif hasattr(source, "columns"):
+        if len(source.columns) == 1:
+            yield lookup.listed(pa.table(source).column(0).cast(pa.large_string()).to_pylist())
+        elif len(source):
+            yield lookup.triples(source, DataConfig()).ids
+    else:
+        items = source.to_pylist() if isinstance(source, pa.Array | pa.ChunkedArray) else list(source)
+        yield lookup.listed([item for item in items if isinstance(item, str)])
+        yield from (_of_file(Path(item), lookup) for item in items if isinstance(item, os.PathLike))
+        if triples := [item for item in items if not isinstance(item, str | os.PathLike)]:
+            yield lookup.triples(triples, DataConfig()).ids
+
+
+def _of_file(path: Path, lookup: NameLookup) -> np.ndarray:
+    if path.is_fifo():  # It is read twice.
+        with path.open("rb") as pipe, NamedTemporaryFile(suffix=f"-{path.name}") as copy:
+            shutil.copyfileobj(pipe, copy)
+            copy.flush()
+            return _of_file(Path(copy.name), lookup)
+    lines = None
+    with suppress(InputError):  # The reader of triples knows more formats than text, and says what is wrong.
+        lines = [line for _, line in islice(read_lines(path), _SAMPLE_LINES)]
+    if lines == []:
+        return no_triples()
+    return (
+        lookup.listed(read_names(path))
+        if lines and _are_entities(lines, lookup)
+        else lookup.triples(path, DataConfig()).ids
+    )
+
+
+def _are_entities(lines: list[str], lookup: NameLookup) -> bool:
+    """`New York City` has the shape of a triple, so the graph's names decide first."""
+    has_three_fields = any(line.count(delimiter) >= 2 for line in lines[:2] for delimiter in _DELIMITERS)
+    return not has_three_fields or bool((lookup.entity_ids(names_array(lines)) >= 0).any())
