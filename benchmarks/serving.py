@@ -1,8 +1,9 @@
-"""The cost of serving a recommender."""
+"""The cost of serving a recommender, in CPU time on one core."""
 
 import os
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ import torch
 from common import KGTRAIN, NO_RANKING, ONE_WORKER, main, report, run
 
 import kgtrain
+from kgtrain.devices.processor import threads
+from kgtrain.kernels.buffers import Buffers
+from kgtrain.kernels.cpu.products import multiply
 
 ITEMS, TOP, DIM, EVENTS_OF_A_USER, TASTES = 100_000, 20, 64, 10, 100
 
@@ -36,27 +40,29 @@ def trained(users: int) -> list[str]:
     return names
 
 
-def timed(work: Callable[[], object]) -> tuple[float, float]:
-    """Seconds on the clock, and of CPU time."""
-    started = time.perf_counter(), time.process_time()
+def timed(work: Callable[[], object]) -> float:
+    """Seconds of CPU time."""
+    started = time.process_time()
     work()
-    return time.perf_counter() - started[0], time.process_time() - started[1]
+    return time.process_time() - started
 
 
 def bare_products(queries: np.ndarray, items: np.ndarray) -> Callable[[], None]:
-    """All scores, into one reused block. The library and the block's shape are the fastest of a few on a sample."""
+    """All scores, into one reused block. The product and the block's shape are the fastest of a few on a sample."""
+    left, right, buffers = torch.tensor(queries)[None], torch.tensor(items)[None], Buffers(torch.device("cpu"))
+    libraries = (
+        lambda some, others, out: torch.matmul(some, others, out=out),
+        lambda some, others, out: np.matmul(some.numpy(), others.numpy(), out=out.numpy()),
+        lambda some, others, out: multiply(some, others, out, buffers, bf16=False),  # kgtrain's own
+    )
 
-    def products(library: object, rows: int, columns: int, count: int) -> None:
-        left, right, out = queries[:count], items, np.empty(rows * columns, np.float32)
-        if library is torch:
-            left, right, out = map(torch.from_numpy, (left, right, out))
-        for start in range(0, count, rows):
-            for first in range(0, len(right), columns):
-                some, others = left[start : start + rows], right[first : first + columns]
-                library.matmul(some, others.T, out=out[: len(some) * len(others)].reshape(len(some), -1))
+    def products(library: Callable[..., object], columns: int, count: int) -> None:
+        for some in left[:, :count].split(1024, dim=1):
+            for others in right.split(columns, dim=1):
+                library(some, others.mT, buffers.get("scores", 1, some.shape[1], others.shape[1]))
 
-    ways = [(library, *shape) for library in (np, torch) for shape in ((1024, 1000), (1024, 4000), (1024, 16000))]
-    best = min(ways, key=lambda way: min(timed(lambda: products(*way, 1024))[0] for _ in range(2)))
+    ways = product(libraries, (960, 4032))
+    best = min(ways, key=lambda way: min(timed(lambda: products(*way, 1024)) for _ in range(2)))
     return lambda: products(*best, len(queries))
 
 
@@ -70,13 +76,7 @@ def compare_with_products(users: int) -> list[str]:
         assert len(kgtrain.load("run", "cpu").predict(names, "likes", top=TOP, rerank=False)) == TOP * users
 
     ours, theirs = np.min([[timed(predict), timed(bare)] for _ in range(2)], axis=0)
-    for number, clock in enumerate(("clock", "CPU time")):
-        report(
-            f"{users:,} users, {clock}",
-            predict=ours[number],
-            products=theirs[number],
-            ratio=ours[number] / theirs[number],
-        )
+    report(f"{users:,} users", predict=ours, products=theirs, ratio=ours / theirs)
     return names
 
 
@@ -97,4 +97,6 @@ def top() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, tenth, top)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    with threads(1):
+        main(__doc__, tenth, top)

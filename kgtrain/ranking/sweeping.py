@@ -19,7 +19,9 @@ from torch import Tensor
 
 from kgtrain.devices.processor import threads
 from kgtrain.kernels.buffers import Buffers
-from kgtrain.kernels.cpu.leaders import Allowed, Leaders, update_leaders
+from kgtrain.kernels.cpu.leaders import Allowed, Leaders, scratch_for_products, update_by_products, update_by_scores
+from kgtrain.kernels.cpu.llvm import targets
+from kgtrain.kernels.types import Comparator
 from kgtrain.ranking.scorer import NonFiniteScoreError, QueryBatch, Scorer
 from kgtrain.tables.store import row_blocks
 
@@ -80,14 +82,13 @@ class Sweep:
         return found
 
     def _of_batch(self, scorer: Scorer, batch: QueryBatch, rows: Tensor, first_column: int) -> Swept:
-        count, allowed, in_fp32 = len(batch.queries), self.allowed(batch.queries), batch.in_fp32()
-        leaders = Leaders.none(count, self.top + _SPARE_PLACES)
-        for part in row_blocks(len(rows), max(count, scorer.model.dim), _BLOCK_SCORES):
-            scores = scorer.kernels.buffers.get("scores", 1, count, part.stop - part.start)
-            scorer.compare_block(in_fp32, rows[part], scores)
-            if not update_leaders(scores.numpy()[0], first_column + part.start, allowed, leaders):
-                raise NonFiniteScoreError
-        outputs, places = torch.from_numpy(leaders.scores), torch.from_numpy(leaders.columns - first_column).clamp(0)
+        leaders = Leaders.none(len(batch.queries), self.top + _SPARE_PLACES)
+        if not _update(scorer, batch.in_fp32(), rows, first_column, self.allowed(batch.queries), leaders):
+            raise NonFiniteScoreError
+        outputs, places = (
+            torch.from_numpy(leaders.scores),
+            torch.from_numpy(leaders.columns - first_column).long().clamp(0),
+        )
         last = outputs[:, self.top - 1]
         floors = last - rounding_margins(scorer, batch, last.nan_to_num(neginf=0), rows[places[:, self.top - 1]])
         is_close = (outputs >= floors[:, None].float()) & (outputs > -torch.inf)
@@ -99,8 +100,27 @@ class Sweep:
         exact, columns = (np.take_along_axis(each, order, 1) for each in (exact, leaders.columns))
         is_hit = exact > -np.inf
         return Swept(
-            batch.queries.repeat(is_hit.sum(1)), columns[is_hit], exact[is_hit], batch.queries[is_crowded.numpy()]
+            batch.queries.repeat(is_hit.sum(1)),
+            columns[is_hit].astype(np.int64),
+            exact[is_hit],
+            batch.queries[is_crowded.numpy()],
         )
+
+
+def _update(
+    scorer: Scorer, batch: QueryBatch, rows: Tensor, first_column: int, allowed: Allowed, leaders: Leaders
+) -> bool:
+    """With all of (m, dim) rows. False if a score is not finite."""
+    buffers, (count, width) = scorer.kernels.buffers, batch.vectors.shape
+    is_product = scorer.reads_in_place and scorer.model.comparator is Comparator.DOT
+    if is_product and targets("avx2") and targets("fma") and torch.get_num_threads() == 1:
+        scratch = buffers.array("tile and panel", *scratch_for_products(width))
+        return update_by_products(batch.vectors.numpy(), rows.numpy(), scratch, first_column, allowed, leaders)
+    for part in row_blocks(len(rows), max(count, scorer.model.dim), _BLOCK_SCORES):
+        scorer.compare_block(batch, rows[part], scores := buffers.get("scores", 1, count, part.stop - part.start))
+        if not update_by_scores(scores.numpy()[0], first_column + part.start, allowed, leaders):
+            return False
+    return True
 
 
 def _with_own_buffers(scorer: Scorer) -> Scorer:

@@ -15,17 +15,19 @@ from numpy import ndarray
 from kgtrain.jit import helper, kernel
 from kgtrain.kernels.cpu.lanes import LANES, load, splat
 from kgtrain.kernels.cpu.llvm import call_llvm
+from kgtrain.kernels.cpu.products import _pack
+from kgtrain.kernels.cpu.tiles import ROWS, VECTORS, multiply_tile
 
-_STRETCH = 64  # columns, with a bit each in one word
+_COLUMNS = LANES * VECTORS  # of a tile. Each has a bit in one word.
 
 
 class Leaders(NamedTuple):
     scores: ndarray  # (n, places) float32, descending, with -inf for an empty place
-    columns: ndarray  # (n, places)
+    columns: ndarray  # (n, places) int32
 
     @classmethod
     def none(cls, queries: int, places: int) -> "Leaders":
-        return cls(np.full((queries, places), -np.inf, np.float32), np.zeros((queries, places), np.int64))
+        return cls(np.full((queries, places), -np.inf, np.float32), np.zeros((queries, places), np.int32))
 
 
 class Allowed(NamedTuple):
@@ -68,28 +70,62 @@ def _is_allowed(allowed: Allowed, row: int, column: int) -> bool:
     return not is_known and column != allowed.loops[row] and allowed.takes_kind[row, allowed.kinds[column]]
 
 
+@helper
+def _update_row(row: ndarray, width: int, first_column: int, allowed: Allowed, leaders: Leaders, i: int) -> bool:
+    """With the first `width` scores of a row for query i, which are at most `_COLUMNS`. False if one is not finite."""
+    last, notable = leaders.scores.shape[1] - 1, 0
+    if width == _COLUMNS:
+        floors = splat(leaders.scores[i, last])
+        for lane in range(0, _COLUMNS, LANES):
+            notable |= _notable_lanes(load(row, lane), floors) << lane
+    else:
+        notable = (1 << width) - 1
+    while notable:
+        j, best, columns = _lowest_bit(notable), leaders.scores[i], leaders.columns[i]
+        score, notable = row[j], notable & (notable - 1)
+        if not abs(score) < np.inf:
+            return False
+        if score > best[last] and _is_allowed(allowed, i, first_column + j):
+            place, one = np.uint64(last), np.uint64(1)  # Unsigned, an index needs no test for its sign.
+            while place and best[place - one] < score:
+                best[place], columns[place] = best[place - one], columns[place - one]
+                place -= one
+            best[place], columns[place] = score, first_column + j
+    return True
+
+
 @kernel
-def update_leaders(scores: ndarray, first_column: int, allowed: Allowed, leaders: Leaders) -> bool:
+def update_by_scores(scores: ndarray, first_column: int, allowed: Allowed, leaders: Leaders) -> bool:
     """With a contiguous (n, m) block. False if a score is not finite."""
-    width, last = scores.shape[1], leaders.scores.shape[1] - 1
     for i in range(len(scores)):
-        row, best, columns = scores[i], leaders.scores[i], leaders.columns[i]
-        for start in range(0, width, _STRETCH):
-            if start + _STRETCH <= width:
-                floors, notable = splat(best[last]), 0
-                for lane in range(0, _STRETCH, LANES):
-                    notable |= _notable_lanes(load(row, start + lane), floors) << lane
-            else:
-                notable = (1 << (width - start)) - 1
-            while notable:
-                j = start + _lowest_bit(notable)
-                score, notable = row[j], notable & (notable - 1)
-                if not abs(score) < np.inf:
+        for j in range(0, scores.shape[1], _COLUMNS):
+            if not _update_row(
+                scores[i, j:], min(_COLUMNS, scores.shape[1] - j), first_column + j, allowed, leaders, i
+            ):
+                return False
+    return True
+
+
+def scratch_for_products(width: int) -> tuple[int, int]:
+    """The shape of what `update_by_products` needs: a tile of scores, and a panel of candidates."""
+    return ROWS + width + LANES, _COLUMNS  # Packing writes whole squares.
+
+
+@kernel
+def update_by_products(
+    queries: ndarray, candidates: ndarray, scratch: ndarray, first_column: int, allowed: Allowed, leaders: Leaders
+) -> bool:
+    """The same for the dot products of (n, width) and (m, width) rows, which never leave the first-level cache."""
+    count, width = queries.shape
+    panel, tile = scratch[ROWS:], scratch[:ROWS]
+    target, ahead = (np.int64(tile.ctypes.data), tile.strides[0], 0), (np.int64(panel.ctypes.data), 0)
+    for j in range(0, len(candidates), _COLUMNS):
+        wide = min(_COLUMNS, len(candidates) - j)
+        _pack(candidates, True, range(width), range(j, j + wide), panel)
+        for i in range(0, count, ROWS):
+            source = np.int64(queries[i].ctypes.data), queries.strides[0], 4
+            multiply_tile(False, source, panel.ctypes.data, target, (count - i, width, wide), ahead)
+            for row in range(min(ROWS, count - i)):
+                if not _update_row(tile[row], wide, first_column + j, allowed, leaders, i + row):
                     return False
-                if score > best[last] and _is_allowed(allowed, i, first_column + j):
-                    place = last
-                    while place and best[place - 1] < score:
-                        best[place], columns[place] = best[place - 1], columns[place - 1]
-                        place -= 1
-                    best[place], columns[place] = score, first_column + j
     return True
