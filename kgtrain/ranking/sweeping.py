@@ -28,6 +28,7 @@ from kgtrain.tables.store import row_blocks
 _SPARE_PLACES = 4
 # Fewer queries are bound by reading the table. Longer lists make it slow to put a new leader in its place.
 _LEAST_QUERIES, _MOST_TOP = 64, 256
+_LEAST_SCORES = 2**23  # Fewer are not worth loading the kernel for.
 # Not a power of two, at which the rows of a block would crowd into a few sets of the cache.
 _BLOCK_SCORES = 1024 * 960
 
@@ -41,9 +42,9 @@ class Swept(NamedTuple):
     crowded: ndarray  # the positions of the queries whose hits may be missing
 
 
-def can_sweep(scorer: Scorer, queries: int, top: int) -> bool:
+def can_sweep(scorer: Scorer, queries: int, candidates: int, top: int) -> bool:
     """A clamp makes the best scores tie, which would leave most queries crowded."""
-    suits = queries >= _LEAST_QUERIES and top <= _MOST_TOP
+    suits = queries >= _LEAST_QUERIES and top <= _MOST_TOP and queries * candidates >= _LEAST_SCORES
     return suits and scorer.kernels.name == "numba" and not scorer.model.config.score_clamp
 
 

@@ -219,7 +219,7 @@ class Search:
         queries = self.queries(asked)
         if excluded and self._ascending is not None:
             excluded = excluded.among(self._ascending)
-        if CANDIDATE not in self.per and can_sweep(scorer, len(asked), self.top) and self._count(scorer):
+        if CANDIDATE not in self.per and can_sweep(scorer, len(asked), self._count(scorer), self.top):
             sweep = Sweep(scorer, self._ascending, self.top, self._allowed(scorer, queries, excluded), advance)
             parts = (sweep.run(list(scorer.batches(queries, held, None))) for held in scorer.held_queries(len(asked)))
             swept = Swept(*map(np.concatenate, zip(*chain.from_iterable(parts), strict=True)))

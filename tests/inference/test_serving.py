@@ -14,6 +14,7 @@ import pytest
 from support import read_tsv, settings, train, workplace_triples, write_splits, write_tsv
 
 import kgtrain
+from kgtrain.ranking import sweeping
 
 FAISS_METRICS = {"dot": faiss.METRIC_INNER_PRODUCT, "l2": faiss.METRIC_L2, "l1": faiss.METRIC_L1}
 PEOPLE = [f"p::{number}" for number in range(70)]
@@ -39,10 +40,11 @@ def lists_of(table):
 
 @pytest.mark.parametrize("known", ["exclude-train", "keep", "exclude"])
 @pytest.mark.parametrize("name", ["plain", "reranked", "mixed"])
-def test_hidden_answers_make_room_for_the_next(work, name, known):
+def test_hidden_answers_make_room_for_the_next(work, name, known, monkeypatch):
     model = kgtrain.load(work / name)
     assert model.reranked == (name == "reranked")
     whole = lists_of(model.predict(PEOPLE, "lives in", top=1000, known="keep"))
+    monkeypatch.setattr(sweeping, "_LEAST_SCORES", 1 if known == "exclude-train" else 2**62)
     triples = [(person, "lives in", town) for person in PEOPLE[::2] for town in whole[person][1:3]]
     entities = whole["p::1"][:3]
     splits = {"exclude-train": ["train"], "keep": [], "exclude": ["train", "valid", "test"]}[known]

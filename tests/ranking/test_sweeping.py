@@ -17,6 +17,12 @@ from kgtrain.training.recipe import build_model
 ENTITIES, ANCHORS = 700, 40
 
 
+@pytest.fixture(autouse=True)
+def _small_sweeps(monkeypatch):
+    monkeypatch.setattr(sweeping, "_LEAST_SCORES", 1)
+    monkeypatch.setattr(sweeping, "_BLOCK_SCORES", 16 * 150)
+
+
 def case(name):
     """Some rows have a few copies, and some have more than a sweep has spare places for."""
     random, config = np.random.default_rng(0), kgtrain.Config(model={"name": name, "dim": 12, "reciprocal": False})
@@ -33,8 +39,7 @@ def case(name):
     ("name", "top", "are_listed"),
     [("complex", 7, False), ("transe_l2", 7, True), ("transr", 1, False), ("distmult", 250, True)],
 )
-def test_lists_are_exact(name, top, are_listed, monkeypatch):
-    monkeypatch.setattr(sweeping, "_BLOCK_SCORES", 16 * 150)
+def test_lists_are_exact(name, top, are_listed):
     config, scorer, random = case(name)
     known, kinds = random.integers(0, [ANCHORS, 2, ENTITIES], (9000, 3)), random.integers(0, 3, ENTITIES)
     takes, hidden = np.array([[True, True, False], [False, True, False]]), np.arange(5, ENTITIES, 9)
@@ -50,7 +55,7 @@ def test_lists_are_exact(name, top, are_listed, monkeypatch):
         lambda queries: KnownAnswers.find(queries, [known], ENTITIES),
         *rules,
     )
-    assert sweeping.can_sweep(scorer, 2 * ANCHORS, top)
+    assert sweeping.can_sweep(scorer, 2 * ANCHORS, 500, top)
     with threads(2):
         (hits,) = search.run(scorer)
     wide = {key: table.double() for key, table in scorer.tables.items()}
