@@ -97,12 +97,16 @@ def test_the_gate_fails_only_a_run_that_is_worse_than_the_first(cli, runs):
     assert raised.value.result["differences"][0]["ndcg@5_interval"] == pair["ndcg@5_interval"]
 
 
-def test_lists_pair_up_by_name(runs):
-    """A difference from a perfect pairing would show in the interval."""
-    options = {"at": 5, "sample": 30, "side": "tail"}
-    forth, back = (kgtrain.compare(pair, **options | {"sample": 0})["differences"][0] for pair in (runs, runs[::-1]))
-    assert forth["ndcg@5_interval"] == pytest.approx([-end for end in back["ndcg@5_interval"][::-1]])
-    assert len({row["lists"] for row in kgtrain.compare(runs, **options)["runs"]}) == 1
+def test_lists_pair_up_by_name(runs, small_data):
+    test, recalls = read_tsv(small_data / "test.tsv"), []
+    for model in map(kgtrain.load, runs):
+        hiding = {"known": "exclude-train", "exclude": small_data / "valid.tsv"}
+        rows = model.predict(model.entities, model.relations, top=5, **hiding).to_pylist()
+        listed = {(row["head"], row["relation"], row["tail"]) for row in rows}
+        queries = sorted({triple[:2] for triple in test})
+        recalls.append([np.mean([triple in listed for triple in test if triple[:2] == query]) for query in queries])
+    (pair,) = kgtrain.compare(runs, at=5, side="tail")["differences"]
+    assert pair["recall@5_interval"] == pytest.approx(interval_by_triple(np.subtract(*recalls[::-1]), -1))
 
 
 def test_a_window_that_has_moved_is_compared_on_the_newest_triples(cli):

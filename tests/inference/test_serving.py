@@ -56,6 +56,16 @@ def test_hidden_answers_make_room_for_the_next(work, name, known, monkeypatch):
         assert len(found[person]) == 8
 
 
+def test_exclude_train_hides_the_held_out_triples_that_a_warm_start_has_learned(work):
+    resplit = write_splits("resplit", workplace_triples()[::-1])
+    model = kgtrain.load(train(resplit, "warm", f"init.run={work / 'plain'}", "train.steps=1")["run"])
+    learned = {*read_tsv(work / "train.tsv"), *read_tsv(resplit / "train.tsv")}
+    test = [triple for triple in read_tsv(resplit / "test.tsv") if triple[1] == "knows"]
+    found = lists_of(model.predict([head for head, _, _ in test], "knows", top=1000, known="exclude-train"))
+    assert any(triple in learned for triple in test)
+    assert [tail in found[head] for head, _, tail in test] == [triple not in learned for triple in test]
+
+
 def test_exclusions_come_in_files_and_tables(cli, work):
     model, ask = (
         kgtrain.load(work / "plain"),
