@@ -123,6 +123,8 @@ class WarmStart:
             else:
                 recipe = self._run.config.settings_tagged(Tag.RECIPE)
                 del recipe["negatives.typed"]  # `_keep_descriptions` restores it if the new graph gets the old types.
+            if self._run.graph.times is None:
+                recipe.pop("loss.recency", None)  # The new graph may have times.
             if given.init.graph:
                 recipe |= self._kept_by_an_update(now)
             # Scoring against all entities may cost too much on another graph or machine.
@@ -198,10 +200,9 @@ class WarmStart:
             return replace(graph, split_seed=seed)
 
         data = given.data
-        if old.config.data.time_column and not (data.time or data.folds or data.split_type):
-            by_time = {
-                key: value for key, value in (rules | {"data.time": old.config.data.time}).items() if key not in now
-            }
+        if old.graph.times is not None and (data.time_column or not (data.time or data.folds or data.split_type)):
+            by_time = rules | {"data.time": old.config.data.time}
+            by_time = {key: value for key, value in by_time.items() if key not in now}
             settings, data = settings.updated(by_time), given.updated(by_time).data
         graph = load_graph(data, given.train.seed, triples, old_split)
         return self._keep_question(given, *self._keep_descriptions(settings, graph))

@@ -59,6 +59,12 @@ def test_an_update_takes_new_interactions_or_new_facts(folder, cli):
     assert ("item::3", "genre", "entity::4") in named(graph)
 
 
+def test_items_get_labels_from_their_file(folder):
+    write_tsv("shop/shop.item", [("item_id:token", "title:token_seq", "year:token"), (3, "Heat", 1995)])
+    graph = reading(folder, "data.nodes=shop/shop.item", "data.node_columns=item_id:token,title:token_seq").graph
+    assert graph.entities.to_pylist()[graph.labels.to_pylist().index("Heat")] == "item::3"
+
+
 def test_a_folder_that_is_split_already(folder):
     Path("shop/shop.inter").rename("shop/shop.train.inter")
     write_tsv("shop/shop.test.inter", [INTER[:2], (3, 3)])
