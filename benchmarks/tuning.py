@@ -1,6 +1,11 @@
 """The search, ensembles and probabilities. The Hetionet sample and CoDEx-S's false triples need BENCHMARK_DATA."""
 
+from itertools import chain, groupby, islice
+from operator import itemgetter
+
 from common import KGTRAIN, data, main, report, run, train
+
+import kgtrain
 
 TYPED = "data.type_separator=::"
 CPU = "parallel.devices=cpu"
@@ -44,5 +49,30 @@ def probabilities() -> None:
         report(what, **{name: result[name] for name in ("accuracy", "f1", "auroc", "brier", "calibration_error")})
 
 
+def listed_probabilities() -> None:
+    """CoDEx-S: the sum of the probabilities in the top ten of all heads, against the test triples among those rows."""
+    train("--data", data("codex-s"), CPU, "--rerank")
+    kgtrain.calibrate("run")
+    model, (seen, test) = kgtrain.load("run", "cpu"), (_triples(*names) for names in (["train", "valid"], ["test"]))
+    relations = {relation for _, relation, _ in seen} & {relation for _, relation, _ in test}
+    heads = {relation: sorted({head for head, each, _ in seen if each == relation}) for relation in relations}
+    for rerank in (False, True):
+        rows = {}
+        for relation, anchors in heads.items():
+            listed = model.predict(anchors, relation, top=100, known="mark", rerank=rerank).to_pylist()
+            new = [row for row in listed if (row["head"], relation, row["tail"]) not in seen]
+            rows[relation] = [row for _, group in groupby(new, itemgetter("head")) for row in islice(group, 10)]
+        for what, chosen in (("P106", rows["P106"]), ("all relations", [*chain(*rows.values())])):
+            found = sum((row["head"], row["relation"], row["tail"]) in test for row in chosen)
+            report(
+                f"{what}, {rerank=}", rows=len(chosen), expected=sum(row["probability"] for row in chosen), found=found
+            )
+
+
+def _triples(*splits: str) -> set[tuple[str, ...]]:
+    texts = ((data("codex-s") / f"{split}.txt").read_text() for split in splits)
+    return {tuple(line.split("\t")) for text in texts for line in text.splitlines()}
+
+
 if __name__ == "__main__":
-    main(__doc__, search, ensembles, probabilities)
+    main(__doc__, search, ensembles, probabilities, listed_probabilities)

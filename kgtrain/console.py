@@ -43,6 +43,12 @@ def progress(description: str, total: int | None, unit: str, **options: Any) -> 
     return tqdm(desc=description, total=total, unit=unit, unit_scale=True, leave=False, disable=quiet, **options)
 
 
+def listed(names: Sequence[str], most: int = 10) -> str:
+    """The first few names, for a sentence."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(f"{name!r:.80}" for name in names[:most]) + rest
+
+
 def counted(count: int, singular: str, plural: str | None = None) -> str:
     """`counted(1200, "triple")` is "1,200 triples"."""
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"

@@ -11,19 +11,21 @@ from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.data.formats.triples import Triples
 from kgtrain.errors import InputError, check_choice
+from kgtrain.evidence.neighbour_features import rows_of
 from kgtrain.exporting.vectors import export, vector_sets
 from kgtrain.files import PathLike
 from kgtrain.inference.evaluating import evaluate
 from kgtrain.inference.excluding import Exclusions
 from kgtrain.inference.explaining import explanation
 from kgtrain.inference.listing_rules import strongest_rules
+from kgtrain.inference.extending import extended
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
 from kgtrain.inference.predicting import Names, Question, predictions
 from kgtrain.inference.scoring import scores
 from kgtrain.inference.serving import index_metric, query_vectors
 from kgtrain.inference.similar import nearest_neighbours
-from kgtrain.kg.graph import KINDS, ROLES
+from kgtrain.kg.graph import KINDS, ROLES, KnowledgeGraph
 from kgtrain.kg.labels import Labels
 from kgtrain.ranking.similarity import SimilarityScorer
 from kgtrain.runs.arrays import as_tensor
@@ -35,7 +37,11 @@ class TrainedModel:
 
     def __init__(self, run: LoadedRun) -> None:
         """Internal: use `kgtrain.load`."""
-        self._run, self.config, self._graph = run, run.config, run.graph
+        self._run, self.config = run, run.config
+
+    @property
+    def _graph(self) -> KnowledgeGraph:
+        return self._run.graph
 
     @property
     def entities(self) -> list[str]:
@@ -86,14 +92,14 @@ class TrainedModel:
         return sets[table].values
 
     def _vectors(self, table: str, kind: str, names: Names) -> np.ndarray:
-        values = self._vector_set(table)
         if names is None:
-            return values
+            return self._vector_set(table)
         lookup = self._run.lookup()
         ids = lookup.ids(kind, [names] if isinstance(names, str) else names)
         lookup.check()
         self._warn_of_untrained(kind, ids)
-        return np.array(values[ids[0] if isinstance(names, str) else ids])
+        values = rows_of(self._run.entity_rows, ids) if kind == "entity" else self._vector_set(table)[ids]
+        return np.array(values[0] if isinstance(names, str) else values)
 
     def _warn_of_untrained(self, kind: str, ids: np.ndarray) -> None:
         """Vectors are given whether trained or not, so that the rows stay in step with the names."""
@@ -108,6 +114,15 @@ class TrainedModel:
     def reranked(self) -> bool:
         """Whether the run has a re-ranker that is in use."""
         return self._run.ranker().reranked
+
+    def extended(
+        self, triples: Triples, *, types: Mapping[str, str] | None = None, reading: Config | None = None
+    ) -> "TrainedModel":
+        """A model in memory that also knows these triples. Their new entities are folded in, and no old row changes.
+
+        `triples` and `reading` are as in `evaluate`. `types` has a new entity's type, where its triples do not tell it.
+        """
+        return TrainedModel(extended(self._run, triples, (reading or Config()).data, types or {}))
 
     def evaluate(self, split: str = "test", *, ranks: PathLike | None = None, **options: Any) -> dict[str, Any]:
         """Rank a split, or else `triples`, and give what `kgtrain eval --json` prints. The keywords are its flags.

@@ -29,7 +29,18 @@ def train(
     return train_request(request, folder, resume=resume, overwrite=overwrite, dry_run=dry_run)
 
 
-def update(run: PathLike, data: Data, out: PathLike, config: Config | None = None, **options: bool) -> dict[str, Any]:
-    """Add triples to a run's graph, and go on training it in the new folder `out`. The options are those of `train`."""
-    config = (config or Config()).updated({"init.run": str(Path(run).absolute()), "init.graph": True})
-    return train(config, out, data=data, **options)
+def update(
+    run: PathLike,
+    data: Data,
+    out: PathLike,
+    config: Config | None = None,
+    *,
+    freeze: str | None = None,
+    **options: bool,
+) -> dict[str, Any]:
+    """Add triples to a run's graph, and go on training it in the new folder `out`. The options are those of `train`.
+
+    With `freeze="all"`, no old row changes, and the new entities are folded in.
+    """
+    changes = {"init.run": str(Path(run).absolute()), "init.graph": True} | ({"init.freeze": freeze} if freeze else {})
+    return train((config or Config()).updated(changes), out, data=data, **options)

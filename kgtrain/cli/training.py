@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from kgtrain.config.schema import Config
 
 
+FROZEN = click.Choice(["entities", "relations", "all"])
+
+
 @click.command(cls=options.Command)
 @click.option("--config", "file", metavar="FILE", help="A YAML file of settings.")
 @click.option("--data", metavar="PATH|NAME", help="A folder, a file or a data set's name. Replaces configured inputs.")
@@ -20,7 +23,11 @@ if TYPE_CHECKING:
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 @click.option("--init-from", metavar="RUN", help="Start from this run's rows and recipe, matched by name.")
 @click.option("--init-vectors", metavar="FILE", help="Start the entities from these named vectors.")
-@click.option("--freeze", type=click.Choice(["entities", "all"]), help="Keep the rows that are taken over as they are.")
+@click.option(
+    "--freeze",
+    type=FROZEN,
+    help="Keep these rows as they are. `relations` is for a whole new graph, and carries the re-ranker over too.",
+)
 @click.option("--rerank", is_flag=True, help="Then fit a re-ranker, as `kgtrain rerank` does.")
 @click.option("--seeds", type=int, metavar="N", help="Train with N seeds on one split, and join them in an ensemble.")
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and what they need, and train nothing.")
@@ -34,7 +41,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
     from kgtrain.config.files import load_config
 
     flags = {"run": run.pop("init_from"), "vectors": run.pop("init_vectors"), "freeze": run.pop("freeze")}
-    config = load_config(file, [*overrides, *(f"init.{key}={value}" for key, value in flags.items() if value)], data)
+    config = load_config(file, [*overrides, *_init_settings(flags)], data)
     if (seeds := run.pop("seeds")) is None or run["dry_run"]:
         return _train(config, as_json, **run)
 
@@ -49,6 +56,7 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 @options.run
 @click.argument("file")
 @click.option("--out", required=True, metavar="RUN", help="The new run folder.")
+@click.option("--freeze", type=FROZEN, help="Keep these old rows as they are. With `all`, new entities are folded in.")
 @click.option("--resume", is_flag=True, help="Start, continue or report the run in --out.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
 @click.option("--rerank", is_flag=True, help="Then fit a re-ranker, as `kgtrain rerank` does.")
@@ -63,7 +71,12 @@ def update(run: str, file: str, overrides: tuple[str, ...], as_json: bool, **how
     """
     from kgtrain.config.files import load_config
 
-    _train(load_config(None, [*overrides, f"init.run={run}", "init.graph=true"], file), as_json, **how)
+    flags = {"run": run, "graph": "true", "freeze": how.pop("freeze")}
+    _train(load_config(None, [*overrides, *_init_settings(flags)], file), as_json, **how)
+
+
+def _init_settings(flags: dict[str, str | None]) -> list[str]:
+    return [f"init.{key}={value}" for key, value in flags.items() if value]
 
 
 def _train(config: "Config", as_json: bool, **run: Any) -> None:

@@ -56,6 +56,9 @@ class DataConfig(Section):
     train: Texts = setting((), "Training files or globs, instead of `data.path`.", Tag.PATH, Tag.LIST, Tag.INPUT)
     valid: Texts = setting((), "Validation files or globs.", Tag.PATH, Tag.LIST, Tag.INPUT)
     test: Texts = setting((), "Test files or globs.", Tag.PATH, Tag.LIST, Tag.INPUT)
+    inference: bool = automatic(
+        False, "Read the second graph in an inductive benchmark's folder. On with `--freeze relations`."
+    )
     delimiter: Delimiter | None = automatic(None, "One character, or `tab`, `comma`, `semicolon`, `pipe` or `space`.")
     columns: Words = automatic(
         (),
@@ -203,9 +206,14 @@ class InitConfig(Section):
     run: Text | None = setting(None, "A run whose rows are taken over by name. `--init-from` sets it.", Tag.PATH)
     graph: bool = setting(False, "Keep that run's graph too, and add the input to it. `kgtrain update` sets it.")
     vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.", Tag.PATH)
-    freeze: Annotated[Literal["none", "entities", "all"], Keyword] = setting(
+    freeze: Annotated[Literal["none", "entities", "relations", "all"], Keyword] = setting(
         "none", "Which of the rows that were taken over never change. `--freeze` sets it."
     )
+
+    @property
+    def is_transfer(self) -> bool:
+        """Whether the run takes only relations, rules and a combiner over, to a whole new graph."""
+        return self.freeze == "relations" and not self.graph
 
 
 class LossConfig(Section):
@@ -287,8 +295,8 @@ class TrainConfig(Section):
 
     tags = (Tag.SEARCHABLE, Tag.TIMED)
 
-    epochs: Positive | None = automatic(
-        None, "An epoch is each triple once on each side, over all workers.", Tag.LENGTH
+    epochs: NonNegative | None = automatic(
+        None, "An epoch is each triple once on each side, over all workers. A warm start may have 0.", Tag.LENGTH
     )
     steps: Count | None = setting(None, "Batches over all workers, instead of `train.epochs`.", Tag.LENGTH)
     batch_size: Size = automatic(256, "Examples in a step. Rounded up to whole chunks.", Tag.RECIPE, Tag.KERNEL)
@@ -450,6 +458,11 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     eval: EvalConfig = EvalConfig()
     rerank: RerankConfig = RerankConfig()
+
+    @property
+    def ignores_validation(self) -> bool:
+        """Whether neither the settings nor the model were chosen by the graph's validation triples."""
+        return self.init.is_transfer and not (self.eval.every or self.eval.every_steps)
 
     def flat(self, *, given_only: bool = False) -> dict[str, Any]:
         """The settings by dotted key: all of them, or only those that were set."""

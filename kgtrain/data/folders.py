@@ -44,9 +44,12 @@ def split_files(entries: list[Path]) -> dict[str, list[Path]]:
     return by_split
 
 
-def inference_graphs(entries: list[Path]) -> list[Path]:
-    """An inductive benchmark tests on a second graph, whose entities the training graph lacks."""
-    return [entry for entry in entries if re.fullmatch(r"(.*[_-])?inference([_-]graph)?", _stem(entry))]
+def inference_files(entries: list[Path]) -> dict[str, list[Path]]:
+    """By split, the files of the second graph that an inductive benchmark tests on."""
+    second = r"(.*[_-])?inference"
+    patterns = rf"{second}([_-]graph)?", r"(.*[_-])?inf(erence)?[_-]valid(ation)?", r"(.*[_-])?inf(erence)?[_-]test"
+    found = ([entry for entry in entries if re.fullmatch(pattern, _stem(entry))] for pattern in patterns)
+    return dict(zip(SPLITS, found, strict=True))
 
 
 def _family(entries: list[Path]) -> dict[str, list[Path]] | None:

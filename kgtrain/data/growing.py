@@ -7,13 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.console import counted, log
+from kgtrain.console import counted, listed, log
 from kgtrain.data.entity_details import listed_details, types_in_names
 from kgtrain.data.lookup import has_typed_names
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import first_equal, occur_in, positions_of
-from kgtrain.kg.graph import DATES, HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array, no_times
+from kgtrain.kg.editing import appended, with_entities
+from kgtrain.kg.graph import DATES, HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array, no_times, pieces
+from kgtrain.kg.routes import NO_ROUTE, hops_from_known
 from kgtrain.kg.splitting import units_of
 from kgtrain.kg.timeline import earliest, hold_out_latest, rejoined
 from kgtrain.kg.twins import Twins
@@ -26,15 +28,17 @@ class Growth(NamedTuple):
 
 def _renumbered(old: KnowledgeGraph, new: KnowledgeGraph) -> tuple[KnowledgeGraph, np.ndarray]:
     """The new triples in the old graph's ids, which new names extend, and the id there of each of `new.entities`."""
-    entity_ids, entities = _appended(old.entities, new.entities)
-    relation_ids, relations = _appended(old.relations, new.relations)
+    entity_ids, entities = appended(old.entities, new.entities)
+    relation_ids, relations = appended(old.relations, new.relations)
     train, valid, test = map(Alignment(entity_ids, relation_ids).translate, new.splits.values())
     return KnowledgeGraph(entities, relations, train, valid, test), entity_ids
 
 
-def holds_all(grown: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> bool:
-    """Whether growing by these triples would add none."""
+def holds_all(grown: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig, *, needs_routes: bool) -> bool:
+    """Whether growing by these triples would add none. With `needs_routes`, those between unknown entities cannot."""
     triples, grown = _renumbered(grown, new)[0].train, grown if grown.times is None else rejoined(grown)
+    if needs_routes:
+        triples = triples[triples[:, [HEAD, TAIL]].min(1) < len(grown.entities)]
     return bool((occur_in(triples, grown.train) | _would_leak(triples, grown, config)).all())
 
 
@@ -88,11 +92,23 @@ def _grown(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Grow
     return Growth(graph, {"kept": len(old.train), **{name: int(mask.sum()) for name, mask in masks.items()}})
 
 
-def _appended(old: pa.Array, new: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """The int32 id of each new name, and all names. Those that are not among the old ones come after them."""
-    found = find_ids(new, old)
-    ids = np.where(found >= 0, found, len(old) + np.cumsum(found < 0) - 1)
-    return ids.astype(np.int32), pa.concat_arrays([old, new.filter(found < 0)])
+def without_unreachable(graph: KnowledgeGraph, is_trained: np.ndarray) -> tuple[KnowledgeGraph, list[str]]:
+    """Less the new entities that no path of triples links to a trained one, and their names.
+
+    `is_trained` is a mask over the old entities, which come first.
+    """
+    old, is_known = len(is_trained), np.pad(is_trained, (0, len(graph.entities) - len(is_trained)))
+    ends = np.concatenate([piece[~is_known[piece[:, [HEAD, TAIL]]].all(1)] for piece in pieces(graph.train)])
+    ends[:, [HEAD, TAIL]] = np.where(is_known[ends[:, [HEAD, TAIL]]], 0, 1 + ends[:, [HEAD, TAIL]])
+    is_kept = hops_from_known(ends, 1, len(graph.entities)) != NO_ROUTE
+    is_kept[:old] = True
+    if not (names := graph.entities.filter(~is_kept).to_pylist()):
+        return graph, names
+    log.warning(
+        "%s no route to an old one, and no row: %s. Their triples are left out. Link them, or update without --freeze.",
+        *(counted(len(names), "new entity has", "new entities have"), listed(names)),
+    )
+    return with_entities(graph, is_kept), names
 
 
 def _would_leak(triples: np.ndarray, old: KnowledgeGraph, config: DataConfig) -> np.ndarray:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log, printable
+from kgtrain.data.formats.edges import NamedTriples
 from kgtrain.data.formats.fields import PADDING
 from kgtrain.data.formats.layouts import TYPE_MARK, has_optional_types, without_types
 from kgtrain.data.formats.lists import are_all_ids, read_lines, read_names
@@ -166,8 +167,10 @@ class NameLookup:
         self.check(remedy)
         return np.sort(ids)
 
-    def triples(self, triples: Triples, config: DataConfig, **purpose: bool) -> FoundTriples:
-        """The triples of a file, a table or a list, in their order, less those with an unknown name."""
+    def names_in(
+        self, triples: Triples, config: DataConfig, **purpose: bool
+    ) -> tuple[list[pa.LargeStringArray], list[NamedTriples]]:
+        """The heads, relations and tails as the graph would name them, and the batches that were read."""
         rows, report = read_triples(triples, config, **purpose)
         batches = list(rows)
         columns = [pa.concat_arrays([names_array([]), *(rows[n] for rows in batches)]) for n in range(3)]
@@ -175,6 +178,11 @@ class NameLookup:
             columns[::2] = map(without_types, columns[::2])
             del report.detected["names"]
         note_reading([report])
+        return columns, batches
+
+    def triples(self, triples: Triples, config: DataConfig, **purpose: bool) -> FoundTriples:
+        """The triples of a file, a table or a list, in their order, less those with an unknown name."""
+        columns, batches = self.names_in(triples, config, **purpose)
         ids = np.stack(list(map(self.ids, KINDS, columns)), axis=1)
         self.check()
         if skipped := int((is_unknown := (ids < 0).any(1)).sum()):

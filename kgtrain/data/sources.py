@@ -11,7 +11,7 @@ from kgtrain.console import log
 from kgtrain.data import recbole
 from kgtrain.data.dglke_names import BUILT_IN_MAPS, COUNTED_MAPS, WRITTEN_MAPS
 from kgtrain.data.downloads import data_set_folder
-from kgtrain.data.folders import inference_graphs, node_tables, parts_of_one_table, split_files
+from kgtrain.data.folders import inference_files, node_tables, parts_of_one_table, split_files
 from kgtrain.data.formats.table_readers import header_file
 from kgtrain.errors import InputError, suggestion
 from kgtrain.kg.graph import SPLITS
@@ -104,7 +104,8 @@ def _in_folder(folder: Path, config: DataConfig) -> Sources:
     given_nodes = [entry for entry in entries if config.nodes and entry.resolve() == Path(config.nodes).resolve()]
     nodes = given_nodes or node_tables(entries)
     others = [entry for entry in entries if entry not in (*side_files, *nodes)] or entries
-    by_split = split_files(others)
+    second_graph = inference_files(others)
+    by_split = second_graph if config.inference and second_graph["train"] else split_files(others)
     is_unsplit = not any(by_split.values())
     if is_unsplit:
         by_split["train"] = parts_of_one_table(others)
@@ -118,12 +119,13 @@ def _in_folder(folder: Path, config: DataConfig) -> Sources:
     _note_ignored(folder, entries, used)
     if facts := [entry for entry in by_split["train"][1:] if entry.name.lower().startswith("facts.")]:
         log.info("%s is read as training triples too. To leave it out, name the files with data.train.", facts[0].name)
-    if (inference := inference_graphs(entries)) and inference[0] not in used:
-        log.warning(
-            "%s looks like an inductive benchmark: %s is a second graph, with other entities. It is not read, and "
-            "nor are its held-out triples, since a model can only rank entities that it was trained on.",
-            *(folder, inference[0].name),
+    if second_graph["train"] and second_graph["train"][0] not in used:
+        log.info(
+            "%s is an inductive benchmark, and %s is its second graph. To carry this run over to that, train on the "
+            "folder again with --init-from RUN --freeze relations.",
+            *(folder, second_graph["train"][0].name),
         )
+        is_unsplit = not (by_split["valid"] or by_split["test"])  # Its held-out files are of the second graph.
     if nodes and nodes[0] not in used and not config.nodes:
         log.info("To use the labels and types in %s, set data.nodes=%s", nodes[0].name, nodes[0])
     files = {split: _expand_all(tuple(map(str, chosen)), "data.path") for split, chosen in by_split.items()}

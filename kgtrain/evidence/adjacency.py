@@ -27,8 +27,22 @@ class Adjacency(NamedTuple):
     def of(cls, triples: ndarray, entities: int) -> "Adjacency":
         """A triple that is repeated gives one edge each way."""
         starts, edges = EdgeLists.of(triples, entities, values=_packed_edges(triples))
-        _sort_each(starts, edges)
-        first_group, first_edge = np.zeros(entities + 1, np.int64), np.empty(len(edges) + 1, np.int64)
+        _sort_each(starts, starts[1:], edges)
+        return cls._grouped(starts, edges)
+
+    def extended(self, triples: ndarray, entities: int) -> "Adjacency":
+        """With a few more triples, among that many entities. Only the lists that they touch are sorted again."""
+        starts = np.pad(self.first_edge[self.first_group], (0, entities - self.entities), "edge")
+        edges = np.repeat(self.steps.astype(np.int64) << 32, np.diff(self.first_edge)) | self.neighbours
+        order = np.argsort(ends := triples[:, [HEAD, TAIL]].ravel())
+        edges = np.insert(edges, starts[ends[order]], _packed_edges(triples)[order])
+        starts[1:] += np.bincount(ends, minlength=entities).cumsum()
+        _sort_each(starts[touched := np.unique(ends)], starts[touched + 1], edges)
+        return self._grouped(starts, edges)
+
+    @classmethod
+    def _grouped(cls, starts: ndarray, edges: ndarray) -> "Adjacency":
+        first_group, first_edge = np.zeros(len(starts), np.int64), np.empty(len(edges) + 1, np.int64)
         steps, neighbours = np.empty(len(edges), np.int32), np.empty(len(edges), np.int32)
         groups = _group_edges(starts, edges, first_group, steps, first_edge, neighbours)
         return cls(first_group, steps[:groups], first_edge[: groups + 1], neighbours[: first_edge[groups]])
@@ -68,9 +82,9 @@ def _packed_edges(triples: ndarray) -> ndarray:
 
 
 @partial(kernel, _nrt=True)  # Sorting allocates.
-def _sort_each(starts: ndarray, edges: ndarray) -> None:
-    for entity in range(len(starts) - 1):
-        edges[starts[entity] : starts[entity + 1]].sort()
+def _sort_each(starts: ndarray, stops: ndarray, edges: ndarray) -> None:
+    for number in range(len(stops)):
+        edges[starts[number] : stops[number]].sort()
 
 
 @kernel

@@ -8,14 +8,20 @@ from numpy import ndarray
 
 from kgtrain.evidence.adjacency import Adjacency, steps_of
 from kgtrain.evidence.limits import MiningLimits
-from kgtrain.evidence.neighbour_features import LINK_FEATURES, NEIGHBOUR_FEATURES, RandomWalk, describe_by_neighbours
+from kgtrain.evidence.neighbour_features import (
+    LINK_FEATURES,
+    NEIGHBOUR_FEATURES,
+    RandomWalk,
+    Vectors,
+    describe_by_neighbours,
+)
 from kgtrain.evidence.path_features import LONG_WEIGHT, PATH_FEATURES, PRIOR, describe_by_rules
 from kgtrain.evidence.rules import Rules
 from kgtrain.evidence.threads import PerThread, on_all_cores
 from kgtrain.evidence.tied import TiedCandidates
 from kgtrain.evidence.walking import Walk
 from kgtrain.evidence.weighing import Reached
-from kgtrain.kg.graph import KnowledgeGraph, Ties
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.known import Queries
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.top import TypeFilter, best_of_each
@@ -41,7 +47,7 @@ class Candidates(NamedTuple):
 
     entities: ndarray  # (n, C) with -1 in an empty place
     features: ndarray  # (n, C, features) float16
-    is_tied: ndarray  # (n, C) whether the split ties it to a training triple
+    ties: ndarray  # (n, C) int8: how the split ties it to a training triple
 
 
 class CandidateFinder:
@@ -49,14 +55,14 @@ class CandidateFinder:
         self,
         graph: KnowledgeGraph,
         adjacency: Adjacency,
-        vectors: ndarray,
+        vectors: Vectors,
         rules: Mapping[int, Rules],
         limits: MiningLimits,
-        ties: Ties | None,
+        tied: TiedCandidates,
     ) -> None:
         self.graph, self.adjacency = graph, adjacency
         self._vectors, self._rules, self._limits = vectors, rules, limits
-        self._tied = TiedCandidates(graph.train, adjacency, ties)
+        self._tied = tied
         self._kinds, self._fits = _answer_kinds(graph)
         entities = adjacency.entities
         self._memory = PerThread(

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, CombinerExample
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.reranker import FittedReranker, folds_of, member_scores, shortlists_of
+from kgtrain.evidence.rules import Rules
 from kgtrain.kg.graph import KnowledgeGraph, Ties, no_triples
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.learned import Learned
@@ -44,12 +46,20 @@ class Clock(NamedTuple):
 
 
 def mine_rules(
-    graph: KnowledgeGraph, adjacency: Adjacency, limits: MiningLimits, ties: Ties | None, clock: Clock
+    graph: KnowledgeGraph,
+    adjacency: Adjacency,
+    limits: MiningLimits,
+    ties: Ties | None,
+    clock: Clock,
+    earlier: Mapping[int, Rules] | None = None,
 ) -> FittedReranker:
-    """A re-ranker that has no combiner yet. `ties` are those of the split that its combiner is fitted on."""
+    """A re-ranker that has no combiner yet. `ties` are those of the split that its combiner is fitted on.
+
+    `earlier` are the rules of another graph with the same relations.
+    """
     steps = counted(limits.longest, "step")
     log.info("Mining rules of up to %s, each of which follows up to %d paths.", steps, limits.fan_out)
-    rules = Miner(graph, adjacency, limits).mine_all(clock.deadline(_RULES_BY))
+    rules = Miner(graph, adjacency, limits).mine_all(clock.deadline(_RULES_BY), earlier or {})
     if time.monotonic() >= clock.deadline(_RULES_BY):
         log.warning("the time limit cut the mining short, so some relations have fewer rules or none.")
     summary: dict[str, Any] = {"rules": sum(len(of_step.steps) for of_step in rules.values())}
@@ -127,7 +137,7 @@ class _HeldOut:
         triples = self._find_candidates(triples, finder, scorer, deadline)
         queries, answers = Queries.both_sides(triples)
         rows = self._rows(queries)
-        entities = np.where(self._candidates.is_tied[rows], -1, self._candidates.entities[rows])
+        entities = np.where(self._candidates.ties[rows], -1, self._candidates.entities[rows])
         listed, places = np.nonzero(entities == answers[:, None])
         known = KnownAnswers.find(queries, [graph.valid], len(graph.entities))
         is_known = known.contains(listed[:, None], entities[listed].clip(0))
@@ -143,7 +153,7 @@ class _HeldOut:
         shape = len(distinct.anchors), BY_VECTORS + BY_RULES
         self._keys, self._steps = distinct.keys, steps_of(distinct)
         self._candidates = Candidates(
-            np.full(shape, -1, np.int32), np.zeros((*shape, len(FEATURES)), np.float16), np.zeros(shape, bool)
+            np.full(shape, -1, np.int32), np.zeros((*shape, len(FEATURES)), np.float16), np.zeros(shape, np.int8)
         )
         is_done, count = np.zeros(len(distinct.anchors), bool), 0
         with progress("finding candidates", len(triples), " triples") as bar:

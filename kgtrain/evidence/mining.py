@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -37,9 +38,12 @@ class Miner:
             lambda: (Walk.room_for(entities, limits.longest, limits.fan_out, limits.rules), Reached.room_for(entities))
         )
 
-    def mine_all(self, deadline: float) -> dict[int, Rules]:
-        """The rules by step. When the time is up, the rarest relations are left with fewer tries or with no rules."""
-        counts, found, self._deadline = self._graph.relation_counts, {}, deadline
+    def mine_all(self, deadline: float, earlier: Mapping[int, Rules]) -> dict[int, Rules]:
+        """The rules by step. When the time is up, the rarest relations are left with fewer tries or with no rules.
+
+        `earlier` are another graph's rules. They are kept, and their counts and weights go on from where they were.
+        """
+        counts, found, self._deadline = self._graph.relation_counts, dict(earlier), deadline
         relations = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
         with progress("finding rules", len(relations), " relations") as bar:
             promising: dict[int, ndarray] = {}
@@ -48,7 +52,11 @@ class Miner:
                 bar.update()
 
         def weighed(step: int) -> Rules:
-            return _useful_rules(self._weigh(step, promising[step], self._work[step // 2], _EPOCHS))
+            rules, before = promising[step], earlier.get(step)
+            if before:
+                is_new = np.array([steps.tobytes() not in before.numbers for steps in rules], bool)
+                rules = np.concatenate([before.steps, rules[is_new]])[: self._limits.rules]
+            return _useful_rules(self._weigh(step, rules, self._work[step // 2], _EPOCHS, before))
 
         with progress("weighing rules", len(promising), " steps") as bar:
             for step, useful in zip(promising, on_all_cores(weighed, list(promising)), strict=True):
@@ -85,9 +93,16 @@ class Miner:
             self._anchors[step] = np.random.default_rng(step).permutation(np.unique(ends)).astype(np.int64)
         return self._anchors[step]
 
-    def _weigh(self, step: int, rules: ndarray, work: float, epochs: int) -> Rules:
-        """Count the hits in one pass over the anchors, and learn weights in `epochs` passes, until `work` is spent."""
+    def _weigh(self, step: int, rules: ndarray, work: float, epochs: int, before: Rules | None = None) -> Rules:
+        """Count the hits in one pass over the anchors, and learn weights in `epochs` passes, until `work` is spent.
+
+        The first rules begin with the counts and weights of `before`.
+        """
         tree, learner, anchors = Tree.of(rules), Learner.of(len(rules)), self._anchors_of(step)
+        if before:
+            first = slice(len(before.steps))
+            learner.counts[first], learner.weights.rules[first] = before.counts, before.weights.rules
+            learner.weights.priors[:] = before.weights.priors
         if not len(rules):
             return Rules(rules, learner.counts, learner.weights)
         for epoch in range(max(1, epochs)):

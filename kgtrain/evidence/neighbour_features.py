@@ -7,7 +7,10 @@ from numpy import float32, ndarray
 
 from kgtrain.evidence.adjacency import Adjacency, all_edges, count_by, degree, edges_by, spread_position
 from kgtrain.evidence.path_features import set_places
-from kgtrain.jit import helper, kernel
+from kgtrain.jit import helper, kernel, viewer
+
+# A table of rows, and the rows of any entities whose ids follow.
+Vectors = tuple[ndarray, ndarray]
 
 _DEGREE_FEATURES = (
     "edges",
@@ -50,6 +53,19 @@ class RandomWalk(NamedTuple):
         return cls(np.zeros((2, entities), np.float32), np.empty((2, entities), np.int32))
 
 
+def rows_of(vectors: Vectors, entities: ndarray) -> ndarray:
+    """(n, width) their rows."""
+    (table, appended), is_beyond = vectors, entities >= len(vectors[0])
+    rows = table[entities.clip(max=len(table) - 1)]
+    rows[is_beyond] = appended[entities[is_beyond] - len(table)]
+    return rows
+
+
+@viewer
+def _row(vectors: Vectors, entity: int) -> ndarray:
+    return vectors[0][entity] if entity < len(vectors[0]) else vectors[1][entity - len(vectors[0])]
+
+
 @helper
 def _cosine(left: ndarray, right: ndarray) -> float32:
     product = left_square = right_square = float32(0)
@@ -61,16 +77,15 @@ def _cosine(left: ndarray, right: ndarray) -> float32:
 
 
 @helper
-def _write_cosines(graph: Adjacency, vectors: ndarray, entity: int, others: tuple[int, int], out: ndarray) -> None:
+def _write_cosines(graph: Adjacency, vectors: Vectors, entity: int, others: tuple[int, int], out: ndarray) -> None:
     """The best and the mean cosine between an entity and the ends of some edges."""
     size = others[1] - others[0]
-    taken = min(size, _MOST_COMPARED)
-    for number in range(taken):
-        cosine = _cosine(
-            vectors[entity], vectors[graph.neighbours[others[0] + spread_position(number, taken, size, 0)]]
-        )
+    compared = min(size, _MOST_COMPARED)
+    for number in range(compared):
+        other = graph.neighbours[others[0] + spread_position(number, compared, size, 0)]
+        cosine = _cosine(_row(vectors, entity), _row(vectors, other))
         out[0] = max(out[0], cosine) if number else cosine
-        out[1] += cosine / taken
+        out[1] += cosine / compared
 
 
 @helper
@@ -106,7 +121,7 @@ def _write_walk_chances(graph: Adjacency, anchor: int, walk: RandomWalk, places:
 @kernel
 def describe_by_neighbours(
     graph: Adjacency,
-    vectors: ndarray,
+    vectors: Vectors,
     query: tuple[int, int],
     memory: tuple[RandomWalk, ndarray],
     candidates: ndarray,
@@ -123,6 +138,6 @@ def describe_by_neighbours(
             _write_degrees(graph, anchor, step, row)
             _write_degrees(graph, candidate, step ^ 1, row[_CANDIDATE:])
             row[_IS_ANCHOR], row[_COMMON] = candidate == anchor, np.log1p(row[_COMMON])
-            row[_LIKENESS] = _cosine(vectors[anchor], vectors[candidate])
+            row[_LIKENESS] = _cosine(_row(vectors, anchor), _row(vectors, candidate))
             _write_cosines(graph, vectors, candidate, edges_by(graph, anchor, step), row[_LIKENESS + 1 :])
             _write_cosines(graph, vectors, anchor, edges_by(graph, candidate, step ^ 1), row[_LIKENESS + 3 :])

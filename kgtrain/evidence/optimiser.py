@@ -17,6 +17,9 @@ class AdamW:
         self._steps = [torch.zeros(()) for _ in weights]
 
     def step(self, loss: Tensor, rate: float) -> None:
-        state = self._weights, list(torch.autograd.grad(loss, self._weights)), self._means, self._squares
+        self.apply(torch.autograd.grad(loss, self._weights), rate)
+
+    def apply(self, grads: Sequence[Tensor], rate: float) -> None:
+        state = self._weights, list(grads), self._means, self._squares
         with torch.no_grad():
             adamw(*state, [], self._steps, fused=True, lr=rate, weight_decay=self._decay, **_ADAM_OPTIONS)

@@ -14,7 +14,7 @@ from kgtrain.evidence.candidates import VECTOR_RANK, CandidateFinder, Candidates
 from kgtrain.evidence.combiner import FOLDS, MASKED_SCORE, Combiner
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
-from kgtrain.evidence.tied import at_vectors_places
+from kgtrain.evidence.tied import FREE, IMPLIED, at_vectors_places
 from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, Ties
 from kgtrain.kg.known import Queries
 from kgtrain.ranking.reranking import Shortlists
@@ -89,7 +89,8 @@ def shortlists_of(candidates: Candidates, rows: ndarray, scores: ndarray) -> Sho
     """From (n,) rows of the candidates and their (n, C) scores, which become log-probabilities."""
     entities = candidates.entities[rows]
     is_filled = entities >= 0
-    scores = at_vectors_places(scores, candidates.features[rows, :, VECTOR_RANK], candidates.is_tied[rows], is_filled)
+    ties, places = candidates.ties[rows], candidates.features[rows, :, VECTOR_RANK].astype(np.float32)
+    scores = at_vectors_places(scores, places - entities.shape[1] * (ties == IMPLIED), ties != FREE, is_filled)
     scores = torch.from_numpy(np.where(is_filled, scores, MASKED_SCORE)).double().log_softmax(1).numpy()
     rounded = scores[is_filled].round(_DIGITS) + 0.0  # The sum turns -0 into 0.
     return Shortlists.of(np.nonzero(is_filled)[0], entities[is_filled], rounded)

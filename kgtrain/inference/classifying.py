@@ -31,9 +31,14 @@ def read_false_triples(lookup: NameLookup, negatives: Triples, reading: Config |
 def classified(run: LoadedRun, ranker: Ranker, evaluation: Evaluation, false: np.ndarray) -> dict[str, Any]:
     """The evaluation's triples against those of (n, 3) false ones that its protocol asks for."""
     side = "head" if evaluation.protocol.side == "head" else "tail"
+    if run.was_calibrated and not (calibration := run.calibration(ranker)).is_of_lists:
+        odds, base_rate = calibration.maps[map_name(ranker, side)], calibration.summary["base_rate"]
+        if not evaluation.is_validation:
+            false = _without(false, [calibration.false_triples], "the probabilities were fitted on")
+    else:
+        odds, base_rate = _fitted_map(run, ranker, side)
+    false = _without(false, [*evaluation.graph.splits.values(), evaluation.triples], "the graph holds as true")
     true, false = evaluation.triples, _asked_for(evaluation, false)
-    has_threshold = run.was_calibrated and not run.calibration(ranker).is_of_lists
-    odds, base_rate = _stored_map(run, ranker, side, false) if has_threshold else _fitted_map(run, ranker, side)
     queries, answers = Queries.one_side(np.concatenate([true, false]), side)
     features = run.feature_extractor.features(ranker, queries, ranker.score(queries, answers))
     is_true = np.arange(len(answers)) < len(true)
@@ -53,19 +58,16 @@ def _asked_for(evaluation: Evaluation, false: np.ndarray) -> np.ndarray:
         )
     if evaluation.sampled_share < 1:  # Sampling the false triples alike keeps the base rate.
         false = np.random.default_rng(0).permutation(false)[: math.ceil(evaluation.sampled_share * len(false))]
-    known = *evaluation.graph.splits.values(), evaluation.triples
-    if count := int(np.any([occur_in(false, triples) for triples in known], 0).sum()):
-        log.warning(
-            "the negatives have %s that the graph holds as true. They count as false.", counted(count, "triple")
-        )
     return false
 
 
-def _stored_map(run: LoadedRun, ranker: Ranker, side: str, false: np.ndarray) -> tuple[OddsMap, float]:
-    calibration = run.calibration(ranker)
-    if count := int(occur_in(false, calibration.false_triples).sum()):
-        log.warning("the probabilities were fitted on %s of these false triples, which flatters them.", f"{count:,}")
-    return calibration.maps[map_name(ranker, side)], calibration.summary["base_rate"]
+def _without(false: np.ndarray, others: list[np.ndarray], reason: str) -> np.ndarray:
+    is_left_out = np.any([occur_in(false, triples) for triples in others], 0)
+    if is_left_out.all():
+        raise InputError(f"the negatives have only triples that {reason}. Give others.")
+    if count := int(is_left_out.sum()):
+        log.info("Left out of the negatives: %s that %s.", counted(count, "triple"), reason)
+    return false[~is_left_out]
 
 
 def _fitted_map(run: LoadedRun, ranker: Ranker, side: str) -> tuple[OddsMap, float]:

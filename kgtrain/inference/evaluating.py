@@ -19,6 +19,7 @@ from kgtrain.files import PathLike, new_output
 from kgtrain.inference.classifying import classified, read_false_triples
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
+from kgtrain.inference.refolding import refolded
 from kgtrain.kg.common_ground import CommonGround
 from kgtrain.kg.graph import ROLES
 from kgtrain.kg.labels import Labels
@@ -70,15 +71,16 @@ def prepare(run: LoadedRun, options: EvalOptions, triples: np.ndarray, ground: C
     lookup, split = run.lookup(options.skip_unknown), options.split if options.triples is None else "given"
     if not options.candidate_files:
         protocol = replace(_protocol(run, options, lookup), pool=ground.entities)
-        wants_all = options.everything or options.at or options.raw or options.typed is not None
+        wants_all = options.everything or options.at or options.fold_in or options.raw or options.typed is not None
         is_own = not wants_all and split != "given" and np.array_equal(triples, run.graph.splits[split])
         if is_own and (lists := own_lists(run.graph, split, protocol)):
             return GivenCandidates(ground.graph, triples, split, protocol, lists)
         return Evaluation(ground.graph, triples, split, protocol)
     narrowing = options.sample, options.sample_candidates, options.typed, options.relation, options.side
-    if any(narrowing) or options.among is not None:
+    if any(narrowing) or options.fold_in or options.among is not None:
         raise InputError(
-            "given candidates cannot go with --sample, --sample-candidates, --typed, --relation, --side or --among."
+            "given candidates cannot go with --sample, --sample-candidates, --typed, --relation, --side, "
+            "--fold-in or --among."
         )
     lists = {side: lookup.candidates(file, side) for side, file in options.candidate_files.items()}
     return GivenCandidates(ground.graph, triples, split, Protocol(ties=options.ties), lists)
@@ -118,6 +120,8 @@ def measure(
         how = {"reranked": ranker.reranked, "seconds": time.perf_counter() - started}
         result, ranks = evaluation.report(counts, options.by, baselines=options.baseline), evaluation.ranks_from(counts)
         result = lists.added_to(result, of_lists) if lists else result
+        if options.fold_in:
+            result["fold_in"] = refolded(run, evaluation)
         if partial:
             _write_ranks(partial, evaluation, ranks)
     warn_if_no_better(result)

@@ -4,7 +4,7 @@ import logging
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -24,13 +24,16 @@ from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.candidates import CandidateFinder
 from kgtrain.evidence.explaining import Explainer
 from kgtrain.evidence.limits import MiningLimits
+from kgtrain.evidence.neighbour_features import Vectors
 from kgtrain.evidence.reranker import FittedReranker, Shortlister
+from kgtrain.evidence.tied import TiedCandidates
 from kgtrain.files import PathLike
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.graph import KnowledgeGraph, no_triples
 from kgtrain.kg.index import GraphIndex, GraphScan
 from kgtrain.kg.known import Queries
 from kgtrain.kg.learned import among_hashed, hashed, with_inherited
 from kgtrain.kg.trained_rows import TrainedRows
+from kgtrain.kg.twins import Twins
 from kgtrain.machine import usable_cores
 from kgtrain.models import Model
 from kgtrain.models.ensemble import Ensemble, Member
@@ -46,6 +49,7 @@ from kgtrain.runs.folder import CHECKPOINTS, RunFolder
 from kgtrain.runs.manifest import Manifest
 from kgtrain.runs.snapshots import saved_model
 from kgtrain.runs.trained_rows import trained_rows
+from kgtrain.training.folding import FoldIn
 from kgtrain.training.neighbours import encode_all
 from kgtrain.training.recipe import build_model, fp32_kernels
 
@@ -137,6 +141,10 @@ class LoadedRun:
         return Adjacency.of(self.graph.train, len(self.graph.entities))
 
     @cached_property
+    def twins(self) -> Twins:
+        return Twins.of(self.graph.train)
+
+    @cached_property
     def missing_answers(self) -> MissingAnswers:
         return MissingAnswers(self.adjacency)
 
@@ -145,6 +153,14 @@ class LoadedRun:
     @cached_property
     def model(self) -> Model:
         return _model_of(self.config, self.manifest)
+
+    @cached_property
+    def entity_rows(self) -> Vectors:
+        return (table := self.tables[ENTITY].numpy()), table[:0]
+
+    @cached_property
+    def fold_in(self) -> FoldIn:
+        return FoldIn(self.vectors.scorer, self.trained.entities, self.twins)
 
     @cached_property
     def vectors(self) -> Ranker:
@@ -173,16 +189,25 @@ class LoadedRun:
         shortlister = Shortlister(self.vectors.scorer, self.candidate_finder(fitted), fitted.combiner)
         # An older re-ranker keeps its scores, since its run's probabilities were fitted to them.
         log_chances = self.missing_answers.log_chances if fitted.summary.get("across_queries") else None
-        return Reranker(self.vectors, self.graph, self.adjacency.answers, shortlister, log_chances)
+        return Reranker(self.vectors, self._as_validated(fitted), self.adjacency.answers, shortlister, log_chances)
 
     def graph_as_learned(self, rerank: bool = True) -> KnowledgeGraph:
         """The graph by which `ranker(rerank)` is judged. A borrowed combiner has learned another run's triples."""
         fitted = self.sound_reranker if rerank else None
+        return self.graph_as_learned_by(fitted)
+
+    def graph_as_learned_by(self, fitted: FittedReranker | None) -> KnowledgeGraph:
+        graph = self._as_validated(fitted)
         if not (fitted and fitted.combiner) or fitted.fitted_on is None:
-            return self.graph
+            return graph
         # This run's validation triples are ranked out of fold, whichever run the combiner was fitted to.
-        valid = hashed(self.graph, self.graph.valid)
-        return with_inherited(self.graph, fitted.fitted_on[~among_hashed(fitted.fitted_on, valid)])
+        valid = hashed(graph, graph.valid if graph.is_validated else no_triples())
+        return with_inherited(graph, fitted.fitted_on[~among_hashed(fitted.fitted_on, valid)])
+
+    def _as_validated(self, fitted: FittedReranker | None) -> KnowledgeGraph:
+        is_fitted_here = self.was_calibrated or (fitted and fitted.fitted_on is None)
+        is_unused = self.config.ignores_validation and not is_fitted_here
+        return replace(self.graph, is_validated=False) if is_unused else self.graph
 
     # The rules
 
@@ -205,9 +230,8 @@ class LoadedRun:
         return self.fitted_reranker if self.stored_reranker.arrays else None
 
     def candidate_finder(self, fitted: FittedReranker) -> CandidateFinder:
-        return CandidateFinder(
-            self.graph, self.adjacency, self.tables[ENTITY].numpy(), fitted.rules, fitted.limits, fitted.ties
-        )
+        tied = TiedCandidates(self.adjacency, fitted.ties, self.twins if fitted.ties else None)
+        return CandidateFinder(self.graph, self.adjacency, self.entity_rows, fitted.rules, fitted.limits, tied)
 
     @cached_property
     def explainer(self) -> Explainer:

@@ -47,6 +47,7 @@ class EvalOptions:
     )
     head_candidates: "PathLike | None" = _flag(None, "The same for heads.", "FILE")
     negatives: "Triples | None" = _flag(None, "Also tell the triples from these false ones.", "FILE")
+    fold_in: bool = _flag(False, "Also rank with entities that are folded in again from a few of their triples.")
     baseline: bool = _flag(True, "Also rank by counts alone.", off="--no-baseline", show_default=True)
     # The flags of these are shared with other commands.
     rerank: bool = True

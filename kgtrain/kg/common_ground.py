@@ -21,6 +21,8 @@ class CommonGround(NamedTuple):
 
 def common_ground(graphs: Sequence[KnowledgeGraph]) -> list[CommonGround]:
     """For each of the graphs. The entities' types are those of the first."""
+    if len({graph.is_validated for graph in graphs}) > 1:
+        graphs = [replace(graph, is_validated=True) for graph in graphs]
     first = graphs[0]
     if all(graph.digests == first.digests for graph in graphs):
         return [CommonGround(graph, None) for graph in graphs]

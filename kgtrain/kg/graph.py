@@ -111,6 +111,7 @@ class KnowledgeGraph:
     given_lists: Mapping[str, GivenLists] = field(default_factory=dict)  # by `GIVEN_LISTS`, where the input has them
     # By dotted key, what the input itself says about settings that were left open. A run keeps them in its config.
     implied: Mapping[str, Any] = field(default_factory=dict)
+    is_validated: bool = True  # Otherwise nothing was chosen by the validation triples, so they can test the model.
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -144,6 +145,26 @@ class KnowledgeGraph:
         moved = copy.copy(self)
         vars(moved)["train"] = train
         return moved
+
+    def extended(self, triples: np.ndarray, names: pa.LargeStringArray, types: np.ndarray | None) -> "KnowledgeGraph":
+        """With (n, 3) further training triples, and m entities with their (m,) types. Nothing is counted again."""
+        blanks = names_array([""] * len(names))
+        graph = replace(
+            self,
+            entities=pa.concat_arrays([self.entities, names]),
+            train=np.concatenate([self.train, triples]),
+            weights=None if self.weights is None else np.pad(self.weights, (0, len(triples)), constant_values=1),
+            types=self.types and self.types._replace(ids=np.append(self.types.ids, types)),  # type: ignore[arg-type]
+            labels=None if self.labels is None else pa.concat_arrays([self.labels, blanks]),
+        )
+        added = replace(graph, train=triples)
+        is_used = added.relation_counts > 0
+        vars(graph)["degrees"] = np.pad(self.degrees, (0, len(names))) + added.degrees
+        vars(graph)["relation_counts"] = self.relation_counts + added.relation_counts
+        vars(graph)["has_self_loops"] = self.has_self_loops | (added.has_self_loops & is_used)
+        if self.types is not None:
+            vars(graph)["relation_types"] = self.relation_types | (added.relation_types & is_used[:, None])
+        return graph
 
     def in_memory(self) -> "KnowledgeGraph":
         """With the training triples out of their mapped files. Training reads at random, from writable arrays."""

@@ -36,10 +36,10 @@ class GraphScan:
 
     def known(self, queries: Queries, splits: Iterable[str] = SPLITS, more: Iterable[ndarray] = ()) -> KnownAnswers:
         """The answers that these splits, and `more` arrays of triples, give to the queries."""
-        sources = chain((self._touching(split, queries.anchors) for split in splits), more)
+        sources = chain((self.touching(split, queries.anchors) for split in splits), more)
         return KnownAnswers.find(queries, sources, len(self.graph.entities))
 
-    def _touching(self, split: str, entities: ndarray) -> ndarray:
+    def touching(self, split: str, entities: ndarray) -> ndarray:
         """(n, 3) at least those triples of the split that have any of the entities."""
         return self.graph.splits[split]
 
@@ -71,10 +71,29 @@ class GraphIndex(GraphScan):
             return super().labelled(labels)
         return np.unique(np.concatenate([self._labels.positions(label) for label in labels.to_pylist()]))
 
-    def _touching(self, split: str, entities: ndarray) -> ndarray:
+    def touching(self, split: str, entities: ndarray) -> ndarray:
         if len(entities) > _FEW_ENTITIES * len(self.graph.entities):
-            return super()._touching(split, entities)
+            return super().touching(split, entities)
         return self._triples[split].of(np.unique(entities))
+
+
+class ExtendedIndex(GraphScan):
+    """For a graph that has a few entities and training triples after those of an indexed one."""
+
+    def __init__(self, graph: KnowledgeGraph, base: GraphScan) -> None:
+        super().__init__(graph)
+        self._base, self._known = base, len(base.graph.entities)
+
+    def named(self, names: pa.LargeStringArray) -> ndarray:
+        among_new = find_ids(names, self.graph.entities[self._known :])
+        return np.where(among_new >= 0, self._known + among_new, self._base.named(names))
+
+    def labelled(self, labels: pa.LargeStringArray) -> ndarray:
+        return self._base.labelled(labels)
+
+    def touching(self, split: str, entities: ndarray) -> ndarray:
+        triples = self._base.touching(split, entities[entities < self._known])
+        return np.concatenate([triples, self.graph.splits[split][len(self._base.graph.splits[split]) :]])
 
 
 class _SortedTexts:

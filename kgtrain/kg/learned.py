@@ -31,20 +31,24 @@ class Learned:
         """Those between the graph's entities. A relation that the graph lacks gets an id behind the graph's."""
         return no_triples() if self.graph.inherited is None else _ids(self.graph, self.graph.inherited)
 
+    @property
+    def _validated(self) -> np.ndarray:
+        return self.graph.valid if self.graph.is_validated else no_triples()
+
     def contains(self, triples: np.ndarray) -> np.ndarray:
         """(n,) whether the model has learned each."""
         return _among(triples, self.graph.train) | _among(triples, self.inherited)
 
     def is_validation(self, triples: np.ndarray) -> bool:
         """Whether all of these that the model has not learned are validation triples."""
-        is_valid = _among(triples, self.graph.valid)
+        is_valid = _among(triples, self._validated)
         return bool(is_valid.any() and self.contains(triples[~is_valid]).all())
 
     def left_out(self, triples: np.ndarray, split: str) -> np.ndarray:
         """(n,) those that no metric of this split may count. Validation triples chose the model, and cannot test it."""
         if split == "train":
             return np.zeros(len(triples), bool)
-        return self.contains(triples) | (split != "valid" and _among(triples, self.graph.valid))
+        return self.contains(triples) | (split != "valid" and _among(triples, self._validated))
 
     def held_out(self, split: str) -> np.ndarray:
         """The triples of a split that count."""

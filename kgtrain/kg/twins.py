@@ -7,6 +7,7 @@ Two triples are twins when they join the same entities by twin relations, in tho
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -31,7 +32,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 class Twins:
     """The twin relations of a graph. All triples are (n, 3) ids of that graph, none of them negative."""
 
-    links: ndarray  # ascending, as `_links` packs them; each pair of twins is there in both orders
+    implications: ndarray  # ascending, as `_links` packs them: from a relation to one that has most of its triples
 
     @classmethod
     def of(cls, *parts: ndarray) -> Self:
@@ -44,9 +45,24 @@ class Twins:
                 found += [sorted_distinct(each) for each in _ways(sample[which], others, which)]
         ways = sorted_distinct(np.concatenate(found))
         links, shared = np.unique(_relinked(ways, sample[ways >> 32, RELATION]), return_counts=True)
-        relations, others, is_opposite = _unpacked(links)
-        is_twin = shared >= np.maximum(_LEAST_SHARED, _TWIN_SHARE * np.bincount(sample[:, RELATION])[relations])
-        return cls(np.union1d(links[is_twin], _links(others, relations, is_opposite)[is_twin]))
+        sizes = np.bincount(sample[:, RELATION])[links >> 32]
+        return cls(links[shared >= np.maximum(_LEAST_SHARED, _TWIN_SHARE * sizes)])
+
+    @cached_property
+    def links(self) -> ndarray:
+        """The same in both orders."""
+        relations, others, is_opposite = _unpacked(self.implications)
+        return np.union1d(self.implications, _links(others, relations, is_opposite))
+
+    def completed(self, triples: ndarray) -> ndarray:
+        """The distinct (n, 3) triples, with the twins that the graph would nearly always store beside them."""
+        starts, stops = (
+            np.searchsorted(self.implications >> 32, triples[:, RELATION], end) for end in ("left", "right")
+        )
+        _, others, is_opposite = _unpacked(self.implications[spans(starts, stops)])
+        twins = triples.repeat(stops - starts, axis=0)
+        twins[:, RELATION] = others
+        return np.unique(np.concatenate([triples, np.where(is_opposite[:, None], twins[:, ::-1], twins)]), axis=0)
 
     def __bool__(self) -> bool:
         return bool(len(self.links))
@@ -54,8 +70,11 @@ class Twins:
     @property
     def pairs(self) -> list[tuple[int, int, bool]]:
         """Each pair of twin relations once, and whether their directions are opposite."""
-        rows = zip(*(each.tolist() for each in _unpacked(self.links)), strict=True)
-        return [(relation, other, bool(is_opposite)) for relation, other, is_opposite in rows if relation <= other]
+        return [
+            (relation, other, is_opposite)
+            for relation, other, is_opposite in spelled_out(self.links)
+            if relation <= other
+        ]
 
     def described(self, names: pa.LargeStringArray) -> str:
         """The first few pairs in words. `names` are the graph's relations."""
@@ -106,6 +125,12 @@ class Twins:
                 links = _links(some[:, RELATION], met[:, RELATION], is_opposite)
                 is_twin |= is_joined & (positions_in(self.links, links) >= 0)
             yield np.stack([asked[which[is_twin]], positions[is_twin]])
+
+
+def spelled_out(links: ndarray) -> list[tuple[int, int, bool]]:
+    """Each link's two relations, and whether their directions are opposite."""
+    rows = zip(*(each.tolist() for each in _unpacked(links)), strict=True)
+    return [(relation, other, bool(is_opposite)) for relation, other, is_opposite in rows]
 
 
 def _links(firsts: ndarray, relations: ndarray, is_opposite: ndarray | int) -> ndarray:

@@ -9,6 +9,7 @@ from kgtrain.errors import InputError
 from kgtrain.inference.comparing import comparison
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
+from kgtrain.inference.refolding import refolded
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.ranking.evaluation import Evaluation, Protocol, warn_if_no_better
 from kgtrain.ranking.given import evaluation_of
@@ -77,6 +78,19 @@ def with_comparison(folder: RunFolder, results: dict[str, Any], config: Config) 
     results = results | {
         "comparison": figures | {key: difference[key] for key in difference if key not in ("run", "against")}
     }
+    folder.save_results(results)
+    return results
+
+
+def with_fold_in_trust(folder: RunFolder, results: dict[str, Any], config: Config) -> dict[str, Any]:
+    """For an update that only folded entities in: how well that does, by the number of triples that it is given."""
+    run = LoadedRun.read(folder, first_device(config))
+    protocol = Protocol.of_run(config.eval, run.graph)
+    if not (split := next((split for split in ("valid", "test") if protocol.can_rank(run.graph, split)), None)):
+        log.info("The run has no held-out triples, so how far to trust its new rows is not measured.")
+        return results
+    with computing_on(run.device):
+        results = results | {"fold_in": refolded(run, Evaluation(run.graph, run.graph.splits[split], split, protocol))}
     folder.save_results(results)
     return results
 

@@ -75,6 +75,8 @@ def fit(
     ):
         if not start:
             fill_tables(place.tables, plan.initial_blocks)
+        if not plan.total_steps:
+            return FitResult(state, True, False)
         evaluation, metric = _validation(plan) if plan.steps_per_validation else None, plan.config.eval.metric
         lists = TopLists.for_metric(evaluation, TrainedRows.of(plan.graph), metric) if evaluation else None
 

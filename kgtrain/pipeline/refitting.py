@@ -1,10 +1,10 @@
-"""An update keeps its run's re-ranker and probabilities.
+"""An update keeps its run's re-ranker and probabilities, and a transfer to a new graph keeps the re-ranker.
 
 They are copied into the new run as stale ones, which say how they were made. Once the run has finished, they are fitted
-again in that way. So an update that was stopped, at any point, needs the old run no more than its training does.
+again or carried over. So a run that was stopped, at any point, needs the old one no more than its training does.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from kgtrain.calibration.fitting import Calibration
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.errors import InputError
+from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.pipeline.calibrating import fit_calibration
 from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import TrainingRequest
-from kgtrain.pipeline.reranking import with_reranker
+from kgtrain.pipeline.reranking import as_borrowed, with_reranker
 from kgtrain.runs.attachments import ATTACHMENTS, CALIBRATION, RERANKER, Attachment, attaching
 from kgtrain.runs.folder import RunFolder
 
@@ -25,26 +26,34 @@ Kept = dict[Attachment, Mapping[str, np.ndarray]]
 
 
 def kept_attachments(config: Config) -> Kept:
-    """Those of the run that these settings update, if they do. A damaged one is refused before any work is done."""
+    """Those of the run that these settings start from. A damaged one is refused before any work is done."""
 
     def read(folder: RunFolder) -> Kept:
-        stored = {attachment: attachment.read_even_if_stale(folder) for attachment in ATTACHMENTS}
-        for each in stored.values():
-            if each.damage:
-                raise each.damage
-        return {attachment: each.arrays for attachment, each in stored.items() if each.arrays}
+        kept = {}
+        for attachment in _to_keep(config):
+            if (stored := attachment.read_even_if_stale(folder)).damage:
+                raise stored.damage
+            if stored.arrays:
+                kept[attachment] = stored.arrays
+        if config.init.is_transfer and RERANKER in kept:
+            kept[RERANKER] = as_borrowed(FittedReranker.from_arrays(kept[RERANKER]), folder.graph()).as_arrays()
+        return kept
 
-    return RunFolder.read(config.init.run, read) if config.init.graph and config.init.run else {}
+    return RunFolder.read(config.init.run, read) if config.init.run and _to_keep(config) else {}
+
+
+def _to_keep(config: Config) -> Sequence[Attachment]:
+    return ATTACHMENTS if config.init.graph else [RERANKER] if config.init.is_transfer else []
 
 
 def with_attachments(results: dict[str, Any], request: TrainingRequest) -> dict[str, Any]:
-    """Fit to a finished run the re-ranker that was asked for, and all that it kept as an update."""
+    """Fit to a finished run the re-ranker that was asked for, and all that it kept of the run before it."""
     folder = RunFolder.open(results["run"])
     stale = [name for name, entry in folder.manifest.attachments.items() if entry.model is None]
-    due = stale if stale and folder.config().init.graph else []
-    if request.reranks or RERANKER.name in due:
+    due = [attachment for attachment in (_to_keep(folder.config()) if stale else []) if attachment.name in stale]
+    if request.reranks or RERANKER in due:
         results = with_reranker(results, request.config)
-    if CALIBRATION.name in due:
+    if CALIBRATION in due:
         _calibrate_again(results["run"])
     return results
 

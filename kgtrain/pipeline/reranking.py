@@ -15,6 +15,7 @@ from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.files import PathLike
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.kg.alignment import Alignment
+from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.learned import Learned, hashed
 from kgtrain.pipeline.finishing import finish, first_device
 from kgtrain.ranking.evaluation import Protocol
@@ -29,9 +30,18 @@ NO_VALIDATION = (
 
 
 def add_reranker(
-    folder: RunFolder, run: LoadedRun, config: Config, combiner_from: PathLike | None, started: float
+    folder: RunFolder,
+    run: LoadedRun,
+    config: Config,
+    combiner_from: PathLike | None,
+    started: float,
+    *,
+    carries_over: bool = False,
 ) -> tuple[FittedReranker, dict[str, Any]]:
-    """Gives it, and what `kgtrain rerank --json` prints. The caller holds the folder's lock."""
+    """Gives it, and what `kgtrain rerank --json` prints. The caller holds the folder's lock.
+
+    With `carries_over`, the combiner that the folder has is kept, unless other settings are given.
+    """
     changes = {key: value for key, value in config.flat(given_only=True).items() if key.startswith("rerank.")}
     stored = RERANKER.read_even_if_stale(folder)
     earlier = FittedReranker.from_arrays(stored.arrays) if stored.arrays else None
@@ -39,8 +49,9 @@ def add_reranker(
     settings = run.config.updated(given).rerank
     clock = Clock(started, settings.time_limit_seconds)
     with computing_on(run.device):
-        if combiner_from is None and earlier and not (len(run.graph.valid) or changes):
-            fitted = _with_new_rules(earlier, run, clock)
+        if combiner_from is None and earlier and not changes and (carries_over or not len(run.graph.valid)):
+            # Where nothing was trained, the rules and the rows are still those that the combiner was fitted to.
+            fitted = earlier if run.config.train.epochs == 0 else _with_new_rules(earlier, run, clock)
         elif combiner_from is None:
             fitted = _fitted(run, settings, clock)
             fitted = fitted._replace(summary=fitted.summary | {"given": given})
@@ -73,9 +84,10 @@ def with_reranker(results: dict[str, Any], config: Config) -> dict[str, Any]:
         if (fitted := run.sound_reranker) and not config.rerank.model_fields_set:
             summary = fitted.as_json()
         else:
-            fitted, summary = add_reranker(folder, run, config, None, started)
+            carries_over = run.config.init.is_transfer or run.config.train.epochs == 0
+            fitted, summary = add_reranker(folder, run, config, None, started, carries_over=carries_over)
         with computing_on(run.device):
-            graph = run.graph_as_learned() if fitted.fitted_on is not None else run.graph
+            graph = run.graph_as_learned_by(fitted)
             ranker = run.ranker_with(fitted) if fitted.combiner else None
             return finish(folder, ranker, _with_summary(results, summary), run.config.eval, graph)
 
@@ -109,9 +121,17 @@ def _given_settings(fitted: FittedReranker, run: LoadedRun) -> dict[str, Any]:
 
 
 def _with_new_rules(borrowed: FittedReranker, run: LoadedRun, clock: Clock) -> FittedReranker:
-    """A run without validation triples can fit no combiner, so it keeps the one that it has."""
-    mined = mine_rules(run.graph, run.adjacency, borrowed.limits, borrowed.ties, clock)
-    return borrowed._replace(rules=mined.rules, summary=borrowed.summary | mined.summary)
+    """The combiner stays. In a transfer, the old graph's rules go on learning on the new one, beside its own."""
+    earlier = borrowed.rules if run.config.init.is_transfer else {}
+    limits = borrowed.limits._replace(rules=2 * borrowed.limits.rules) if earlier else borrowed.limits
+    mined = mine_rules(run.graph, run.adjacency, limits, borrowed.ties, clock, earlier)
+    return borrowed._replace(limits=limits, rules=mined.rules, summary=borrowed.summary | mined.summary)
+
+
+def as_borrowed(fitted: FittedReranker, graph: KnowledgeGraph) -> FittedReranker:
+    """For another run than that of this graph. Its gain was measured there, and it has learned those triples."""
+    fitted_on = hashed(graph, graph.valid) if fitted.fitted_on is None else fitted.fitted_on
+    return fitted._replace(summary=fitted.summary | {"valid": None}, fitted_on=fitted_on)
 
 
 def _fitted(run: LoadedRun, settings: RerankConfig, clock: Clock) -> FittedReranker:
@@ -138,7 +158,6 @@ def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker
             f"the combiner was fitted to the scores of {source.config.model.name}, and this run's model is "
             f"{run.config.model.name}. Take it from a run of the same model."
         )
-    fitted_on = hashed(theirs, theirs.valid) if original.fitted_on is None else original.fitted_on
     combiner = original.combiner and original.combiner.with_steps(
         alignment.directed_relations[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
     )
@@ -146,5 +165,5 @@ def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker
     return mined._replace(
         combiner=combiner,
         summary=mined.summary | {"hidden": original.summary["hidden"], "valid": None},
-        fitted_on=fitted_on,
+        fitted_on=as_borrowed(original, theirs).fitted_on,
     )

@@ -12,6 +12,7 @@ from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import holds_all
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
+from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.splitting import is_same_but_for_split
 from kgtrain.runs.folder import RunFolder
@@ -61,10 +62,11 @@ def resumed_graph(
         return stored.in_memory()
     if settings.init.graph:
         additions = read_additions(stored, data, triples, run.manifest.given | given.flat(given_only=True))
-        if not holds_all(stored, additions, data):
+        if not holds_all(stored, additions, data, needs_routes=settings.init.freeze == "all"):
             raise InputError(f"cannot resume {run.path}: the input has changed, and holds new triples. {_REMEDY}")
         return stored.in_memory()
     graph = loaded or load_graph(data, settings.train.seed, triples)
+    graph = with_relations_first(graph, stored.relations) if settings.init.is_transfer else graph
     saved, now = run.config().flat(), settings.flat()
     is_split_alike = graph.split_seed is not None and all(saved[key] == now[key] for key in tagged(Tag.SPLIT))
     is_changed = any(graph.digests[split] != run.manifest.digests[split] for split in graph.splits)

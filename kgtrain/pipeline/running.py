@@ -15,7 +15,7 @@ from kgtrain.errors import RunInterrupted, describe_failure
 from kgtrain.parallel.backend import Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.parallel.cluster.ranks import Ranks
-from kgtrain.pipeline.finishing import finish, with_comparison
+from kgtrain.pipeline.finishing import finish, with_comparison, with_fold_in_trust
 from kgtrain.pipeline.fitting import TrainingRanker, Validation, fit
 from kgtrain.pipeline.planning import EventHook
 from kgtrain.ranking.evaluation import followed_value
@@ -62,7 +62,10 @@ class TrainingRun(Journal):
                         results,
                     )
                 results = self._finish(results)
-            results = with_comparison(folder, results, plan.config)
+            if plan.total_steps:
+                results = with_comparison(folder, results, plan.config)
+            elif results.get("init", {}).get("entities", {}).get("added"):
+                results = with_fold_in_trust(folder, results, plan.config)
             folder.log("end", status="finished")
             return results
         except BaseException as error:
@@ -105,7 +108,7 @@ class TrainingRun(Journal):
             "steps": state.step,
             "examples": state.examples,
             "train_seconds": state.train_seconds,
-            "examples_per_second": state.examples / state.train_seconds,
+            "examples_per_second": state.examples / (state.train_seconds or 1),
             "resumed_from_step": first_step,
             "best_step": best and best.state["step"],
             "stopped_early": stopped_early,
@@ -165,7 +168,8 @@ class TrainingRun(Journal):
             best = series.newest()
             assert best is not None
             results = results | {"best_step": best.state["step"], **self._drift(best)}
-            return finish(self.folder, ranker, results, plan.config.eval, plan.graph)
+            graph = replace(plan.graph, is_validated=False) if plan.config.ignores_validation else plan.graph
+            return finish(self.folder, ranker, results, plan.config.eval, graph)
 
     def _drift(self, best: Snapshot) -> dict[str, Any]:
         try:

@@ -26,6 +26,7 @@ from kgtrain.pipeline.refitting import kept_attachments, with_attachments
 from kgtrain.pipeline.reranking import NO_VALIDATION
 from kgtrain.pipeline.running import TrainingRun
 from kgtrain.report.text import describe_plan
+from kgtrain.runs.attachments import RERANKER
 from kgtrain.runs.claim import DEFAULT_PARENT, Claim, run_of_launch
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import ResumePoint, finished_results
@@ -127,7 +128,9 @@ def _train(
         plan, inheritance, fresh_epochs = plan_run(
             request, previous, out, ranks.size if ranks else config.parallel.ranks
         )
-        if request.reranks and not plan.has_validation_triples:
+        kept = kept_attachments(plan.config) if inheritance else {}
+        has_combiner = RERANKER in kept or (previous and previous.manifest.reranker)
+        if request.reranks and not (plan.has_validation_triples or has_combiner):
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
         is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
@@ -144,7 +147,7 @@ def _train(
             sizes = {f"{name}_bytes": size for name, size in need.items()}
             return {"settings": plan.config.model_dump(mode="json"), "steps": plan.total_steps, **sizes}
 
-        plan, kept = checked(plan, ranks), kept_attachments(plan.config) if inheritance else {}
+        plan = checked(plan, ranks)
         folder = claim.take()
         if ranks:
             check_shared(ranks, folder.path)

@@ -1,6 +1,7 @@
 """The scoring routine for an ensemble. Each member computes its own part, and their scores are added up."""
 
 from collections.abc import Iterator, Mapping
+from typing import Self
 
 import numpy as np
 import torch
@@ -25,6 +26,11 @@ class EnsembleScorer(Scorer):
             Scorer(member.model, model.tables_of(number, tables), kernels, sizes)
             for number, member in enumerate(model.members)
         ]
+
+    def extended(self, rows: Tensor) -> Self:
+        extended, parts = super().extended(rows), zip(self.members, self.model.columns, strict=True)
+        extended.members = [member.extended(rows[:, columns]) for member, columns in parts]
+        return extended
 
     def _parts(self, batch: QueryBatch) -> Iterator[tuple[Scorer, float, QueryBatch, slice]]:
         weights = (member.weight for member in self.model.members)

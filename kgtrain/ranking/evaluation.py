@@ -123,7 +123,9 @@ class Evaluation:
             raise InputError(f"{only_later_names(split)} --everything ranks them all the same.")
         self._learned = Learned(graph)
         # Validation chooses models and settings, so no test triple may have a say in it.
-        self.is_validation = split == "valid" or (split == "given" and self._learned.is_validation(triples))
+        self.is_validation = graph.is_validated and (
+            split == "valid" or (split == "given" and self._learned.is_validation(triples))
+        )
         is_left_out = self._learned.left_out(triples, "valid" if self.is_validation else split)
         self.left_out = int((asked.any(0) & is_left_out).sum())
         if not len(chosen := np.flatnonzero(asked.any(0) & ~is_left_out)):

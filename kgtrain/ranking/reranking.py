@@ -141,14 +141,14 @@ class Reranker(Ranker):
 
     @property
     def fitted_triples(self) -> ndarray:
-        return no_triples() if self.is_out_of_fold else self.graph.valid
+        return self.graph.valid if self.graph.is_validated and not self.is_out_of_fold else no_triples()
 
     @property
     def memorised_triples(self) -> ndarray:
         return self.graph.train
 
     def out_of_fold(self) -> "Reranker":
-        return replace(self, is_out_of_fold=True)
+        return replace(self, is_out_of_fold=self.graph.is_validated)
 
     def margins(self, queries: Queries, scores: ndarray, baselines: ndarray) -> ndarray:
         """The three tiers are moved close together."""

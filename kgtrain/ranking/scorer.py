@@ -4,10 +4,11 @@ Blocks of scores come from fp32 kernels, which round differently from one column
 or is shown to a user is scored again, pair by pair in float64.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -84,6 +85,7 @@ class Scorer:
     """A model with its tables, which may be on the host or in a mapped file while the kernels run on a GPU."""
 
     members: Sequence["Scorer"] = ()  # of an ensemble
+    appended: Tensor | None = None  # (m, dim) the rows of entities whose ids follow those of the table
 
     def __init__(
         self, model: Model, tables: Mapping[str, Tensor], kernels: Kernels, sizes: BlockSizes | None = None
@@ -94,9 +96,26 @@ class Scorer:
         self.device = kernels.device
         self.sizes = sizes or (_CPU_SIZES if self.device.type == "cpu" else _GPU_SIZES)
 
+    @property
+    def entities(self) -> int:
+        return len(self.tables["entity"]) + (0 if self.appended is None else len(self.appended))
+
+    def extended(self, rows: Tensor) -> Self:
+        """With (m, dim) rows for further entities. The table is shared, and not copied."""
+        extended = copy.copy(self)
+        extended.appended = rows if self.appended is None else torch.cat([self.appended, rows])
+        return extended
+
     def rows(self, table: str, ids: np.ndarray | slice) -> Tensor:
         """(n, width) on the kernels' device."""
         weights = self.tables[table]
+        if table != "entity" or self.appended is None or (isinstance(ids, slice) and ids.stop <= len(weights)):
+            return self._taken(weights, ids)
+        ids = np.arange(ids.start, ids.stop) if isinstance(ids, slice) else ids
+        rows, beyond = self._taken(weights, ids.clip(max=len(weights) - 1)), np.flatnonzero(ids >= len(weights))
+        return rows.index_copy_(0, self.tensor(beyond), self._taken(self.appended, ids[beyond] - len(weights)))
+
+    def _taken(self, weights: Tensor, ids: np.ndarray | slice) -> Tensor:
         chosen = weights[ids] if isinstance(ids, slice) else weights.index_select(0, self.tensor(ids, weights.device))
         return chosen.to(self.device)
 
@@ -115,10 +134,13 @@ class Scorer:
     def blocks(self, queries: Queries, candidates: np.ndarray | None = None) -> Iterator[ScoreBlock]:
         """Score each query against shared candidates, which are all entities unless listed."""
         buffers = Buffers(self.device)
-        count = len(self.tables["entity"]) if candidates is None else len(candidates)
+        # A block that spanned the table's end would have to be copied.
+        ends = [len(self.tables["entity"]), self.entities] if candidates is None else [len(candidates)]
         for held in self.held_queries(len(queries.anchors)):
             batches = list(self.batches(queries, held, None))
-            for piece in row_blocks(count, 1, self._candidates_at_once(batches, are_listed=candidates is not None)):
+            size = self._candidates_at_once(batches, are_listed=candidates is not None)
+            starts = [start for first, stop in pairwise([0, *ends]) for start in range(first, stop, size)]
+            for piece in map(slice, starts, [*starts[1:], ends[-1]]):
                 rows = self.candidate_rows(piece if candidates is None else candidates[piece])
                 for batch in batches:
                     scores = buffers.get("scores", 1, len(batch.queries), len(rows))
@@ -127,7 +149,7 @@ class Scorer:
 
     def compare_block(self, batch: QueryBatch, rows: Tensor, out: Tensor) -> None:
         """Fill the (1, n, m) outputs for (m, dim) candidates."""
-        self._compare(batch.vectors.float()[None], self._projected(rows.contiguous()[None], batch.relation_row), out)
+        self._compare(batch.vectors.float()[None], self.projected(rows.contiguous()[None], batch.relation_row), out)
 
     def _candidates_at_once(self, batches: list[QueryBatch], *, are_listed: bool) -> int:
         sizes, queries = self.sizes, max(len(batch.queries) for batch in batches)
@@ -153,7 +175,7 @@ class Scorer:
         outputs = batch.vectors.new_empty(len(which))
         for part in row_blocks(len(which), rows.shape[1], _PAIR_FLOATS * (1 if self.device.type == "cpu" else 64)):
             candidates = rows[part] if chosen is None else rows.index_select(0, chosen[part])
-            compared = self._projected(candidates.double()[None], batch.relation_row)[0]
+            compared = self.projected(candidates.double()[None], batch.relation_row)[0]
             outputs[part] = self._compare_pairs(batch.vectors.index_select(0, which[part]), compared)
         return outputs
 
@@ -218,7 +240,8 @@ class Scorer:
         assert self.model.projection_table is not None
         return self.rows(self.model.projection_table.name, slice(relation_row, relation_row + 1))
 
-    def _projected(self, entities: Tensor, relation_row: int) -> Tensor:
+    def projected(self, entities: Tensor, relation_row: int) -> Tensor:
+        """(1, n, dim) rows in the space in which that relation compares them."""
         if not self.model.projection_table:
             return entities
         return self.model.project(entities, self._projection(relation_row).to(entities.dtype))
@@ -227,7 +250,7 @@ class Scorer:
         """The queries at the positions `which`, as vectors."""
         edges = [0, len(which)]
         if self.model.one_relation_per_chunk:
-            order = np.argsort(relation_rows := self._relation_rows(queries.take(which)), kind="stable")
+            order = np.argsort(relation_rows := self.relation_rows(queries.take(which)), kind="stable")
             which, edges[1:1] = which[order], np.flatnonzero(np.diff(relation_rows[order])) + 1
         for first, last in pairwise(edges):
             for start in range(first, last, self.sizes.queries):
@@ -248,16 +271,20 @@ class Scorer:
 
     def batch(self, queries: Queries, chosen: np.ndarray) -> QueryBatch:
         """A few queries, which have one relation row if the model needs that."""
-        model, table, relation_rows = self.model, self.model.relation_table, self._relation_rows(queries.take(chosen))
-        relations = self.rows(table.name, relation_rows[: 1 if table.is_per_chunk else None]).double()
-        anchors = self._projected(self.rows("entity", queries.anchors[chosen]).double()[None], int(relation_rows[0]))
-        operands = model.relation_operand(relations[None], *self._shared_rows)
-        vectors = model.query(anchors, operands, self.tensor(queries.head_side[chosen])[None])
+        relation_rows = self.relation_rows(queries.take(chosen))
+        anchors = self.projected(self.rows("entity", queries.anchors[chosen]).double()[None], int(relation_rows[0]))
+        vectors = self.model.query(anchors, self.operands(relation_rows), self.tensor(queries.head_side[chosen])[None])
         return QueryBatch(chosen, vectors[0].contiguous(), int(relation_rows[0]), None)
+
+    def operands(self, relation_rows: np.ndarray) -> Tensor:
+        """In float64, as `Model.query` takes them for one chunk."""
+        table = self.model.relation_table
+        relations = self.rows(table.name, relation_rows[: 1 if table.is_per_chunk else None]).double()
+        return self.model.relation_operand(relations[None], *self._shared_rows)
 
     @cached_property
     def _shared_rows(self) -> list[Tensor]:
         return [self.rows(each.name, np.arange(each.fixed_rows)).double() for each in self.model.shared_tables]
 
-    def _relation_rows(self, queries: Queries) -> np.ndarray:
+    def relation_rows(self, queries: Queries) -> np.ndarray:
         return self.model.relation_rows(torch.tensor(queries.relations), torch.tensor(queries.head_side)).numpy()

@@ -183,7 +183,7 @@ class Search:
         return (1 if ANCHOR in self.per else len(self.anchors)) * (1 if RELATION in self.per else len(self.relations))
 
     def _count(self, scorer: Scorer) -> int:
-        return len(scorer.tables["entity"] if self.candidates is None else self.candidates)
+        return scorer.entities if self.candidates is None else len(self.candidates)
 
     def _cells(self, contenders: Contenders, asked: np.ndarray, advance: OnProgress) -> Iterator[Cells]:
         if self.types:

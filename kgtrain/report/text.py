@@ -8,7 +8,7 @@ from kgtrain.calibration.fitting import describe_meaning
 from kgtrain.config.files import config_text
 from kgtrain.config.schema import KEYS, SECTIONS, Config, tagged
 from kgtrain.config.tags import Tag
-from kgtrain.console import byte_size, counted, printable, table
+from kgtrain.console import byte_size, counted, listed, printable, table
 from kgtrain.ranking.baselines import BASELINE_TITLES
 from kgtrain.ranking.evaluation import list_metrics, metric_cells, metric_names, metric_text, metric_title, summary
 from kgtrain.training.plan import Plan
@@ -63,19 +63,25 @@ def describe_protocol(result: dict[str, Any]) -> str:
     if relations := protocol["relations"]:
         triples += f" of {' and '.join(map(repr, relations))}"
     of_type = " of the relation's types" if protocol["typed"] else ""
-    listed = "listed " if protocol["among"] else ""
+    of_list = "listed " if protocol["among"] else ""
     candidates = {
         "all": "all entities of the relation's types"
         if protocol["typed"]
         else f"all {protocol['entities']:,} entities",
         "listed": f"the entities{of_type} in a list of {protocol['entities']:,}",
-        "sampled": f"a sample of {protocol['entities']:,} {listed}entities{of_type}",
+        "sampled": f"a sample of {protocol['entities']:,} {of_list}entities{of_type}",
         "given": "the given candidates",
     }[protocol["candidates"]]
     sides = "both sides" if protocol["sides"] == "both" else f"{protocol['sides']} side"
     splits = "all splits" if "test" in protocol.get("filtered_by", ["test"]) else "train and valid"
     filtering = f"filtered by {splits}" if protocol["filtered"] else "raw"
     return f"{triples}, {sides}, against {candidates}, {filtering}, {protocol['ties']} rank for ties"
+
+
+def _is_validation(result: dict[str, Any]) -> bool:
+    """An older run's results do not say what they were filtered by."""
+    protocol = result["protocol"]
+    return "test" not in protocol["filtered_by"] if "filtered_by" in protocol else protocol["split"] == "valid"
 
 
 def describe_interval(result: dict[str, Any]) -> str:
@@ -153,7 +159,7 @@ def describe_ranking(result: dict[str, Any]) -> str:
     if odd := result["protocol"].get("answers_of_other_types"):
         lines.append(f"  ranked last: {counted(odd, 'answer')} of a type that its relation never has in training")
     if result["reranked"]:
-        lines.append("  re-ranked by paths" + (", out of fold" if result["protocol"]["split"] == "valid" else ""))
+        lines.append("  re-ranked by paths" + (", out of fold" if _is_validation(result) else ""))
     if unlisted := result["protocol"]["unlisted_answers"]:
         lines.append(f"  left out: {counted(unlisted, 'query', 'queries')} whose answer is not in the list")
     if (unseen := result["unseen"])["triples"] and "later" not in result:
@@ -177,7 +183,16 @@ def describe_ranking(result: dict[str, Any]) -> str:
             lines += ["", table([[kind, *metric_names(result), "queries", *baselines], *rows])]
             for metric in list_metrics(result):
                 lines += ["", _lists_by(kind, breakdown, metric, list(baselines))]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_describe_fold_in(result)])
+
+
+def _describe_fold_in(result: dict[str, Any]) -> Iterator[str]:
+    if measured := result.get("fold_in"):
+        span = "{mrr_interval[0]:.4f} to {mrr_interval[1]:.4f}"
+        cells = "{triples}", "{mrr:.4f}", span, "{trained_mrr:.4f}", "{queries:,}"
+        rows = [[cell.format_map(row) for cell in cells] for row in measured]
+        yield "\nHeld-out queries about known entities that are folded in again, by the vectors alone:"
+        yield table([["triples given", "mrr", "95% interval", "with the trained row", "queries"], *rows])
 
 
 def _cells(result: dict[str, Any]) -> list[str]:
@@ -198,8 +213,9 @@ def _lists_by(kind: str, breakdown: dict[str, Any], metric: str, baselines: list
 def describe_training(result: dict[str, Any]) -> str:
     speed = f"{result['train_seconds']:.1f} s, {result['examples_per_second']:,.0f} examples/s"
     best = f"; the best model is that of step {result['best_step']:,}" if result["best_step"] != result["steps"] else ""
-    lines = [f"run: {result['run']}", f"trained {counted(result['steps'], 'step')} in {speed}{best}"]
-    lines += [*_describe_warm_start(result.get("init", {})), *_describe_outcome(result)]
+    work = f"trained {counted(result['steps'], 'step')} in {speed}{best}"
+    lines = [f"run: {result['run']}", work if result["steps"] else "no training: new entities are folded in"]
+    lines += [*_describe_warm_start(result.get("init", {})), *_describe_outcome(result), *_describe_fold_in(result)]
     if pair := result.get("comparison"):
         lines.append(
             "beside the old run, on {queries:,} {split} queries with one filter and one set of candidates: "
@@ -310,7 +326,11 @@ def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:
     for kind in ("entities", "relations"):
         if kind in init:
             yield "{}: {kept:,} kept, {added:,} added, {dropped:,} dropped".format(kind, **init[kind])
-    if init:
+    if unreachable := init.get("unreachable"):
+        yield f"without a row, as no route leads to an old entity: {printable(listed(unreachable))}"
+    if unseen := init.get("new_relations"):
+        yield f"trained, as the old run never saw them: {printable(listed(unseen))}"
+    if init.get("drift"):
         yield (
             "drift of the kept entities: cosine {mean_cosine:.3f} on average and {least_cosine:.3f} at least, "
             "distance {relative_distance:.1%} of their size"

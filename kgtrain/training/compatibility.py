@@ -86,6 +86,10 @@ CONFLICTS = {
         lambda case: case.config.init.freeze != "none" and not (case.config.init.run or case.config.init.vectors),
         "init.freeze keeps rows that were taken over, so it needs --init-from or --init-vectors.",
     ),
+    "nothing to train": Conflict(
+        lambda case: case.config.train.epochs == 0 and (not case.config.init.run or case.config.init.is_transfer),
+        "train.epochs cannot be 0 unless the run takes its entities over from another.",
+    ),
     "sharded all": Conflict(
         lambda case: case.has_ranks and case.ranks_all,
         "negatives.count=all reads every row in every step, which is too much for torchrun's network. "

@@ -24,7 +24,7 @@ _VALIDATIONS = 5
 _FEW_ENTITIES = 400
 # Up to here, a card with bf16 and one without can afford a softmax over all entities.
 _FEW_ENTITIES_FOR_BF16, _FEW_ENTITIES_FOR_A_CARD = 50_000, 5_000
-_SKEWED = 2.5
+_SKEWED, _HAS_HUBS = 2.5, 5
 _SPARSE = 4  # triples for each entity
 _LEAST_SIDE_WEIGHT = 0.1
 _LARGE_TABLES = 10**9  # bytes, above which accumulators for each coordinate cost too much memory
@@ -200,10 +200,12 @@ def _optimiser(config: Config, model: Model, facts: Facts, graph: KnowledgeGraph
 def _product_rates(config: Config, model: Model, facts: Facts) -> dict[str, Any]:
     """The more entities share the triples, the larger the steps and the more penalty each needs."""
     size = facts.entities / 40000
-    weight = min(0.1 if facts.is_sparse else 0.05, max(0.005, 0.1 * size**0.7))
+    weight = float(np.clip(0.1 * size**0.7, *((0.05, 0.1) if facts.is_sparse else (0.005, 0.05))))
     weight *= min(1, 5e5 / facts.triples) ** 0.5  # Much data is its own regulariser.
     weight = max(weight, min(0.05, weight * (1 + config.loss.recency)))  # Fewer triples then carry the loss.
     lr = min(0.6, max(0.2, 0.6 * size**0.5))
+    if facts.is_sparse and facts.skew > _HAS_HUBS:  # Large steps let rare entities memorise their few links to hubs.
+        lr = max(0.15, lr * (_HAS_HUBS / facts.skew) ** 2)
     if model.has_matrix_relations:
         init, share = (0.05, 0.1) if facts.is_sparse else (0.02, 0.25)
         rates = {"model.init": init, "train.matrix_lr_share": share}
@@ -259,5 +261,6 @@ def _validation(config: Config, model: Model, facts: Facts, graph: KnowledgeGrap
         "eval.every": float(f"{epochs / validations:.6g}") if len(graph.valid) and not config.eval.every_steps else 0.0,
         "eval.typed": config.negatives.typed,
         "eval.sample": sample(_VALIDATION_SECONDS, len(graph.valid)),
-        "eval.final_sample": sample(_FINAL_RANKING_SECONDS, 0 if graph.given_lists else held_out),
+        # An update is quick, and ranking all held-out triples would take many times as long.
+        "eval.final_sample": sample(_VALIDATION_SECONDS if config.init.graph else _FINAL_RANKING_SECONDS, 0 if graph.given_lists else held_out),
     }

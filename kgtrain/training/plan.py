@@ -99,6 +99,8 @@ def _check_question(plan: Plan) -> None:
 
 
 def _total_steps(config: Config, per_epoch: int) -> int:
+    if config.train.epochs == 0 and not config.train.steps:
+        return 0
     if (steps := config.train.steps or (config.train.epochs or 1) * per_epoch) > _MOST_STEPS:
         raise InputError(f"train.epochs or train.steps gives more than {_MOST_STEPS:.0e} steps. Lower it.")
     return max(1, round(steps))

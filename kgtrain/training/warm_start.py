@@ -4,83 +4,35 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from torch import Tensor
 
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
-from kgtrain.console import log
+from kgtrain.console import listed, log
 from kgtrain.data.additions import read_additions
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
-from kgtrain.data.growing import grow
+from kgtrain.data.growing import grow, without_unreachable
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.kept_split import split_like
 from kgtrain.kg.learned import Learned, hashed, inheriting, with_inherited
-from kgtrain.kg.trained_rows import TrainedRows
-from kgtrain.models.tables import ENTITY, Index
-from kgtrain.runs.arrays import as_tensor
 from kgtrain.runs.attachments import RERANKER
 from kgtrain.runs.folder import RunFolder
-from kgtrain.runs.integrity import DamagedRunError
-from kgtrain.runs.snapshots import checkpoints, saved_model
-from kgtrain.runs.trained_rows import trained_rows
-from kgtrain.training.inheritance import Inheritance, Source
+from kgtrain.training.inheritance import Inheritance
+from kgtrain.training.old_run import SHARE_OF_EPOCHS, OldRun
 from kgtrain.training.plan import Plan
-from kgtrain.training.recipe import build_model
 
-# A warm start trains for this share of a fresh run's epochs.
-_SHARE_OF_EPOCHS = 0.25
 # An update's share of those epochs is this multiple of the share of its triples that are new.
 _EPOCHS_PER_NEW_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.125
-
-
-class OldRun(NamedTuple):
-    config: Config
-    graph: KnowledgeGraph
-    is_imported: bool
-    fresh_epochs: float | None  # as many as a run with its recipe takes from the start
-    weights: dict[str, Tensor]
-    accumulators: dict[str, Tensor]  # none without a checkpoint
-    attachments: list[str]
-    trained: TrainedRows
-
-    @classmethod
-    def of(cls, folder: RunFolder) -> "OldRun":
-        folder.check_trainable()
-        config, graph, is_imported = folder.config(), folder.graph(), folder.manifest.imported is not None
-        names = list((model := build_model(config)).tables)
-        snapshot, accumulators = saved_model(folder, model, graph), {}
-        weights = dict(zip(names, snapshot.load(map(snapshot.trained_name, names)).values(), strict=True))
-        try:
-            if last := checkpoints(folder).newest():
-                last.check_shapes(model, graph)
-                accumulators = dict(
-                    zip(names, last.load(f"{name}.accumulators" for name in names).values(), strict=True)
-                )
-            elif not is_imported:
-                log.warning("%s has no checkpoint, so its rows start with fresh accumulators.", folder.path)
-        except DamagedRunError as error:
-            raise InputError(f"{error.problem} Restore that checkpoint, or remove it to start without it.") from None
-        if not len(graph.train):
-            graph = replace(graph, unknown_origin=str(folder.path))
-        epochs = None if is_imported else _fresh_epochs(folder, config, graph)
-        attached, trained = list(folder.manifest.attachments), trained_rows(folder.manifest, config, graph)
-        return cls(config, graph, is_imported, epochs, weights, accumulators, attached, trained)
-
-
-def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
-    train = config.train
-    epochs = train.epochs or (train.steps or 1) * train.batch_size / (2 * len(graph.train))
-    return folder.manifest.fresh_epochs or epochs / (_SHARE_OF_EPOCHS if config.init.run else 1)
 
 
 def split_seed(config: Config) -> int:
@@ -97,14 +49,16 @@ class WarmStart:
         if init.run and out and out.resolve().is_relative_to(Path(init.run).resolve()):
             raise InputError(f"--out {out} would change the run that this one starts from. Choose another folder.")
         self._run = RunFolder.read(init.run, OldRun.of) if init.run else None
-        if self._run and not init.graph:
+        if init.freeze == "relations" and not init.run:
+            raise InputError("--freeze relations keeps the relations of an earlier run, so it needs --init-from.")
+        if self._run and not (init.graph or init.is_transfer):
             for name in self._run.attachments:
                 command = "rerank" if name == RERANKER.name else "calibrate"
                 log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
         self._vectors_file = init.vectors
         self._given_keys = set(given.flat(given_only=True))
-        self._triple_counts: dict[str, int] | None = None
+        self._changes: dict[str, Any] = {}  # what an update has done to the graph, as its results say
 
     @property
     def fresh_epochs(self) -> float | None:
@@ -128,13 +82,15 @@ class WarmStart:
             if given.init.graph:
                 recipe |= self._kept_by_an_update(now)
             # Scoring against all entities may cost too much on another graph or machine.
-            if old["negatives.count"] == "all" and not given.init.graph:
+            if (old["negatives.count"] == "all" and not given.init.graph) or given.init.is_transfer:
                 recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
             gives_types = given.data.types or given.data.type_separator or given.data.nodes
             if (gives_types and self._run.graph.types is None) or given.negatives.typed:
                 recipe.pop("negatives.anchors", None)
-            if old["train.epochs"] and self._run.fresh_epochs and not given.init.graph:
-                recipe["train.epochs"] = self._run.fresh_epochs * _SHARE_OF_EPOCHS
+            if given.init.is_transfer:  # Its validation triples are not needed, and so can test it too.
+                recipe |= {"eval.every": 0, "data.inference": True, "train.batch_size": None}
+            elif old["train.steps"] is None and self._run.fresh_epochs and not given.init.graph:
+                recipe["train.epochs"] = self._run.fresh_epochs * SHARE_OF_EPOCHS
         for key in tagged(Tag.ROW_MEANING):
             if key in now and key in recipe and now[key] != recipe[key]:
                 raise InputError(
@@ -168,15 +124,23 @@ class WarmStart:
         """For an update: the old run's graph with the input added, and as many epochs as that needs."""
         assert self._run is not None
         additions = read_additions(self._run.graph, settings.data, given, self._given_keys)
-        graph, self._triple_counts = grow(self._run.graph, additions, settings.data)
+        graph, counts = grow(self._run.graph, additions, settings.data)
+        self._changes["triples"] = counts
         if not settings.eval.among and self._run.graph.shortlist is not None:
             graph = replace(graph, shortlist=np.array(self._run.graph.shortlist))
-        if self._run.fresh_epochs and not (settings.train.epochs or settings.train.steps):
-            share = _EPOCHS_PER_NEW_SHARE * self._triple_counts["added"] / len(graph.train)
+        has_length = {"train.epochs", "train.steps"} & self._given_keys
+        if settings.init.freeze == "all":
+            graph, self._changes["unreachable"] = without_unreachable(graph, self._run.trained.entities)
+            counts["added"] = len(graph.train) - counts["kept"]
+            is_trained = np.append(self._run.trained.relations, np.zeros(len(graph.relations), bool))
+            if not has_length and is_trained[np.flatnonzero(graph.relation_counts)].all():
+                return settings.updated({"train.epochs": 0}), graph  # Fold-in leaves nothing to train.
+        if self._run.fresh_epochs and not has_length:
+            share = _EPOCHS_PER_NEW_SHARE * counts["added"] / len(graph.train)
             epochs = self._run.fresh_epochs * min(1, max(_LEAST_SHARE_OF_EPOCHS, share))
             settings = settings.updated({"train.epochs": float(f"{epochs:.2g}")})
             has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
-            if share < _SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
+            if share < SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
                 # In so short a run, the usual five validations would take as long as the training.
                 settings = settings.updated({"eval.every": settings.train.epochs})
         return settings, graph
@@ -187,6 +151,8 @@ class WarmStart:
         """For a whole new input. One that has no split gets the old run's, unless the settings ask for another."""
         if (old := self._run) is None:
             return settings, load_graph(given.data, given.train.seed, triples)
+        if given.init.is_transfer:
+            return self._new_graph(given, settings, triples)
         rules, now = old.config.settings_tagged(Tag.SPLIT), given.flat(given_only=True)
         rules["data.seed"] = seed = split_seed(old.config)
 
@@ -206,6 +172,26 @@ class WarmStart:
             settings, data = settings.updated(by_time), given.updated(by_time).data
         graph = load_graph(data, given.train.seed, triples, old_split)
         return self._keep_question(given, *self._keep_descriptions(settings, graph))
+
+    def _new_graph(
+        self, given: Config, settings: Config, triples: Mapping[str, Triples] | None
+    ) -> tuple[Config, KnowledgeGraph]:
+        """For a transfer. The relations keep their ids, so that the old rules and combiner apply as they are."""
+        assert self._run is not None
+        old, graph = self._run, load_graph(settings.data, given.train.seed, triples)
+        is_known = np.append(old.trained.relations, False)[find_ids(graph.relations, old.graph.relations)]
+        if not is_known.any():
+            raise InputError(
+                f"no relation has a name in {given.init.run}. The graph has names such as "
+                f"{graph.relations[0].as_py()!r}, and that has {old.graph.relations[0].as_py()!r}."
+            )
+        unseen = graph.relations.filter(~is_known & (graph.relation_counts > 0)).to_pylist()
+        self._changes["new_relations"] = unseen
+        if unseen:
+            log.info("To be trained, as the old run never saw them: %s.", listed(unseen))
+        question = {"eval.relations": old.config.eval.relations, "eval.side": old.config.eval.side}
+        kept = {key: value for key, value in question.items() if key not in self._given_keys}
+        return settings.updated(kept), with_relations_first(graph, old.graph.relations)
 
     def _keep_descriptions(self, settings: Config, graph: KnowledgeGraph) -> tuple[Config, KnowledgeGraph]:
         """With the old run's labels, its types and the ways in which it used them, unless the input has its own."""
@@ -246,8 +232,8 @@ class WarmStart:
         is_left = find_ids(names_array(old.relations), graph.relations) >= 0
         kept = {"eval.relations": list(compress(old.relations, is_left)) or old.relations, "eval.side": old.side}
         if old_graph.shortlist is not None and "eval.among" not in now:
-            listed = find_ids(old_graph.entities.take(old_graph.shortlist), graph.entities)
-            graph = replace(graph, shortlist=np.sort(listed[listed >= 0]))
+            ids = find_ids(old_graph.entities.take(old_graph.shortlist), graph.entities)
+            graph = replace(graph, shortlist=np.sort(ids[ids >= 0]))
         return settings.updated({key: value for key, value in kept.items() if key not in now}), graph
 
     def with_learned(self, graph: KnowledgeGraph) -> KnowledgeGraph:
@@ -273,43 +259,7 @@ class WarmStart:
 
     def match(self, plan: Plan) -> Inheritance:
         """Find the old row, if any, of each row of the planned run."""
-        graph, run, vectors = plan.graph, self._run, self._vectors
-        old_names: pa.Array = run.graph.entities if run else vectors and vectors.names_for(graph.entities)
-        entities = find_ids(graph.entities, old_names)
-        if not (entities >= 0).any():
-            raise InputError(
-                f"no entity has a name in {plan.config.init.run or plan.config.init.vectors}. The graph has names such "
-                f"as {graph.entities[0].as_py()!r}, and that has {old_names[0].as_py()!r}."
-            )
-        counts = {"entities": _counts(entities, old_names)}
-        if run is None:
-            assert vectors is not None
-            given = TrainedRows(entities >= 0, np.zeros(len(graph.relations), bool))
-            return Inheritance(plan, {ENTITY: Source(entities, as_tensor(vectors.values))}, counts, given)
-        alignment = Alignment(entities, find_ids(graph.relations, run.graph.relations))
-        counts["relations"] = _counts(alignment.relations, run.graph.relations)
-        if self._triple_counts:
-            counts["triples"] = self._triple_counts
-        return Inheritance(plan, _sources(plan, run, alignment), counts, run.trained.taken_over(alignment))
-
-
-def _sources(plan: Plan, run: OldRun, alignment: Alignment) -> dict[str, Source]:
-    old_rows = {
-        Index.ENTITY: alignment.entities,
-        Index.RELATION: alignment.relations,
-        Index.DIRECTED_RELATION: alignment.directed_relations,
-    }
-    # A gradient is a mean over the batch, so its square goes with the inverse square of the batch size.
-    scale = (run.config.train.batch_size / plan.config.train.batch_size) ** 2
-    accumulators = {name: each if scale == 1 else each * scale for name, each in run.accumulators.items()}
-    return {
-        name: Source(
-            old_rows.get(table.indexed_by, np.arange(table.fixed_rows)), run.weights[name], accumulators.get(name)
-        )
-        for name, table in plan.model.tables.items()
-    }
-
-
-def _counts(ids: np.ndarray, old_names: pa.Array) -> dict[str, int]:
-    kept = int((ids >= 0).sum())
-    return {"kept": kept, "added": len(ids) - kept, "dropped": len(old_names) - kept}
+        if self._run:
+            return Inheritance.from_run(plan, self._run, self._changes)
+        assert self._vectors is not None
+        return Inheritance.from_vectors(plan, self._vectors)

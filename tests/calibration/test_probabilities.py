@@ -114,7 +114,16 @@ def test_a_run_without_a_calibration_is_classified_with_a_warning(cli, work):
     finished = cli("eval", work / "plain", "--negatives", work / "false-test.tsv")
     assert "not calibrated" in finished.err
     assert "AUROC" in finished.out
-    assert "flatters" in cli("eval", work / "run", "--negatives", work / "false-valid.tsv").err
+
+
+def test_false_triples_that_were_fitted_on_or_are_true_are_not_classified(cli, work):
+    assert "fitted on" in cli("eval", work / "run", "--negatives", work / "false-valid.tsv", status=2).err
+    files = "false-test.tsv", "false-valid.tsv", "data/train.tsv"
+    write_tsv("mixed.tsv", [triple for file in files for triple in read_tsv(work / file)])
+    mixed, clean = (
+        cli("eval", work / "run", "--negatives", each, "--json").json for each in ("mixed.tsv", work / files[0])
+    )
+    assert (mixed["auroc"], mixed["classification"]) == (clean["auroc"], clean["classification"])
 
 
 def test_a_sample_keeps_the_base_rate(work):

@@ -55,4 +55,4 @@ def test_a_header_apart_serves_a_glob_and_keeps_the_numbers_of_lines():
 def test_an_inductive_benchmark_is_named(cli):
     folder({"train.txt": "a\tr\tb\n", "inference.txt": "x\tr\ty\n", "inference_test.txt": "y\tr\tx\n"})
     assert named(reading("data").graph) == TRIPLES[:1]
-    assert "inductive benchmark: inference.txt" in cli("inspect", "data").err
+    assert "inference.txt is its second graph" in cli("inspect", "data").err
