@@ -1,5 +1,6 @@
 """Adding triples and entities to a graph. Its ids stay as they are. Without times, so do its held-out triples."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,18 @@ from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import first_equal, occur_in, positions_of
 from kgtrain.kg.editing import appended, with_entities
-from kgtrain.kg.graph import DATES, HEAD, RELATION, TAIL, EntityTypes, KnowledgeGraph, find_ids, names_array, no_times, pieces
+from kgtrain.kg.graph import (
+    DATES,
+    HEAD,
+    RELATION,
+    TAIL,
+    EntityTypes,
+    KnowledgeGraph,
+    find_ids,
+    names_array,
+    no_times,
+    pieces,
+)
 from kgtrain.kg.routes import NO_ROUTE, hops_from_known
 from kgtrain.kg.splitting import units_of
 from kgtrain.kg.timeline import earliest, hold_out_latest, rejoined
@@ -92,6 +104,16 @@ def _grown(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Grow
     return Growth(graph, {"kept": len(old.train), **{name: int(mask.sum()) for name, mask in masks.items()}})
 
 
+def known_at_once(old: KnowledgeGraph, new: KnowledgeGraph) -> KnowledgeGraph:
+    """The input without the times of its new entities' triples. The window would hold those out."""
+    if new.times is None:
+        return new
+    new, rows = rejoined(new), find_ids(new.entities, old.entities)
+    assert new.times is not None
+    has_new = (np.append(old.degrees, 0)[rows] == 0)[new.train[:, [HEAD, TAIL]]].any(1)
+    return replace(new, times=np.where(has_new, no_times(1, new.times.dtype), new.times))
+
+
 def without_unreachable(graph: KnowledgeGraph, is_trained: np.ndarray) -> tuple[KnowledgeGraph, list[str]]:
     """Less the new entities that no path of triples links to a trained one, and their names.
 
@@ -102,6 +124,8 @@ def without_unreachable(graph: KnowledgeGraph, is_trained: np.ndarray) -> tuple[
     ends[:, [HEAD, TAIL]] = np.where(is_known[ends[:, [HEAD, TAIL]]], 0, 1 + ends[:, [HEAD, TAIL]])
     is_kept = hops_from_known(ends, 1, len(graph.entities)) != NO_ROUTE
     is_kept[:old] = True
+    if graph.pending is not None:  # Their triples are not trained on yet.
+        is_kept[graph.pending.triples[:, [HEAD, TAIL]]] = True
     if not (names := graph.entities.filter(~is_kept).to_pylist()):
         return graph, names
     log.warning(

@@ -1,12 +1,13 @@
 """Graphs that are made from others, with fewer entities or with the relations in another order."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.graph import HEAD, SPLITS, TAIL, EntityTypes, KnowledgeGraph, find_ids
+from kgtrain.kg.graph import HEAD, SPLITS, TAIL, EntityTypes, GivenLists, KnowledgeGraph, find_ids
 
 
 def appended(old: pa.Array, new: pa.Array) -> tuple[np.ndarray, pa.Array]:
@@ -19,29 +20,39 @@ def appended(old: pa.Array, new: pa.Array) -> tuple[np.ndarray, pa.Array]:
 def with_relations_first(graph: KnowledgeGraph, relations: pa.Array) -> KnowledgeGraph:
     """With these relations, whether it has their triples or not, and then its others."""
     ids, names = appended(relations, graph.relations)
-    train, valid, test = map(Alignment(np.arange(len(graph.entities)), ids).translate, graph.splits.values())
-    return replace(graph, relations=names, train=train, valid=valid, test=test)
+    return replace(_translated(graph, Alignment(np.arange(len(graph.entities)), ids)), relations=names)
 
 
-def with_triples(graph: KnowledgeGraph, is_kept: dict[str, np.ndarray]) -> KnowledgeGraph:
-    """With only some triples. `is_kept` has an (n,) mask for each split."""
+def with_triples(graph: KnowledgeGraph, keeps: Callable[[np.ndarray], np.ndarray]) -> KnowledgeGraph:
+    """With only some triples. `keeps` gives an (n,) mask for any (n, 3) of the graph's."""
+    is_kept = {split: keeps(triples) for split, triples in graph.splits.items()}
     train, valid, test = (graph.splits[split][is_kept[split]] for split in SPLITS)
-    weights = None if graph.weights is None else graph.weights[is_kept["train"]]
-    return replace(graph, train=train, valid=valid, test=test, weights=weights)
+    weights, times = (None if each is None else each[is_kept["train"]] for each in (graph.weights, graph.times))
+    pending = graph.pending and graph.pending.take(keeps(graph.pending.triples))
+    lists = {
+        name: each if (rows := is_kept[name.partition("_")[0]]).all() else GivenLists.of(each.ids[rows])
+        for name, each in graph.given_lists.items()
+    }
+    return replace(
+        graph, train=train, valid=valid, test=test, weights=weights, times=times, pending=pending, given_lists=lists
+    )
 
 
 def with_entities(graph: KnowledgeGraph, is_kept: np.ndarray) -> KnowledgeGraph:
     """With only the entities of an (entities,) mask, in their order, and only the triples between those."""
     ids = np.where(is_kept, is_kept.cumsum() - 1, -1)
-    graph = with_triples(graph, {name: is_kept[each[:, [HEAD, TAIL]]].all(1) for name, each in graph.splits.items()})
-    train, valid, test = map(Alignment(ids, np.arange(len(graph.relations))).translate, graph.splits.values())
+    graph = with_triples(graph, lambda triples: is_kept[triples[:, [HEAD, TAIL]]].all(1))
     return replace(
-        graph,
+        _translated(graph, Alignment(ids, np.arange(len(graph.relations)))),
         entities=graph.entities.filter(is_kept),
-        train=train,
-        valid=valid,
-        test=test,
         types=graph.types and EntityTypes.of(graph.types.of_each.filter(is_kept)),
         labels=None if graph.labels is None else graph.labels.filter(is_kept),
         shortlist=None if graph.shortlist is None else ids[graph.shortlist[is_kept[graph.shortlist]]],
+        given_lists={name: GivenLists.of(np.append(ids, -1)[each.ids]) for name, each in graph.given_lists.items()},
     )
+
+
+def _translated(graph: KnowledgeGraph, ids: Alignment) -> KnowledgeGraph:
+    train, valid, test = map(ids.translate, graph.splits.values())
+    pending = graph.pending and graph.pending._replace(triples=ids.translate(graph.pending.triples))
+    return replace(graph, train=train, valid=valid, test=test, pending=pending)

@@ -154,6 +154,7 @@ class KnowledgeGraph:
             entities=pa.concat_arrays([self.entities, names]),
             train=np.concatenate([self.train, triples]),
             weights=None if self.weights is None else np.pad(self.weights, (0, len(triples)), constant_values=1),
+            times=None if self.times is None else np.append(self.times, no_times(len(triples), self.times.dtype)),
             types=self.types and self.types._replace(ids=np.append(self.types.ids, types)),  # type: ignore[arg-type]
             labels=None if self.labels is None else pa.concat_arrays([self.labels, blanks]),
         )

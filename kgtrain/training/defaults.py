@@ -262,5 +262,7 @@ def _validation(config: Config, model: Model, facts: Facts, graph: KnowledgeGrap
         "eval.typed": config.negatives.typed,
         "eval.sample": sample(_VALIDATION_SECONDS, len(graph.valid)),
         # An update is quick, and ranking all held-out triples would take many times as long.
-        "eval.final_sample": sample(_VALIDATION_SECONDS if config.init.graph else _FINAL_RANKING_SECONDS, 0 if graph.given_lists else held_out),
+        "eval.final_sample": sample(
+            _VALIDATION_SECONDS if config.init.graph else _FINAL_RANKING_SECONDS, 0 if graph.given_lists else held_out
+        ),
     }

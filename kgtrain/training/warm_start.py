@@ -16,7 +16,7 @@ from kgtrain.data.additions import read_additions
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
-from kgtrain.data.growing import grow, without_unreachable
+from kgtrain.data.growing import grow, known_at_once, without_unreachable
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
@@ -124,6 +124,7 @@ class WarmStart:
         """For an update: the old run's graph with the input added, and as many epochs as that needs."""
         assert self._run is not None
         additions = read_additions(self._run.graph, settings.data, given, self._given_keys)
+        additions = known_at_once(self._run.graph, additions) if settings.init.freeze == "all" else additions
         graph, counts = grow(self._run.graph, additions, settings.data)
         self._changes["triples"] = counts
         if not settings.eval.among and self._run.graph.shortlist is not None:

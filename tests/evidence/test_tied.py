@@ -25,7 +25,7 @@ def test_tied_candidates_keep_their_places_and_the_others_their_order(share):
 
 
 @pytest.mark.parametrize("how", ["twins", "pairs", "pairs in files"])
-def test_a_missing_copy_is_ranked_as_the_vectors_rank_it(cli, how):
+def test_a_missing_twin_comes_first_and_any_other_linked_pair_where_the_vectors_put_it(cli, how):
     triples = workplace_triples()
     homes = [triple for triple in triples if triple[1] == "lives in"]
     # Under twins nearly all homes have a copy. Under pairs only some do, and as many others link the same kinds.
@@ -44,4 +44,4 @@ def test_a_missing_copy_is_ranked_as_the_vectors_rank_it(cli, how):
     for head, tail in asked:
         lists = [model.predict(head, "votes in", top=20, rerank=rerank)["tail"] for rerank in (True, False)]
         reranked, by_vectors = ([*each.to_pylist(), tail].index(tail) for each in lists)
-        assert reranked == by_vectors
+        assert reranked == (0 if how == "twins" else by_vectors)

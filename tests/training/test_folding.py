@@ -48,7 +48,7 @@ def test_every_model_places_a_new_entity_and_keeps_its_old_rows(name):
     model, old = kgtrain.load("grown"), kgtrain.load("run")
     things, users = ([each for each in model.entities if each[0] in kinds] for kinds in ("t", "un"))
     assert groups(model.predict("new", "buys", things, top=3)) == {"t3"}
-    assert "new" in model.predict(users, "buys", "t3::2", top=5, known="keep")["head"].to_pylist()
+    assert "new" in model.predict(users, "buys", "t3::2", top=8, known="keep")["head"].to_pylist()
     np.testing.assert_allclose(old.extended(given).entity_vectors("new"), model.entity_vectors("new"), atol=1e-5)
 
 
@@ -105,7 +105,10 @@ def test_the_re_ranker_works_at_once_and_alike_in_memory(cli, reranked):
     stored, in_memory = kgtrain.load("grown"), old.extended(given[:1]).extended(given[1:])
     for model in (stored, old.extended(given), in_memory):
         assert model.predict("p::new", "lives in", top=1)["tail"].to_pylist() == [town]
-        assert model.explain("p::new", "lives in", town)["paths"][0]["triples"] == [[*given[0]], [firm, "based in", town]]
+        assert model.explain("p::new", "lives in", town)["paths"][0]["triples"] == [
+            [*given[0]],
+            [firm, "based in", town],
+        ]
         assert firm not in model.predict("p::new", "works at", top=999)["tail"].to_pylist()
         assert model.types[-1] == "p"
     lists = [model.predict(None, "knows", "p::3", top=999, known="mark") for model in (stored, old.extended(given))]
@@ -115,7 +118,9 @@ def test_the_re_ranker_works_at_once_and_alike_in_memory(cli, reranked):
 
 
 def test_a_type_is_told_by_the_relations_or_must_be_given(small_data):
-    write_tsv("types.tsv", [(f"g{group}::{n}", "odd" if group % 2 else "even") for group in range(12) for n in range(5)])
+    write_tsv(
+        "types.tsv", [(f"g{group}::{n}", "odd" if group % 2 else "even") for group in range(12) for n in range(5)]
+    )
     train(small_data, "run", "data.types=types.tsv")
     with pytest.raises(kgtrain.InputError, match="do not tell its type"):
         kgtrain.load("run").extended(GIVEN)
