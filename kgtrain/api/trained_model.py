@@ -17,8 +17,8 @@ from kgtrain.files import PathLike
 from kgtrain.inference.evaluating import evaluate
 from kgtrain.inference.excluding import Exclusions
 from kgtrain.inference.explaining import explanation
-from kgtrain.inference.listing_rules import strongest_rules
 from kgtrain.inference.extending import extended
+from kgtrain.inference.listing_rules import strongest_rules
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
 from kgtrain.inference.predicting import Names, Question, predictions
