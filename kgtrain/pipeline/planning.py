@@ -20,6 +20,7 @@ from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import checkpoints
 from kgtrain.training.inheritance import Inheritance
 from kgtrain.training.plan import Plan, make_plan
+from kgtrain.training.updating import Update
 from kgtrain.training.warm_start import WarmStart
 
 Data = Triples | Mapping[str, Triples]
@@ -65,7 +66,7 @@ def plan_run(request: TrainingRequest, previous: RunFolder | None, out: Path | N
     # Once there is a checkpoint, it holds all that was taken over.
     has_begun = previous is not None and (checkpoints(previous).paths() or previous.manifest.status == "finished")
     is_warm = (settings.init.run or settings.init.vectors or settings.init.graph) and not has_begun
-    warm_start = WarmStart(settings, out) if is_warm else None
+    warm_start = (Update if settings.init.graph else WarmStart)(settings, out) if is_warm else None
     if previous:
         graph = resuming.resumed_graph(request.config, request.triples, settings, previous, request.graph)
     else:
@@ -82,8 +83,6 @@ def new_graph(request: TrainingRequest, warm_start: WarmStart | None = None) -> 
     settings = warm_start.inherit(config) if warm_start else config
     if not warm_start:
         graph = load_graph(config.data, config.train.seed, request.triples)
-    elif config.init.graph:
-        settings, graph = warm_start.grown_graph(settings, request.triples)
     else:
         settings, graph = warm_start.loaded_graph(config, settings, request.triples)
     graph = warm_start.with_learned(graph) if warm_start else graph

@@ -12,11 +12,9 @@ import pyarrow as pa
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import listed, log
-from kgtrain.data.additions import read_additions
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
-from kgtrain.data.growing import grow, known_at_once, without_unreachable
 from kgtrain.data.loading import load_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
@@ -31,12 +29,24 @@ from kgtrain.training.inheritance import Inheritance
 from kgtrain.training.old_run import SHARE_OF_EPOCHS, OldRun
 from kgtrain.training.plan import Plan
 
-# An update's share of those epochs is this multiple of the share of its triples that are new.
-_EPOCHS_PER_NEW_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.125
-
 
 def split_seed(config: Config) -> int:
     return config.train.seed if config.data.seed is None else config.data.seed
+
+
+def old_recipe(run: OldRun, given: Config) -> dict[str, Any]:
+    """The settings of the old run that any run which starts from it takes over."""
+    if run.is_imported:  # It says what its rows mean, but nothing of how to train them here.
+        old = run.config.flat()
+        return {key: value for key, value in old.items() if key.startswith("model.") or key == "encoder.name"}
+    recipe = run.config.settings_tagged(Tag.RECIPE)
+    del recipe["negatives.typed"]  # It is restored if the new graph gets the old types.
+    if run.graph.times is None:
+        del recipe["loss.recency"]  # The new graph may have times.
+    gives_types = given.data.types or given.data.type_separator or given.data.nodes
+    if (gives_types and run.graph.types is None) or given.negatives.typed:
+        del recipe["negatives.anchors"]
+    return recipe
 
 
 class WarmStart:
@@ -44,21 +54,15 @@ class WarmStart:
         init = given.init
         if init.run and init.vectors:
             raise InputError("--init-from and --init-vectors cannot go together. Keep one.")
-        if init.graph and not init.run:
-            raise InputError("init.graph keeps the graph of an earlier run, so it needs --init-from.")
         if init.run and out and out.resolve().is_relative_to(Path(init.run).resolve()):
             raise InputError(f"--out {out} would change the run that this one starts from. Choose another folder.")
         self._run = RunFolder.read(init.run, OldRun.of) if init.run else None
         if init.freeze == "relations" and not init.run:
             raise InputError("--freeze relations keeps the relations of an earlier run, so it needs --init-from.")
-        if self._run and not (init.graph or init.is_transfer):
-            for name in self._run.attachments:
-                command = "rerank" if name == RERANKER.name else "calibrate"
-                log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
         self._vectors_file = init.vectors
         self._given_keys = set(given.flat(given_only=True))
-        self._changes: dict[str, Any] = {}  # what an update has done to the graph, as its results say
+        self._changes: dict[str, Any] = {}  # what was done to the graph, as its results say
 
     @property
     def fresh_epochs(self) -> float | None:
@@ -70,27 +74,7 @@ class WarmStart:
         if self._vectors:
             recipe["model.dim"] = self._vectors.values.shape[1]
         if self._run:
-            old, is_imported = self._run.config.flat(), self._run.is_imported
-            # An imported model says what its rows mean, but nothing of how to train them here.
-            if is_imported:
-                recipe = {key: value for key, value in old.items() if key.startswith("model.") or key == "encoder.name"}
-            else:
-                recipe = self._run.config.settings_tagged(Tag.RECIPE)
-                del recipe["negatives.typed"]  # `_keep_descriptions` restores it if the new graph gets the old types.
-            if self._run.graph.times is None:
-                recipe.pop("loss.recency", None)  # The new graph may have times.
-            if given.init.graph:
-                recipe |= self._kept_by_an_update(now)
-            # Scoring against all entities may cost too much on another graph or machine.
-            if (old["negatives.count"] == "all" and not given.init.graph) or given.init.is_transfer:
-                recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
-            gives_types = given.data.types or given.data.type_separator or given.data.nodes
-            if (gives_types and self._run.graph.types is None) or given.negatives.typed:
-                recipe.pop("negatives.anchors", None)
-            if given.init.is_transfer:  # Its validation triples are not needed, and so can test it too.
-                recipe |= {"eval.every": 0, "data.inference": True, "train.batch_size": None}
-            elif old["train.steps"] is None and self._run.fresh_epochs and not given.init.graph:
-                recipe["train.epochs"] = self._run.fresh_epochs * SHARE_OF_EPOCHS
+            recipe = self._recipe(self._run, given)
         for key in tagged(Tag.ROW_MEANING):
             if key in now and key in recipe and now[key] != recipe[key]:
                 raise InputError(
@@ -99,52 +83,16 @@ class WarmStart:
                 )
         return Config().updated(recipe).updated({key: value for key, value in now.items() if value is not None})
 
-    def _kept_by_an_update(self, now: Mapping[str, Any]) -> dict[str, Any]:
-        assert self._run is not None
-        old, defaults = self._run.config.flat(), Config().flat()
-        free = () if self._run.graph.pending is None else ("data.valid_share", "data.test_share")  # Its window moves.
-        if changed := [key for key in tagged(Tag.SPLIT) if key not in free and now.get(key, old[key]) != old[key]]:
-            raise InputError(f"an update keeps the run's held-out triples, so {changed[0]} cannot be set.")
-        # The rest of `data` says how the run's files are read, and how they were split.
-        inputs = (*tagged(Tag.INPUT), "data.split")
-        kept = {
-            key: old[key] for key in old if key.startswith("data.") and key not in inputs and old[key] != defaults[key]
-        }
-        for group in (tagged(Tag.ENTITY_DETAILS), tagged(Tag.COLUMNS)):
-            if any(map(now.get, group)):  # One that is given replaces the others of its group.
-                kept = {key: value for key, value in kept.items() if key not in group}
-        silent = {*tagged(Tag.SPLIT), *now}
-        if announced := [f"{key}={value}" for key, value in kept.items() if key not in silent]:
-            log.info("The new triples are read as the run's were, with %s.", " and ".join(announced))
-        if self._run.is_imported:
-            return kept
-        return kept | self._run.config.settings_tagged(Tag.KEPT_BY_UPDATE)
-
-    def grown_graph(self, settings: Config, given: Mapping[str, Triples] | None) -> tuple[Config, KnowledgeGraph]:
-        """For an update: the old run's graph with the input added, and as many epochs as that needs."""
-        assert self._run is not None
-        additions = read_additions(self._run.graph, settings.data, given, self._given_keys)
-        additions = known_at_once(self._run.graph, additions) if settings.init.freeze == "all" else additions
-        graph, counts = grow(self._run.graph, additions, settings.data)
-        self._changes["triples"] = counts
-        if not settings.eval.among and self._run.graph.shortlist is not None:
-            graph = replace(graph, shortlist=np.array(self._run.graph.shortlist))
-        has_length = {"train.epochs", "train.steps"} & self._given_keys
-        if settings.init.freeze == "all":
-            graph, self._changes["unreachable"] = without_unreachable(graph, self._run.trained.entities)
-            counts["added"] = len(graph.train) - counts["kept"]
-            is_trained = np.append(self._run.trained.relations, np.zeros(len(graph.relations), bool))
-            if not has_length and is_trained[np.flatnonzero(graph.relation_counts)].all():
-                return settings.updated({"train.epochs": 0}), graph  # Fold-in leaves nothing to train.
-        if self._run.fresh_epochs and not has_length:
-            share = _EPOCHS_PER_NEW_SHARE * counts["added"] / len(graph.train)
-            epochs = self._run.fresh_epochs * min(1, max(_LEAST_SHARE_OF_EPOCHS, share))
-            settings = settings.updated({"train.epochs": float(f"{epochs:.2g}")})
-            has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
-            if share < SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
-                # In so short a run, the usual five validations would take as long as the training.
-                settings = settings.updated({"eval.every": settings.train.epochs})
-        return settings, graph
+    def _recipe(self, run: OldRun, given: Config) -> dict[str, Any]:
+        recipe, is_transfer = old_recipe(run, given), given.init.is_transfer
+        # Scoring against all entities may cost too much on another graph or machine.
+        if run.config.negatives.count == "all" or is_transfer:
+            recipe = {key: value for key, value in recipe.items() if not key.startswith("negatives.")}
+        if is_transfer:  # Its validation triples are not needed, and so can test it too.
+            recipe |= {"eval.every": 0, "data.inference": True, "train.batch_size": None}
+        elif run.config.train.steps is None and run.fresh_epochs:
+            recipe["train.epochs"] = run.fresh_epochs * SHARE_OF_EPOCHS
+        return recipe
 
     def loaded_graph(
         self, given: Config, settings: Config, triples: Mapping[str, Triples] | None
@@ -154,6 +102,9 @@ class WarmStart:
             return settings, load_graph(given.data, given.train.seed, triples)
         if given.init.is_transfer:
             return self._new_graph(given, settings, triples)
+        for name in old.attachments:
+            command = "rerank" if name == RERANKER.name else "calibrate"
+            log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
         rules, now = old.config.settings_tagged(Tag.SPLIT), given.flat(given_only=True)
         rules["data.seed"] = seed = split_seed(old.config)
 
