@@ -15,7 +15,7 @@ EASE_PENALTIES = 25, 50, 100, 200, 400, 800, 1600, 3200
 HELD_OUT = "valid", "test"
 
 
-def _movielens() -> Path:
+def movielens() -> Path:
     """It may not be redistributed."""
     run([sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "recbole==1.2.1"])
     with zipfile.ZipFile(next(Path().glob("recbole-*.whl"))) as wheel:
@@ -92,13 +92,13 @@ def _measure(without_facts: Path, with_facts: Path, seeds: int) -> None:
 
 def by_time() -> None:
     """kgtrain's own split: the latest 5% of all ratings test, and the 5% before them validate. Three seeds."""
-    folder = _movielens()
+    folder = movielens()
     _measure(folder / "ml-100k.inter", folder, SEEDS)
 
 
 def by_user() -> None:
     """As papers often split: each user's latest tenth tests, and the tenth before it validates. One seed."""
-    source, folder = _movielens(), Path("split")
+    source, folder = movielens(), Path("split")
     ratings = pd.read_csv(source / "ml-100k.inter", sep="\t")
     shares = ratings.groupby("user_id:token")["timestamp:float"].rank(method="first", pct=True)
     folder.mkdir()

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -110,3 +111,15 @@ def write_text(target: Path, text: str) -> None:
 
 def write_json(target: Path, value: Any) -> None:
     write_text(target, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+@contextmanager
+def rereadable(path: Path) -> Iterator[Path]:
+    """The file itself, or a copy of a pipe."""
+    if not path.is_fifo():
+        yield path
+        return
+    with path.open("rb") as pipe, tempfile.NamedTemporaryFile(suffix=f"-{path.name}") as copy:
+        shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        yield Path(copy.name)

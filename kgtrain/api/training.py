@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from kgtrain.config.schema import Config
+from kgtrain.data.formats.triples import Triples
+from kgtrain.data.removals import Names, Removal
 from kgtrain.files import PathLike
 from kgtrain.pipeline.planning import Data, TrainingRequest
 from kgtrain.pipeline.training import train_request
@@ -31,16 +33,29 @@ def train(
 
 def update(
     run: PathLike,
-    data: Data,
-    out: PathLike,
+    data: Data | None = None,
+    out: PathLike | None = None,
     config: Config | None = None,
     *,
+    remove: Triples | None = None,
+    remove_entities: Names | None = None,
+    afresh: bool = False,
     freeze: str | None = None,
-    **options: bool,
+    resume: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    rerank: bool = False,
 ) -> dict[str, Any]:
-    """Add triples to a run's graph, and go on training it in the new folder `out`. The options are those of `train`.
+    """Change a run's graph, and go on training it in the new folder `out`. The last options are those of `train`.
 
-    With `freeze="all"`, no old row changes, and the new entities are folded in.
+    `data` is added. `remove` has triples to take out, and `remove_entities` names. Each is a path, a table or a list.
+    With `freeze="all"`, no old row changes, and the new entities are folded in. With `afresh`, no old row is kept.
     """
-    changes = {"init.run": str(Path(run).absolute()), "init.graph": True} | ({"init.freeze": freeze} if freeze else {})
-    return train((config or Config()).updated(changes), out, data=data, **options)
+    removal = Removal(remove, remove_entities)
+    flags = {"init.freeze": freeze, "init.afresh": afresh, "init.removes": removal.is_given}
+    changes = {"init.run": str(Path(run).absolute()), "init.graph": True} | {
+        key: flags[key] for key in flags if flags[key]
+    }
+    request = TrainingRequest.of((config or Config()).updated(changes), data, rerank)._replace(removal=removal)
+    folder = None if out is None else Path(out)
+    return train_request(request, folder, resume=resume, overwrite=overwrite, dry_run=dry_run)

@@ -1,16 +1,16 @@
 """The commands `train`, `update`, `tune`, `ensemble`, `check` and `settings`."""
 
+import re
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import click
 
 from kgtrain.cli import options
 from kgtrain.errors import RunError, RunInterrupted
-
-if TYPE_CHECKING:
-    from kgtrain.config.schema import Config
-
 
 FROZEN = click.Choice(["entities", "relations", "all"])
 
@@ -43,7 +43,9 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
     flags = {"run": run.pop("init_from"), "vectors": run.pop("init_vectors"), "freeze": run.pop("freeze")}
     config = load_config(file, [*overrides, *_init_settings(flags)], data)
     if (seeds := run.pop("seeds")) is None or run["dry_run"]:
-        return _train(config, as_json, **run)
+        from kgtrain.api import training
+
+        return _show_training(partial(training.train, config), as_json, **run)
 
     from kgtrain.tuning.descriptions import describe_seeds
     from kgtrain.tuning.seeds import train_seeds
@@ -54,8 +56,11 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 
 @click.command(cls=options.Command)
 @options.run
-@click.argument("file")
+@click.argument("file", required=False)
 @click.option("--out", required=True, metavar="RUN", help="The new run folder.")
+@click.option("--remove", metavar="FILE", help="Take these triples out of every split.")
+@click.option("--remove-entities", metavar="FILE", help="Take these entities out for good, one on each line.")
+@click.option("--afresh", is_flag=True, help="Keep no old row, so that nothing removed has shaped the model.")
 @click.option("--freeze", type=FROZEN, help="Keep these old rows as they are. With `all`, new entities are folded in.")
 @click.option("--resume", is_flag=True, help="Start, continue or report the run in --out.")
 @click.option("--overwrite", is_flag=True, help="Replace the run in --out.")
@@ -63,29 +68,33 @@ def train(file: str | None, data: str | None, overrides: tuple[str, ...], as_jso
 @click.option("--dry-run", is_flag=True, help="Print the resolved settings and what they need, and train nothing.")
 @options.as_json
 @options.overrides
-def update(run: str, file: str, overrides: tuple[str, ...], as_json: bool, **how: Any) -> None:
-    """Add the triples in FILE to a run's graph, and go on training.
+def update(run: str, file: str | None, overrides: tuple[str, ...], as_json: bool, **how: Any) -> None:
+    """Add the triples in FILE to a run's graph, take others out, and go on training.
 
     The new run keeps the old one's entities, held-out triples and recipe. Its re-ranker and probabilities are fitted
     again. The old run is not changed.
     """
     from kgtrain.config.files import load_config
 
-    flags = {"run": run, "graph": "true", "freeze": how.pop("freeze")}
-    _train(load_config(None, [*overrides, *_init_settings(flags)], file), as_json, **how)
+    if file and re.match(r"\w+\.\w+=", file) and not Path(file).exists():  # There is no FILE, but a setting.
+        overrides, file = (file, *overrides), None
+    config = load_config(None, [*overrides, *_init_settings({"run": run, "graph": "true"})], file)
+
+    from kgtrain.api import training
+
+    _show_training(partial(training.update, config.init.run or run, config=config), as_json, **how)
 
 
 def _init_settings(flags: dict[str, str | None]) -> list[str]:
     return [f"init.{key}={value}" for key, value in flags.items() if value]
 
 
-def _train(config: "Config", as_json: bool, **run: Any) -> None:
-    from kgtrain.api import training
+def _show_training(work: Callable[..., dict[str, Any]], as_json: bool, **run: Any) -> None:
     from kgtrain.machine import launch
     from kgtrain.report import text
 
     try:
-        result = training.train(config, **run)
+        result = work(**run)
     except RunInterrupted as interruption:
         if as_json and interruption.result:
             options.show(interruption.result, str, as_json)

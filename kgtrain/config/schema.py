@@ -205,10 +205,20 @@ class InitConfig(Section):
 
     run: Text | None = setting(None, "A run whose rows are taken over by name. `--init-from` sets it.", Tag.PATH)
     graph: bool = setting(False, "Keep that run's graph too, and add the input to it. `kgtrain update` sets it.")
+    removes: bool = setting(False, "The update takes something out. `--remove` and `--remove-entities` set it.")
+    afresh: bool = setting(False, "The update keeps no row, and trains as a fresh run does. `--afresh` sets it.")
     vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.", Tag.PATH)
     freeze: Annotated[Literal["none", "entities", "relations", "all"], Keyword] = setting(
         "none", "Which of the rows that were taken over never change. `--freeze` sets it."
     )
+
+    @model_validator(mode="after")
+    def _of_an_update(self) -> Self:
+        if (self.removes or self.afresh) and not self.graph:
+            raise ValueError("init.removes and init.afresh are for `kgtrain update`")
+        if self.afresh and self.freeze != "none":
+            raise ValueError("--afresh keeps no row, so it cannot go with --freeze")
+        return self
 
     @property
     def is_transfer(self) -> bool:

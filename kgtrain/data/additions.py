@@ -18,7 +18,11 @@ from kgtrain.data.reading import Reading, read_graph
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, find_ids, pieces
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, find_ids, names_array, no_triples, pieces
+
+
+def has_input(config: DataConfig, triples: Mapping[str, Triples] | None) -> bool:
+    return bool(triples or config.path or config.train)
 
 
 def read_additions(
@@ -28,6 +32,8 @@ def read_additions(
 
     `given` has the keys of the settings that the user gave for this input. The others are the run's.
     """
+    if not has_input(config, triples):
+        return KnowledgeGraph(names_array([]), names_array([]), no_triples())
     defaults = {key.removeprefix("data."): KEYS[key].default for key in tagged(Tag.ENTITY_DETAILS)}
     config = config.model_copy(update=defaults | {"split": None})
     if config.header is False and "data.header" not in given:

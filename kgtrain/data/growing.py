@@ -156,6 +156,8 @@ def _would_leak(triples: np.ndarray, old: KnowledgeGraph, config: DataConfig) ->
 
 
 def _warn_of_surprises(old: KnowledgeGraph, joined: KnowledgeGraph, added: np.ndarray) -> None:
+    if not len(joined.train):
+        return
     if not len(added):
         log.warning("the input adds no triple to the run's graph.")
     elif (added[:, RELATION] >= len(old.relations)).all():
@@ -175,6 +177,8 @@ def _weights(
     old: KnowledgeGraph, triples: np.ndarray, weights: np.ndarray | None, is_known: np.ndarray, is_added: np.ndarray
 ) -> np.ndarray | None:
     """Of the grown graph. A known triple's new weight replaces its old one, so the same file twice changes nothing."""
+    if not len(triples):
+        return None if old.weights is None else np.array(old.weights)
     if old.weights is None and weights is None:
         return None
     if old.weights is None:
@@ -194,7 +198,7 @@ def _weights(
 def _times(old: KnowledgeGraph, new: KnowledgeGraph, triples: np.ndarray, is_known: np.ndarray) -> np.ndarray:
     """Of the grown graph, which is unsplit. `triples` are the input's, in its ids. A known one keeps its first time."""
     assert old.times is not None
-    if new.times is None:
+    if new.times is None or not len(triples):
         untimed = old.train[np.isnan(old.times), RELATION]
         always_timed = np.setdiff1d(np.flatnonzero(old.relation_counts), untimed)
         if len(lacking := np.intersect1d(triples[~is_known, RELATION], always_timed)):

@@ -1,12 +1,10 @@
 """The entities and triples that a user hides from `predict`."""
 
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +15,7 @@ from kgtrain.data.formats.lists import read_lines, read_names
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError
+from kgtrain.files import rereadable
 from kgtrain.kg.graph import names_array, no_triples
 
 # A file, a table, or a list of entities' names, of triples and of `Path`s.
@@ -55,11 +54,11 @@ def _ids(source: Any, lookup: NameLookup) -> Iterator[np.ndarray]:
 
 
 def _of_file(path: Path, lookup: NameLookup) -> np.ndarray:
-    if path.is_fifo():  # It is read twice.
-        with path.open("rb") as pipe, NamedTemporaryFile(suffix=f"-{path.name}") as copy:
-            shutil.copyfileobj(pipe, copy)
-            copy.flush()
-            return _of_file(Path(copy.name), lookup)
+    with rereadable(path) as copy:
+        return _of_regular_file(copy, lookup)
+
+
+def _of_regular_file(path: Path, lookup: NameLookup) -> np.ndarray:
     lines = None
     with suppress(InputError):  # The reader of triples knows more formats than text, and says what is wrong.
         lines = [line for _, line in islice(read_lines(path), _SAMPLE_LINES)]

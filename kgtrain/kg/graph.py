@@ -103,6 +103,7 @@ class KnowledgeGraph:
     split_seed: int | None = None  # if kgtrain has just held the triples out; a run folder does not keep it
     # (n, 3) uint64 hashes of the names in triples that its model has learned elsewhere; see `Learned`
     inherited: np.ndarray | None = None
+    removed: np.ndarray | None = None  # (n, 32) uint8: the SHA-256 of each name that is kept out for good
     unknown_origin: str | None = None  # a source of its model's rows that does not say what they have learned
     split_ties: Ties | None = None  # None for a split that the user brought
     times: np.ndarray | None = None  # (len(train),) with `data.time`
@@ -226,6 +227,8 @@ class KnowledgeGraph:
         parts["shortlist"] = [] if self.shortlist is None else [self.shortlist]
         if self.inherited is not None:
             parts["inherited"] = [self.inherited]
+        if self.removed is not None:
+            parts["removed"] = [self.removed]
         if self.times is not None:
             parts["times"] = [self.times]
         if self.pending is not None:

@@ -15,6 +15,7 @@ from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, no_triples, offsets_and_text
 from kgtrain.kg.known import positions_in
+from kgtrain.kg.removed import are_removed, with_removed
 from kgtrain.kg.twins import Twins
 
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
@@ -68,12 +69,28 @@ def inheriting(graph: KnowledgeGraph, sources: Iterable[KnowledgeGraph]) -> Know
     """The graph of a model that is built from the models of these graphs, and so has learned all that they have."""
     for source in sources:
         graph = replace(graph, unknown_origin=graph.unknown_origin or source.unknown_origin)
-        trained = Alignment.between(source, graph).translate(source.train)
+        alignment = Alignment.between(source, graph)
+        trained = alignment.translate(source.train)
         if not np.array_equal(trained, graph.train[: len(trained)]):  # They are equal in an update, or on one split.
             graph = with_inherited(graph, hashed(source, source.train[~_among(trained, graph.train)]))
         if source.inherited is not None:
             graph = with_inherited(graph, source.inherited)
+        graph, lacking = with_removed(graph, source.removed), source.entities.filter(alignment.entities < 0)
+        graph = forgetting(graph, lacking.filter(are_removed(lacking, graph.removed)))
     return graph
+
+
+def forgetting(graph: KnowledgeGraph, entities: pa.LargeStringArray) -> KnowledgeGraph:
+    """Without the inherited triples of removed entities. No later graph has those, so no metric could count them."""
+    if graph.inherited is None or not len(entities):
+        return graph
+    inherited = hashed_without(graph.inherited, entities)
+    return replace(graph, inherited=inherited if len(inherited) else None)
+
+
+def hashed_without(hashes: np.ndarray, entities: pa.LargeStringArray) -> np.ndarray:
+    """Those of (n, 3) hashed triples that have none of these entities."""
+    return hashes[~np.isin(hashes[:, [HEAD, TAIL]], _name_hashes(entities)).any(1)]
 
 
 def with_inherited(graph: KnowledgeGraph, hashes: np.ndarray) -> KnowledgeGraph:

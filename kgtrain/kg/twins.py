@@ -35,7 +35,7 @@ class Twins:
     implications: ndarray  # ascending, as `_links` packs them: from a relation to one that has most of its triples
 
     @classmethod
-    def of(cls, *parts: ndarray) -> Self:
+    def of(cls, *parts: ndarray, share: float = _TWIN_SHARE) -> Self:
         """Among the triples of all parts together. Neither their order nor their repeats matter."""
         sample = _sample(parts)
         # For each sampled triple, the other relations and directions in which its entities are joined.
@@ -46,13 +46,19 @@ class Twins:
         ways = sorted_distinct(np.concatenate(found))
         links, shared = np.unique(_relinked(ways, sample[ways >> 32, RELATION]), return_counts=True)
         sizes = np.bincount(sample[:, RELATION])[links >> 32]
-        return cls(links[shared >= np.maximum(_LEAST_SHARED, _TWIN_SHARE * sizes)])
+        return cls(links[shared >= np.maximum(_LEAST_SHARED, share * sizes)])
 
     @cached_property
     def links(self) -> ndarray:
         """The same in both orders."""
         relations, others, is_opposite = _unpacked(self.implications)
         return np.union1d(self.implications, _links(others, relations, is_opposite))
+
+    @property
+    def mutual(self) -> "Twins":
+        """Only the relations that each have most of the other's triples."""
+        relations, others, is_opposite = _unpacked(self.implications)
+        return Twins(np.intersect1d(self.implications, _links(others, relations, is_opposite)))
 
     def completed(self, triples: ndarray) -> ndarray:
         """The distinct (n, 3) triples, with the twins that the graph would nearly always store beside them."""

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 from kgtrain.config.files import load_config, with_absolute_paths
 from kgtrain.config.schema import Config
 from kgtrain.console import log
+from kgtrain.data.formats.lists import read_names
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.inspection import column_warnings, type_warnings
 from kgtrain.data.loading import load_graph
 from kgtrain.data.lookup import NameLookup
+from kgtrain.data.removals import Removal
 from kgtrain.errors import InputError, check_choice
-from kgtrain.kg.graph import SPLITS, KnowledgeGraph
+from kgtrain.kg.graph import SPLITS, KnowledgeGraph, names_array
+from kgtrain.kg.removed import are_removed
 from kgtrain.pipeline import resuming
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import checkpoints
@@ -35,6 +38,7 @@ class TrainingRequest(NamedTuple):
     reranks: bool = False
     graph: KnowledgeGraph | None = None  # what those give, where it is loaded already
     on_event: EventHook | None = None
+    removal: Removal = Removal()
 
     @classmethod
     def of(cls, config: Config, data: Data | None, reranks: bool = False) -> "TrainingRequest":
@@ -66,9 +70,13 @@ def plan_run(request: TrainingRequest, previous: RunFolder | None, out: Path | N
     # Once there is a checkpoint, it holds all that was taken over.
     has_begun = previous is not None and (checkpoints(previous).paths() or previous.manifest.status == "finished")
     is_warm = (settings.init.run or settings.init.vectors or settings.init.graph) and not has_begun
-    warm_start = (Update if settings.init.graph else WarmStart)(settings, out) if is_warm else None
+    warm_start = None
+    if is_warm:
+        warm_start = Update(settings, out, request.removal) if settings.init.graph else WarmStart(settings, out)
     if previous:
-        graph = resuming.resumed_graph(request.config, request.triples, settings, previous, request.graph)
+        graph = resuming.resumed_graph(
+            request.config, request.triples, settings, previous, request.graph, request.removal
+        )
     else:
         settings, graph = new_graph(request, warm_start)
     plan = make_plan(settings.updated({"parallel.ranks": ranks}), graph)
@@ -90,5 +98,7 @@ def new_graph(request: TrainingRequest, warm_start: WarmStart | None = None) -> 
     for warning in (*warnings, *type_warnings(graph, settings.data)):
         log.warning("%s", warning)
     if among := settings.eval.among:
-        graph = replace(graph, shortlist=NameLookup(graph).listed(among, f"Correct them in {among}, or remove them."))
+        names = names_array(read_names(Path(among)))
+        left = names.filter(~are_removed(names, graph.removed)).to_pylist()
+        graph = replace(graph, shortlist=NameLookup(graph).listed(left, f"Correct them in {among}, or remove them."))
     return settings, graph

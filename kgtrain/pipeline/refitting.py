@@ -15,6 +15,9 @@ from kgtrain.console import log
 from kgtrain.errors import InputError
 from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.inference.loaded_run import LoadedRun
+from kgtrain.kg.alignment import Alignment
+from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.learned import hashed_without
 from kgtrain.pipeline.calibrating import fit_calibration
 from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import TrainingRequest
@@ -25,7 +28,7 @@ from kgtrain.runs.folder import RunFolder
 Kept = dict[Attachment, Mapping[str, np.ndarray]]
 
 
-def kept_attachments(config: Config) -> Kept:
+def kept_attachments(config: Config, graph: KnowledgeGraph) -> Kept:
     """Those of the run that these settings start from. A damaged one is refused before any work is done."""
 
     def read(folder: RunFolder) -> Kept:
@@ -37,9 +40,22 @@ def kept_attachments(config: Config) -> Kept:
                 kept[attachment] = stored.arrays
         if config.init.is_transfer and RERANKER in kept:
             kept[RERANKER] = as_borrowed(FittedReranker.from_arrays(kept[RERANKER]), folder.graph()).as_arrays()
-        return kept
+        return _without_removed(kept, folder.graph(), graph) if kept and config.init.removes else kept
 
     return RunFolder.read(config.init.run, read) if config.init.run and _to_keep(config) else {}
+
+
+def _without_removed(kept: Kept, old: KnowledgeGraph, graph: KnowledgeGraph) -> Kept:
+    """Both can hold triples: false ones by their ids, and those that a borrowed combiner was fitted on."""
+    kept, ids = dict(kept), Alignment.between(old, graph)
+    if CALIBRATION in kept:
+        calibration = Calibration.from_arrays(kept[CALIBRATION])
+        false = ids.translate(calibration.false_triples)
+        kept[CALIBRATION] = calibration._replace(false_triples=false[(false >= 0).all(1)]).as_arrays()
+    if RERANKER in kept and (fitted := FittedReranker.from_arrays(kept[RERANKER])).fitted_on is not None:
+        fitted_on = hashed_without(fitted.fitted_on, old.entities.filter(ids.entities < 0))
+        kept[RERANKER] = fitted._replace(fitted_on=fitted_on).as_arrays()
+    return kept
 
 
 def _to_keep(config: Config) -> Sequence[Attachment]:
@@ -66,7 +82,6 @@ def _calibrate_again(path: str) -> None:
         assert stored.arrays is not None
         earlier, run = Calibration.from_arrays(stored.arrays), LoadedRun.read(folder, first_device(folder.config()))
         log.info("Fitting the probabilities again.")
-        # An update keeps every name's id, so the false triples are those of this graph too.
         false = earlier.false_triples if earlier.summary["negatives"] == "given" else None
         try:
             calibration = fit_calibration(run, false, earlier.given_base_rate)

@@ -11,9 +11,11 @@ from kgtrain.data.additions import read_additions
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import holds_all
 from kgtrain.data.loading import load_graph
+from kgtrain.data.removals import Removal, Remover
 from kgtrain.errors import InputError
 from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.removed import kept_out
 from kgtrain.kg.splitting import is_same_but_for_split
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import ResumePoint, find_resume_point
@@ -55,17 +57,22 @@ def resumed_graph(
     settings: Config,
     run: RunFolder,
     loaded: KnowledgeGraph | None,
+    removal: Removal,
 ) -> KnowledgeGraph:
     """The data that the command names, if it is unchanged, or the run's own copy where it names none."""
     stored, data = run.graph(), settings.data
+    remover = Remover(removal, stored, data) if removal.is_given else None
+    if remover and not remover.is_done:
+        raise InputError(f"cannot resume {run.path}: there is more to remove than it has removed. {_REMEDY}")
     if triples is None and not loaded and not any(key.startswith("data.") for key in given.flat(given_only=True)):
         return stored.in_memory()
     if settings.init.graph:
         additions = read_additions(stored, data, triples, run.manifest.given | given.flat(given_only=True))
+        additions = kept_out(remover.taken_from(additions) if remover else additions, stored.removed)[0]
         if not holds_all(stored, additions, data, needs_routes=settings.init.freeze == "all"):
             raise InputError(f"cannot resume {run.path}: the input has changed, and holds new triples. {_REMEDY}")
         return stored.in_memory()
-    graph = loaded or load_graph(data, settings.train.seed, triples)
+    graph = kept_out(loaded or load_graph(data, settings.train.seed, triples), stored.removed)[0]
     graph = with_relations_first(graph, stored.relations) if settings.init.is_transfer else graph
     saved, now = run.config().flat(), settings.flat()
     is_split_alike = graph.split_seed is not None and all(saved[key] == now[key] for key in tagged(Tag.SPLIT))
@@ -80,7 +87,7 @@ def resumed_graph(
     graph = replace(
         graph, types=types, labels=graph.labels if has_new_labels else stored.labels, shortlist=stored.shortlist
     )
-    graph = replace(graph, inherited=stored.inherited, unknown_origin=stored.unknown_origin)
+    graph = replace(graph, inherited=stored.inherited, removed=stored.removed, unknown_origin=stored.unknown_origin)
     if changed := [part for part, digest in run.manifest.digests.items() if graph.digests[part] != digest]:
         raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
     return graph

@@ -128,7 +128,7 @@ def _train(
         plan, inheritance, fresh_epochs = plan_run(
             request, previous, out, ranks.size if ranks else config.parallel.ranks
         )
-        kept = kept_attachments(plan.config) if inheritance else {}
+        kept = kept_attachments(plan.config, plan.graph) if inheritance else {}
         has_combiner = RERANKER in kept or (previous and previous.manifest.reranker)
         if request.reranks and not (plan.has_validation_triples or has_combiner):
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
@@ -152,7 +152,8 @@ def _train(
         if ranks:
             check_shared(ranks, folder.path)
         given = (previous.manifest.given if previous else {}) | config.flat(given_only=True)
-        fields = {"command": sys.argv, "given": given, "total_steps": plan.total_steps, "agents": agents}
+        command = [] if plan.config.init.removes else sys.argv  # Its words may name what is removed.
+        fields = {"command": command, "given": given, "total_steps": plan.total_steps, "agents": agents}
         if previous:
             resume_run(folder, plan.config, **fields, launched=launched)
         else:

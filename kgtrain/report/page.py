@@ -141,7 +141,8 @@ def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.n
     if ranking:
         by_size = dict(sorted(ranking["by_relation"].items(), key=lambda item: -item[1]["queries"]))
         parts += ["<h2>By relation</h2>", _metrics_table("Relation", by_size)]
-    parts.append(f"<h2>Command</h2><pre>{_text(_command(manifest.command))}</pre>")
+    if manifest.command:
+        parts.append(f"<h2>Command</h2><pre>{_text(_command(manifest.command))}</pre>")
     parts.append(f'<h2>Settings</h2><pre class="settings">{html.escape(config_text(config))}</pre>')
     return (
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'

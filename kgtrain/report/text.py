@@ -214,7 +214,7 @@ def describe_training(result: dict[str, Any]) -> str:
     speed = f"{result['train_seconds']:.1f} s, {result['examples_per_second']:,.0f} examples/s"
     best = f"; the best model is that of step {result['best_step']:,}" if result["best_step"] != result["steps"] else ""
     work = f"trained {counted(result['steps'], 'step')} in {speed}{best}"
-    lines = [f"run: {result['run']}", work if result["steps"] else "no training: new entities are folded in"]
+    lines = [f"run: {result['run']}", work if result["steps"] else "no training: any new entities are folded in"]
     lines += [*_describe_warm_start(result.get("init", {})), *_describe_outcome(result), *_describe_fold_in(result)]
     if pair := result.get("comparison"):
         lines.append(
@@ -323,6 +323,7 @@ def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:
             yield "the held-out window has moved on: {released:,} of the added triples were in it".format_map(
                 init["triples"]
             )
+    yield from _describe_removal(init)
     for kind in ("entities", "relations"):
         if kind in init:
             yield "{}: {kept:,} kept, {added:,} added, {dropped:,} dropped".format(kind, **init[kind])
@@ -335,6 +336,27 @@ def _describe_warm_start(init: dict[str, Any]) -> Iterator[str]:
             "drift of the kept entities: cosine {mean_cosine:.3f} on average and {least_cosine:.3f} at least, "
             "distance {relative_distance:.1%} of their size"
         ).format_map(init["drift"])
+
+
+def _describe_removal(init: dict[str, Any]) -> Iterator[str]:
+    def sizes(counts: dict[str, int], suffix: str = "") -> str:
+        entities, triples = (counts.get(kind + suffix, 0) for kind in ("entities", "triples"))
+        return f"{counted(entities, 'entity', 'entities')} and {counted(triples, 'triple')}"
+
+    if "triples" in (removed := init.get("removed", {})):
+        twins = f" (with {counted(removed['twins'], 'twin')} of those listed)" if removed["twins"] else ""
+        yield f"removed: {sizes(removed)}{twins}; not found: {sizes(removed, '_not_found')}"
+    if bare := removed.get("without_triples"):
+        yield f"untrained now, as no training triple is left: {counted(bare, 'entity', 'entities')}"
+    if init.get("kept_out", {}).get("entities"):
+        yield f"kept out of the input, as removed for good: {sizes(init['kept_out'])}"
+    if init.get("afresh"):
+        yield "trained afresh: no row comes from the old run, which is still as it was"
+    elif removed:
+        yield (
+            "The other rows were once trained with what is removed, and may still predict it. To be rid of that too, "
+            "run `kgtrain update` on the new run with --afresh. Older runs hold it all, until you delete them."
+        )
 
 
 def describe_explanation(result: dict[str, Any]) -> str:

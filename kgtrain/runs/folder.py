@@ -38,6 +38,7 @@ GRAPH_FILES = (
     "weights.npy",
     "among.npy",
     "inherited.npy",
+    "removed.npy",
     "times.npy",
     "pending.npy",
     "pending_times.npy",
@@ -182,6 +183,7 @@ class RunFolder:
             with atomic(folder / f"{name}.parquet") as partial, partial.open("wb") as stream:
                 pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
         optional = {"weights": graph.weights, "among": graph.shortlist, "inherited": graph.inherited}
+        optional |= {"removed": graph.removed}
         optional |= {"times": graph.times, **dict(zip(_PENDING, graph.pending or (), strict=False))}
         optional |= {name: lists.ids for name, lists in graph.given_lists.items()}
         for name, array in (graph.splits | optional).items():
@@ -208,6 +210,7 @@ class RunFolder:
                 labels=entities["label"].cast(pa.large_string()).combine_chunks() if has_labels else None,
                 shortlist=map_array(folder / "among.npy") if has_shortlist else None,
                 inherited=map_array(folder / "inherited.npy") if "inherited" in self.manifest.digests else None,
+                removed=map_array(folder / "removed.npy") if "removed" in self.manifest.digests else None,
                 unknown_origin=self.manifest.unknown_origin,
                 times=map_array(folder / "times.npy") if "times" in self.manifest.digests else None,
                 pending=_read_pending(folder) if "pending" in self.manifest.digests else None,
@@ -224,6 +227,8 @@ class RunFolder:
                 is_sound &= array is None or (array.dtype == kind and array.ndim == 1)
             if graph.inherited is not None:
                 is_sound &= graph.inherited.dtype == np.uint64 and graph.inherited.shape[1:] == (3,)
+            if graph.removed is not None:
+                is_sound &= graph.removed.dtype == np.uint8 and graph.removed.shape[1:] == (32,)
             for times in (graph.times, graph.pending and graph.pending.times):
                 is_sound &= times is None or (times.dtype in (DATES, np.float64) and times.ndim == 1)
             if not is_sound:

@@ -19,7 +19,8 @@ from kgtrain.training.recipe import build_model
 # Seconds on the nominal devices of `costs`.
 _TRAINING_SECONDS = 45
 _VALIDATION_SECONDS = 1.0
-_FINAL_RANKING_SECONDS = 300
+_FINAL_RANKING_SECONDS = 300.0
+_UPDATE_RANKING_SECONDS = 0.25
 _VALIDATIONS = 5
 _FEW_ENTITIES = 400
 # Up to here, a card with bf16 and one without can afford a softmax over all entities.
@@ -256,13 +257,13 @@ def _validation(config: Config, model: Model, facts: Facts, graph: KnowledgeGrap
         return affordable if affordable < triples else 0
 
     held_out = max(len(graph.valid), len(graph.test))
+    seconds, final_seconds = _VALIDATION_SECONDS, _FINAL_RANKING_SECONDS
+    if config.init.graph and not config.init.afresh:  # An update is quick, and ranking must not take longer than it.
+        seconds = final_seconds = _UPDATE_RANKING_SECONDS
     validations = _VALIDATIONS * (4 if config.train.patience else 1)
     return {
         "eval.every": float(f"{epochs / validations:.6g}") if len(graph.valid) and not config.eval.every_steps else 0.0,
         "eval.typed": config.negatives.typed,
-        "eval.sample": sample(_VALIDATION_SECONDS, len(graph.valid)),
-        # An update is quick, and ranking all held-out triples would take many times as long.
-        "eval.final_sample": sample(
-            _VALIDATION_SECONDS if config.init.graph else _FINAL_RANKING_SECONDS, 0 if graph.given_lists else held_out
-        ),
+        "eval.sample": sample(seconds, len(graph.valid)),
+        "eval.final_sample": sample(final_seconds, 0 if graph.given_lists else held_out),
     }

@@ -40,6 +40,7 @@ class Source(NamedTuple):
     rows: np.ndarray  # (rows,) for each, its row in `weights`, or -1 for a new one
     weights: Tensor
     accumulators: Tensor | None = None
+    scale: float = 1.0  # of those
 
     def taken(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Which of these rows are taken over, as positions from the slice's start, and their old rows."""
@@ -73,19 +74,32 @@ class Inheritance:
         return cls(plan, {ENTITY: Source(rows, as_tensor(vectors.values))}, {"entities": _counts(rows, names)}, given)
 
     @classmethod
-    def from_run(cls, plan: Plan, run: OldRun, changes: Mapping[str, Any]) -> "Inheritance":
-        """In a transfer, equal names need not be the same entity, so no entity's row is taken over."""
+    def of_nothing(cls, plan: Plan, changes: Mapping[str, Any]) -> "Inheritance":
+        entities, relations = (np.zeros(len(names), bool) for names in (plan.graph.entities, plan.graph.relations))
+        no_rows = Source(np.full(len(entities), -1), torch.empty(0, plan.model.dim))
+        return cls(plan, {ENTITY: no_rows}, dict(changes), TrainedRows(entities, relations))
+
+    @classmethod
+    def from_run(
+        cls, plan: Plan, run: OldRun, changes: Mapping[str, Any], stale: TrainedRows | None = None, memory: float = 1.0
+    ) -> "Inheritance":
+        """`stale` rows are not taken over, and `memory` is the share of Adagrad's sums that is.
+
+        In a transfer, equal names need not be the same entity, so no entity's row is taken over.
+        """
         graph, is_transfer = plan.graph, plan.config.init.is_transfer
         entities = np.full(len(graph.entities), -1) if is_transfer else _old_rows(plan, run.graph.entities)
         by_name = Alignment(entities, find_ids(graph.relations, run.graph.relations))
         counts = {kind: _counts(ids, getattr(run.graph, kind)) for kind, ids in by_name._asdict().items()}
+        if stale:
+            by_name = Alignment(*(np.where(rows, -1, ids) for rows, ids in zip(stale, by_name, strict=True)))
         # A row that was never trained is as good as new, once it has triples.
         taken = run.trained.taken_over(by_name)
         is_new = (used & ~trained for used, trained in zip(TrainedRows.of(graph), taken, strict=True))
         alignment = Alignment(*(np.where(new, -1, ids) for new, ids in zip(is_new, by_name, strict=True)))
         # An encoder's rows are only its input, and not what scores a triple.
         fold_in = None if is_transfer or plan.model.encoder else partial(_folded, plan, run, alignment)
-        return cls(plan, _sources(plan, run, alignment), counts | dict(changes), taken, fold_in)
+        return cls(plan, _sources(plan, run, alignment, memory), counts | dict(changes), taken, fold_in)
 
     @cached_property
     def _folded(self) -> Folded:
@@ -131,13 +145,13 @@ class Inheritance:
         count, width, sums, *_ = self._plan.placements[table]
         usual, old_sums = self._plan.config.train.batch_size**-2, source.accumulators
         if old_sums is not None and table == ENTITY:
-            usual = float(old_sums[:: 1 + len(old_sums) // _SAMPLED_SUMS].mean(1).median()) or usual
+            usual = float(old_sums[:: 1 + len(old_sums) // _SAMPLED_SUMS].mean(1).median()) * source.scale or usual
         for rows in row_blocks(count, width):
             block, (positions, old) = torch.zeros(rows.stop - rows.start, sums), source.taken(rows)
             if old_sums is None:
                 block[positions] = usual
             else:
-                history = old_sums.index_select(0, old)
+                history = old_sums.index_select(0, old) * source.scale
                 block[positions] = history.mean(1, keepdim=True) if block.shape[1] == 1 else history
             if table == ENTITY:
                 block[self._folded_among(rows)[0]] = usual
@@ -166,18 +180,20 @@ def _counts(ids: np.ndarray, old_names: pa.Array) -> dict[str, int]:
     return {"kept": kept, "added": len(ids) - kept, "dropped": len(old_names) - kept}
 
 
-def _sources(plan: Plan, run: OldRun, alignment: Alignment) -> dict[str, Source]:
+def _sources(plan: Plan, run: OldRun, alignment: Alignment, memory: float) -> dict[str, Source]:
     old_rows = {
         Index.ENTITY: alignment.entities,
         Index.RELATION: alignment.relations,
         Index.DIRECTED_RELATION: alignment.directed_relations,
     }
     # A gradient is a mean over the batch, so its square goes with the inverse square of the batch size.
-    scale = (run.config.train.batch_size / plan.config.train.batch_size) ** 2
-    accumulators = {name: each if scale == 1 else each * scale for name, each in run.accumulators.items()}
+    scale = memory * (run.config.train.batch_size / plan.config.train.batch_size) ** 2
     return {
         name: Source(
-            old_rows.get(table.indexed_by, np.arange(table.fixed_rows)), run.weights[name], accumulators.get(name)
+            old_rows.get(table.indexed_by, np.arange(table.fixed_rows)),
+            run.weights[name],
+            run.accumulators.get(name),
+            scale,
         )
         for name, table in plan.model.tables.items()
     }

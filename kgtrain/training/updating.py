@@ -9,24 +9,35 @@ import numpy as np
 
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
-from kgtrain.console import log
-from kgtrain.data.additions import read_additions
+from kgtrain.console import counted, listed, log
+from kgtrain.data.additions import has_input, read_additions
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import grow, known_at_once, without_unreachable
+from kgtrain.data.removals import Removal, Remover
 from kgtrain.errors import InputError
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.alignment import Alignment
+from kgtrain.kg.graph import KnowledgeGraph, names_array
+from kgtrain.kg.learned import forgetting
+from kgtrain.kg.removed import check_some_are_left, kept_out
+from kgtrain.kg.trained_rows import TrainedRows
+from kgtrain.training.inheritance import Inheritance
 from kgtrain.training.old_run import SHARE_OF_EPOCHS, OldRun
+from kgtrain.training.plan import Plan
 from kgtrain.training.warm_start import WarmStart, old_recipe
 
-# An update's share of those epochs is this multiple of the share of its triples that are new.
-_EPOCHS_PER_NEW_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.125
+# An update's share of a fresh run's epochs is this multiple of the share of its triples that have changed.
+_EPOCHS_PER_CHANGED_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.05
+# Less than an epoch misses some of the new triples. So it takes one, if that is within this share.
+_SHARE_FOR_ONE_EPOCH = 0.125
 
 
 class Update(WarmStart):
-    def __init__(self, given: Config, out: Path | None) -> None:
+    def __init__(self, given: Config, out: Path | None, removal: Removal) -> None:
         if not given.init.run:
             raise InputError("init.graph keeps the graph of an earlier run, so it needs --init-from.")
         super().__init__(given, out)
+        self._removal, self._is_afresh = removal, given.init.afresh
+        self._removed_names = names_array([])
 
     def _recipe(self, run: OldRun, given: Config) -> dict[str, Any]:
         return old_recipe(run, given) | self._kept_by_an_update(given.flat(given_only=True))
@@ -55,27 +66,82 @@ class Update(WarmStart):
     def loaded_graph(
         self, given: Config, settings: Config, triples: Mapping[str, Triples] | None
     ) -> tuple[Config, KnowledgeGraph]:
-        """The old run's graph with the input added, and as many epochs as that needs."""
+        """The old run's graph with the input added and the removal taken out, and as many epochs as that needs."""
         assert self._run is not None
-        additions = read_additions(self._run.graph, settings.data, triples, self._given_keys)
-        additions = known_at_once(self._run.graph, additions) if settings.init.freeze == "all" else additions
-        graph, counts = grow(self._run.graph, additions, settings.data)
-        self._changes["triples"] = counts
-        if not settings.eval.among and self._run.graph.shortlist is not None:
-            graph = replace(graph, shortlist=np.array(self._run.graph.shortlist))
+        if settings.init.removes and not self._removal.is_given:
+            raise InputError(
+                "this update takes something out, and no run stores what. Repeat it with `kgtrain update`, and "
+                "--remove or --remove-entities."
+            )
+        if not (has_input(settings.data, triples) or settings.init.removes or self._is_afresh):
+            raise InputError("there is nothing to update. Give new triples, --remove, --remove-entities or --afresh.")
+        old, is_frozen = self._run.graph, settings.init.freeze == "all"
+        additions = self._kept_out(read_additions(old, settings.data, triples, self._given_keys))
+        if self._removal.is_given:
+            old, additions = self._without_removal(additions, settings)
+        graph, counts = grow(old, known_at_once(old, additions) if is_frozen else additions, settings.data)
+        graph, self._changes["triples"] = replace(graph, removed=old.removed), counts
+        if not settings.eval.among and old.shortlist is not None:
+            graph = replace(graph, shortlist=np.array(old.shortlist))
         has_length = {"train.epochs", "train.steps"} & self._given_keys
-        if settings.init.freeze == "all":
-            graph, self._changes["unreachable"] = without_unreachable(graph, self._run.trained.entities)
+        if is_frozen:
+            trained = self._run.trained.taken_over(Alignment.between(old, self._run.graph))
+            graph, self._changes["unreachable"] = without_unreachable(graph, trained.entities)
             counts["added"] = len(graph.train) - counts["kept"]
-            is_trained = np.append(self._run.trained.relations, np.zeros(len(graph.relations), bool))
+            is_trained = np.append(trained.relations, np.zeros(len(graph.relations), bool))
             if not has_length and is_trained[np.flatnonzero(graph.relation_counts)].all():
                 return settings.updated({"train.epochs": 0}), graph  # Fold-in leaves nothing to train.
         if self._run.fresh_epochs and not has_length:
-            share = _EPOCHS_PER_NEW_SHARE * counts["added"] / len(graph.train)
-            epochs = self._run.fresh_epochs * min(1, max(_LEAST_SHARE_OF_EPOCHS, share))
-            settings = settings.updated({"train.epochs": float(f"{epochs:.2g}")})
-            has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
-            if share < SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
-                # In so short a run, the usual five validations would take as long as the training.
-                settings = settings.updated({"eval.every": settings.train.epochs})
+            changed = counts["added"] + len(self._run.graph.train) - counts["kept"]
+            settings = self._with_length(settings, graph, self._run.fresh_epochs, changed)
         return settings, graph
+
+    def _without_removal(self, additions: KnowledgeGraph, settings: Config) -> tuple[KnowledgeGraph, KnowledgeGraph]:
+        """What is left of the old graph, and of the input."""
+        assert self._run is not None
+        remover = Remover(self._removal, self._run.graph, settings.data)
+        check_some_are_left(rest := remover.taken_from(self._run.graph))
+        self._changes["removed"], self._removed_names = remover.report(additions, rest), remover.names
+        additions, counts = kept_out(additions, rest.removed)
+        earlier = self._changes.get("kept_out", {})
+        self._changes["kept_out"] = {key: count + earlier.get(key, 0) for key, count in counts.items()}
+        return rest, remover.taken_from(additions)
+
+    def _with_length(self, settings: Config, graph: KnowledgeGraph, fresh_epochs: float, changed: int) -> Config:
+        if self._is_afresh:
+            return settings.updated({"train.epochs": fresh_epochs})
+        least = max(_LEAST_SHARE_OF_EPOCHS, min(_SHARE_FOR_ONE_EPOCH, 1 / fresh_epochs))
+        share = min(1, max(least, _EPOCHS_PER_CHANGED_SHARE * changed / len(graph.train)))
+        settings = settings.updated({"train.epochs": float(f"{fresh_epochs * share:.2g}")})
+        has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
+        if share < SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
+            # So short a run is best at its end, where it is ranked anyway.
+            return settings.updated({"eval.every": 0 if settings.eval.final else settings.train.epochs})
+        return settings
+
+    def with_learned(self, graph: KnowledgeGraph) -> KnowledgeGraph:
+        return graph if self._is_afresh else forgetting(super().with_learned(graph), self._removed_names)
+
+    def match(self, plan: Plan) -> Inheritance:
+        assert self._run is not None
+        if self._is_afresh:
+            return Inheritance.of_nothing(plan, self._changes | {"afresh": True})
+        run, ids = self._run, Alignment.between(plan.graph, self._run.graph)
+        # A row whose triples are all gone would answer from nothing but those.
+        had, has = TrainedRows.of(run.graph).taken_over(ids), TrainedRows.of(plan.graph)
+        bare = TrainedRows(*(before & ~now & bool(len(run.graph.train)) for before, now in zip(had, has, strict=True)))
+        if plan.config.init.removes:
+            self._changes.setdefault("removed", {})["without_triples"] = int(bare.entities.sum())
+        if names := plan.graph.entities.filter(bare.entities).to_pylist():
+            log.warning(
+                "%s no training triple left, and so no trained row: %s.",
+                *(counted(len(names), "entity has", "entities have"), listed(names)),
+            )
+        return Inheritance.from_run(plan, run, self._changes, bare, _memory(plan, run))
+
+
+def _memory(plan: Plan, run: OldRun) -> float:
+    """The share of Adagrad's sums to keep. With all, each update would take smaller steps than the one before it."""
+    if not run.fresh_epochs or plan.config.init.freeze != "none":  # A frozen row adds nothing to its sums.
+        return 1.0
+    return run.fresh_epochs / (run.fresh_epochs + plan.total_steps / plan.steps_per_epoch)

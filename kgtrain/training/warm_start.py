@@ -23,6 +23,7 @@ from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.kept_split import split_like
 from kgtrain.kg.learned import Learned, hashed, inheriting, with_inherited
+from kgtrain.kg.removed import check_some_are_left, kept_out
 from kgtrain.runs.attachments import RERANKER
 from kgtrain.runs.folder import RunFolder
 from kgtrain.training.inheritance import Inheritance
@@ -60,7 +61,7 @@ class WarmStart:
         if init.freeze == "relations" and not init.run:
             raise InputError("--freeze relations keeps the relations of an earlier run, so it needs --init-from.")
         self._vectors = read_vectors(Path(init.vectors)) if init.vectors else None
-        self._vectors_file = init.vectors
+        self._vectors_file, self._is_removing = init.vectors, init.removes
         self._given_keys = set(given.flat(given_only=True))
         self._changes: dict[str, Any] = {}  # what was done to the graph, as its results say
 
@@ -122,15 +123,23 @@ class WarmStart:
             by_time = rules | {"data.time": old.config.data.time}
             by_time = {key: value for key, value in by_time.items() if key not in now}
             settings, data = settings.updated(by_time), given.updated(by_time).data
-        graph = load_graph(data, given.train.seed, triples, old_split)
+        graph = self._kept_out(load_graph(data, given.train.seed, triples, old_split))
+        check_some_are_left(graph)
         return self._keep_question(given, *self._keep_descriptions(settings, graph))
+
+    def _kept_out(self, graph: KnowledgeGraph) -> KnowledgeGraph:
+        assert self._run is not None
+        if (removed := self._run.graph.removed) is not None:
+            graph, self._changes["kept_out"] = kept_out(graph, removed)
+        return graph
 
     def _new_graph(
         self, given: Config, settings: Config, triples: Mapping[str, Triples] | None
     ) -> tuple[Config, KnowledgeGraph]:
         """For a transfer. The relations keep their ids, so that the old rules and combiner apply as they are."""
         assert self._run is not None
-        old, graph = self._run, load_graph(settings.data, given.train.seed, triples)
+        old, graph = self._run, self._kept_out(load_graph(settings.data, given.train.seed, triples))
+        check_some_are_left(graph)
         is_known = np.append(old.trained.relations, False)[find_ids(graph.relations, old.graph.relations)]
         if not is_known.any():
             raise InputError(
@@ -197,12 +206,13 @@ class WarmStart:
                 self._vectors_file,
             )
             return replace(graph, unknown_origin=self._vectors_file)
-        graph = inheriting(graph, [self._run.graph])
-        if graph.times is not None:  # What chose the old model must not test the new one, wherever the window lies.
-            validated = self._run.graph.valid
-            now = Alignment.between(self._run.graph, graph).translate(validated)
+        old, validated = self._run.graph, self._run.graph.valid
+        # What chose the old model must not test the new one, wherever the window lies, and if it is removed.
+        if graph.times is not None or self._is_removing:
+            now = Alignment.between(old, graph).translate(validated)
             is_safe = occur_in(now, graph.valid) | occur_in(now, graph.train)
-            graph = with_inherited(graph, hashed(self._run.graph, validated[~is_safe]))
+            graph = with_inherited(graph, hashed(old, validated[~is_safe]))
+        graph = inheriting(graph, [old])
         if graph.split_ties is None:
             return graph
         # A split of ours must give nothing away, so a triple that the old run knew under a twin counts as learned.
