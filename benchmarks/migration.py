@@ -1,5 +1,6 @@
 """Coming from DGL-KE, and from last week's model."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -40,28 +41,31 @@ def export() -> None:
         report(model, kgtrain=ours, dglke_eval=_mrr(run(command, DGLBACKEND="pytorch").out))
 
 
-def _write_two_weeks() -> None:
-    """Last week's graph lacks a twenty-first of FB15k-237's triples: those of 1% of its entities, and random others."""
+def _write_two_weeks(percent: int = 5) -> None:
+    """This week adds so many percent to FB15k-237: the triples of a fifth as many of its entities, and random others."""
     lines = np.array((data("fb15k-237") / "train.txt").read_text().splitlines())
     ends, generator = np.array([line.split("\t")[::2] for line in lines]), np.random.default_rng(0)
     names = np.unique(ends)
-    is_new = np.isin(ends, generator.choice(names, len(names) // 100, replace=False)).any(1)
-    is_new[generator.choice(np.flatnonzero(~is_new), len(lines) // 21 - is_new.sum(), replace=False)] = True
+    is_new = np.isin(ends, generator.choice(names, len(names) * percent // 500, replace=False)).any(1)
+    is_new[generator.choice(np.flatnonzero(~is_new), len(lines) * percent // (100 + percent) - is_new.sum(), replace=False)] = True
     Path("before.tsv").write_text("\n".join(lines[~is_new]))
     Path("new.tsv").write_text("\n".join(lines[is_new]))
 
 
 def update() -> None:
-    """`kgtrain update` after FB15k-237 grows by 5%, against a fresh run on the grown graph. Neither has a config."""
-    _write_two_weeks()
+    """`kgtrain update` after FB15k-237 grows by 1%, against a fresh run on the grown graph. Neither has a config."""
+    _write_two_weeks(1)
     held_out = [f"data.{split}={data('fb15k-237') / split}.txt" for split in ("valid", "test")]
-    train("data.train=before.tsv", *held_out, *ONE_WORKER, out="old")
-    fresh = train("--data", data("fb15k-237"), *ONE_WORKER)
-    updated = run([*KGTRAIN, "update", "old", "new.tsv", "--out", "updated", *ONE_WORKER, "--json"])
-    for name, finished in (("fresh", fresh), ("updated", updated)):
-        result = finished.json
-        seconds = {"train_seconds": result["train_seconds"], "whole_command": finished.seconds}
-        report(name, mrr=result["test"]["mrr"], valid=result["valid"]["mrr"], **seconds)
+    train("data.train=before.tsv", *held_out, *ONE_WORKER, "eval.final=false", out="old", cores=1)
+    commands = {"fresh": ["train", "--data", data("fb15k-237")], "updated": ["update", "old", "new.tsv"]}
+    for name, command in commands.items():
+        before = os.times()
+        finished = run([*KGTRAIN, *command, "--out", name, *ONE_WORKER, "--json"], cores=1)
+        cpu_seconds, result = sum(os.times()[2:4]) - sum(before[2:4]), finished.json
+        # An update's own metrics are those of a sample.
+        test = run([*KGTRAIN, "eval", name, "--json"], cores=1).json if name == "updated" else result["test"]
+        seconds = {"train_seconds": result["train_seconds"], "whole_command": finished.seconds, "its_cpu": cpu_seconds}
+        report(name, mrr=test["mrr"], steps=result["steps"], **seconds)
 
 
 def warm_start() -> None:

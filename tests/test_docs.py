@@ -1,8 +1,10 @@
 """The manual's examples run as they are written, and its generated parts are current."""
 
+import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,38 @@ def test_the_python_examples_run(page):
     finally:
         for name in set(MODELS) - built_in:
             del MODELS[name]
+
+
+def test_the_nightly_script_serves_only_what_passes_the_gate(cli):
+    page = ROOT / "docs/production.md"
+    *making, training = blocks(page, "sh")[0].splitlines()
+    subprocess.run(["bash", "-e", "-c", "\n".join(making)], check=True)
+    cli(*training.split()[1:])
+    (script,) = blocks(page, "bash")
+    Path("bin").mkdir()
+    for name, text in (("nightly.sh", script), ("kgtrain", f'#!/bin/sh\nexec {sys.executable} -m kgtrain "$@"\n')):
+        Path("bin", name).write_text(text)
+        Path("bin", name).chmod(0o755)
+    for link in ("latest", "live"):
+        Path(link).symlink_to("monday")
+    Path("users.txt").write_text("u1\nu7\nu9\n")
+    events = Path("all.csv").read_text().splitlines()
+
+    def night(name, rows, erased, *settings):
+        """Its exit status, and then where the links lead."""
+        Path(name).mkdir()
+        Path(name, "events.csv").write_text("\n".join(["user,item,day", *rows]))
+        Path(name, "erased.txt").write_text(erased)
+        path = f"{Path('bin').absolute()}:{os.environ['PATH']}"
+        status = subprocess.run(["nightly.sh", name, *settings], env=os.environ | {"PATH": path}).returncode
+        return status, Path("latest").resolve().name, Path("live").resolve().name
+
+    assert night("tue", events[3000:3150], "u7\n") == (0, "tue", "tue")
+    lists = Path("lists.tsv").read_text()
+    assert [line.split("\t")[0] for line in lists.splitlines()[1:]] == ["u1"] * 20 + ["u9"] * 20
+    assert night("wed", ["u1,i1,soon"], "") == (2, "tue", "tue")
+    assert night("thu", events[3150:], "", "--afresh", "train.steps=1") == (3, "thu", "tue")
+    assert Path("lists.tsv").read_text() == lists
 
 
 def test_links_lead_somewhere():

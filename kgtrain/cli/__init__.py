@@ -1,5 +1,7 @@
 """The command line. Commands parse, call and print; they import the rest of the package only when they run."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -13,6 +15,8 @@ from kgtrain.cli.streams import forgiving_streams
 from kgtrain.errors import KgtrainError, ReportedElsewhere, RunInterrupted, describe_failure
 from kgtrain.signals import signals_to_handle, unwind
 from kgtrain.version import __version__
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -35,6 +39,9 @@ for module in (training, measuring, data, asking, evidence, exchange):
 def main() -> NoReturn:
     # Arrow's own allocator sets a gigabyte aside at once, which counts against a job's `ulimit -d` or `-v`.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # torch and numba bring many objects that live to the end. Searching those for garbage takes seconds.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     with forgiving_streams(), ExitStack() as handlers:
         for number in set(signals_to_handle()) - {signal.SIGINT}:
             handlers.callback(signal.signal, number, signal.signal(number, unwind))

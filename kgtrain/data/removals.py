@@ -21,7 +21,6 @@ from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in, positions_of
 from kgtrain.kg.editing import appended, with_entities, with_triples
 from kgtrain.kg.graph import KnowledgeGraph, find_ids, names_array
-from kgtrain.kg.learned import forgetting
 from kgtrain.kg.removed import are_removed, digests_of, triple_count, with_removed
 from kgtrain.kg.twins import Twins
 

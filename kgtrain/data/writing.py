@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from kgtrain.data.formats.spreadsheets import formulas, guarded
 from kgtrain.data.formats.triples import read_triples
 from kgtrain.errors import InputError
 from kgtrain.kg.graph import ROLES, SPLITS, KnowledgeGraph, names_array, offsets_and_text
+from kgtrain.kg.timeline import times_of
 
 _LINES = 2**18
 
@@ -100,37 +102,41 @@ def write_nodes(graph: KnowledgeGraph, path: Path) -> None:
     pq.write_table(pa.table(columns), path)
 
 
-def write_splits(graph: KnowledgeGraph, folder: Path) -> None:
+def write_splits(graph: KnowledgeGraph, folder: Path, time_column: str = "time") -> None:
     """Plain TSV files, which any tool reads. Parquet, if those would read back as other triples."""
     paths = {split: folder / f"{split}.tsv" for split in SPLITS}
     for split, path in paths.items():
-        _write_tsv(path, _named(graph, split))
+        _write_tsv(path, _named(graph, split, time_column))
     if all(_reads_back(path, graph, split) for split, path in paths.items()):
         warn_of_formulas(graph)
         return
     log.info("The splits are written as Parquet, since some names would not read back from plain TSV files.")
     for split, path in paths.items():
         path.unlink()
-        with pq.ParquetWriter(path.with_suffix(".parquet"), next(_named(graph, split)).schema) as writer:
-            for batch in _named(graph, split):
+        with pq.ParquetWriter(path.with_suffix(".parquet"), next(_named(graph, split, time_column)).schema) as writer:
+            for batch in _named(graph, split, time_column):
                 writer.write_batch(batch)
 
 
-def _named(graph: KnowledgeGraph, split: str) -> Iterator[pa.RecordBatch]:
-    """A split's names and weights. An empty split gives one empty batch."""
+def _named(graph: KnowledgeGraph, split: str, time_column: str) -> Iterator[pa.RecordBatch]:
+    """A split's names, weights and times. An empty split gives one empty batch."""
     triples, weights = graph.splits[split], graph.weights if split == "train" else None
+    times = (
+        graph.times if split == "train" or graph.times is None else times_of(graph, triples).astype(graph.times.dtype)
+    )
+    others = {name: array for name, array in (("weight", weights), (time_column, times)) if array is not None}
     for piece in (slice(start, start + _LINES) for start in range(0, len(triples) or 1, _LINES)):
         columns = dict(zip(ROLES, graph.names_of(triples[piece]), strict=True))
-        yield pa.record_batch(columns if weights is None else columns | {"weight": weights[piece]})
+        yield pa.record_batch(columns | {name: pa.array(others[name][piece], from_pandas=True) for name in others})
 
 
 def _write_tsv(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
-    """Only weights need a header."""
+    """Only weights and times need a header."""
     with path.open("wb") as stream:
         for number, batch in enumerate(batches):
-            if number == 0 and "weight" in batch.column_names:
+            if number == 0 and batch.num_columns > len(ROLES):
                 stream.write("\t".join(batch.column_names).encode() + b"\n")
-            write_lines(stream, batch.columns)
+            write_lines(stream, map(_as_text, batch.columns))
 
 
 def _reads_back(path: Path, graph: KnowledgeGraph, split: str) -> bool:

@@ -31,13 +31,15 @@ from kgtrain.ranking.lists import interval_by_list
 _UNIFYING_FLAGS = dict.fromkeys(("candidates", "sides", "relations", "among"), "--everything") | {"typed": "--untyped"}
 
 
-def comparison(names: list[str], runs: list[LoadedRun], options: EvalOptions) -> dict[str, Any]:
+def comparison(
+    names: list[str], runs: list[LoadedRun], options: EvalOptions, *, looks_for_twins: bool = True
+) -> dict[str, Any]:
     options, (triples, triples_of) = with_list_lengths(options, runs), _shared_triples(names, runs, options)
     evaluations, negatives = _on_the_same_queries(names, runs, options, triples), chosen_negatives(runs[0], options)
     measured = []
     for name, run, evaluation in zip(names, runs, evaluations, strict=True):
         false = None if negatives is None else _in_run(negatives, runs[0], run, name)
-        measured.append(measure(run, options, evaluation, false))
+        measured.append(measure(run, options, evaluation, false, looks_for_twins=looks_for_twins))
     differences = [
         {"run": names[second], "against": names[first]} | _difference(measured[first], measured[second], evaluations[0])
         for first, second in combinations(range(len(runs)), 2)

@@ -110,6 +110,8 @@ def measure(
     evaluation: Evaluation,
     negatives: np.ndarray | None,
     ranks_file: PathLike | None = None,
+    *,
+    looks_for_twins: bool = True,
 ) -> Measurement:
     lists = TopLists(evaluation, run.trained, options.at, run.config.eval.metric) if options.at else None
     ranker = _fair_ranker(run.ranker(options.rerank), evaluation)
@@ -125,7 +127,8 @@ def measure(
         if partial:
             _write_ranks(partial, evaluation, ranks)
     warn_if_no_better(result)
-    return Measurement(result | {"without_twins": evaluation.without_twins(ranks)} | how | of_classes, ranks, of_lists)
+    twins = {"without_twins": evaluation.without_twins(ranks)} if looks_for_twins else {}
+    return Measurement(result | twins | how | of_classes, ranks, of_lists)
 
 
 def _fair_ranker(ranker: Ranker, evaluation: Evaluation) -> Ranker:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.duplicates import find_repeats, merge_repeats
-from kgtrain.kg.graph import HEAD, RELATION, SPLITS, TAIL, KnowledgeGraph
+from kgtrain.kg.duplicates import find_repeats, merge_repeats, starts_with
+from kgtrain.kg.graph import SPLITS, KnowledgeGraph, no_triples
 from kgtrain.kg.learned import inheriting
 
 
@@ -29,12 +29,16 @@ def common_ground(graphs: Sequence[KnowledgeGraph]) -> list[CommonGround]:
     alignments = [Alignment.between(first, graph) for graph in graphs]
     has_entity, has_relation = (np.min(ids, axis=0) >= 0 for ids in zip(*alignments, strict=True))
     to_first, splits = [Alignment.between(graph, first) for graph in graphs], {}
+    to_shared = [
+        Alignment(np.where(has_entity[entities], entities, -1), np.where(has_relation[relations], relations, -1))
+        for entities, relations in to_first
+    ]
     for split in SPLITS:
-        triples = np.concatenate(
-            [ids.translate(graph.splits[split]) for ids, graph in zip(to_first, graphs, strict=True)]
-        )
-        triples = triples[(triples >= 0).all(1)]
-        triples = triples[has_entity[triples[:, [HEAD, TAIL]]].all(1) & has_relation[triples[:, RELATION]]]
+        triples = no_triples()
+        for ids, graph in zip(to_shared, graphs, strict=True):
+            theirs = ids.translate(graph.splits[split])
+            theirs = theirs.compress((theirs >= 0).all(1), axis=0)
+            triples = theirs if starts_with(theirs, triples) else np.concatenate([triples, theirs])
         splits[split] = merge_repeats(triples, None, find_repeats(triples))[0]
     grounds = []
     for graph, from_first, back in zip(graphs, alignments, to_first, strict=True):

@@ -87,3 +87,7 @@ def occur_in(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """(n,) whether each of a few rows is among the many `others`."""
     near = others[_with_hash_in(others, sorted_distinct(_hashes(rows)))]
     return first_equal(np.concatenate([near, rows]))[len(near) :] < len(near)
+
+
+def starts_with(rows: np.ndarray, first: np.ndarray) -> bool:
+    return np.array_equal(rows[: len(first)], first)

@@ -7,18 +7,20 @@ They are kept as hashes of names, since a later graph may lack a name that one a
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.duplicates import occur_in, starts_with
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, no_triples, offsets_and_text
 from kgtrain.kg.known import positions_in
 from kgtrain.kg.removed import are_removed, with_removed
 from kgtrain.kg.twins import Twins
 
 _FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+_TWINS: WeakKeyDictionary[KnowledgeGraph, Twins] = WeakKeyDictionary()  # Each split's ranking asks for the same ones.
 
 
 class Learned:
@@ -56,9 +58,11 @@ class Learned:
         triples = self.graph.splits[split]
         return triples[~self.left_out(triples, split)]
 
-    @cached_property
+    @property
     def twins(self) -> Twins:
-        return Twins.of(*self.graph.splits.values(), self.inherited)
+        if self.graph not in _TWINS:
+            _TWINS[self.graph] = Twins.of(*self.graph.splits.values(), self.inherited)
+        return _TWINS[self.graph]
 
     def has_twin_of(self, triples: np.ndarray) -> np.ndarray:
         """(n,) whether the model has learned each under a twin relation."""
@@ -71,8 +75,10 @@ def inheriting(graph: KnowledgeGraph, sources: Iterable[KnowledgeGraph]) -> Know
         graph = replace(graph, unknown_origin=graph.unknown_origin or source.unknown_origin)
         alignment = Alignment.between(source, graph)
         trained = alignment.translate(source.train)
-        if not np.array_equal(trained, graph.train[: len(trained)]):  # They are equal in an update, or on one split.
-            graph = with_inherited(graph, hashed(source, source.train[~_among(trained, graph.train)]))
+        is_kept = (trained >= 0).all(1)
+        if not starts_with(graph.train, trained.compress(is_kept, axis=0)):  # It does in an update, or on one split.
+            is_kept = _among(trained, graph.train)
+        graph = with_inherited(graph, hashed(source, source.train[~is_kept]))
         if source.inherited is not None:
             graph = with_inherited(graph, source.inherited)
         graph, lacking = with_removed(graph, source.removed), source.entities.filter(alignment.entities < 0)

@@ -104,7 +104,7 @@ def _cuts(when: np.ndarray, config: DataConfig, earlier: KnowledgeGraph | None) 
 
 
 def times_of(graph: KnowledgeGraph, held_out: np.ndarray) -> np.ndarray:
-    """The times of some held-out triples, in no order."""
+    """The times of some held-out triples, in the order of `pending`. Each split has that order too."""
     if graph.pending is None or not len(held_out):
         return np.empty(0)
     return graph.pending.times[occur_in(graph.pending.triples, held_out)]

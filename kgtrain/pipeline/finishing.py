@@ -69,7 +69,7 @@ def with_comparison(folder: RunFolder, results: dict[str, Any], config: Config) 
     try:
         with quietly():
             runs = [LoadedRun.open(run, first_device(config)) for run in (config.init.run, folder.path)]
-            compared = comparison([run.name for run in runs], runs, options)
+            compared = comparison([run.name for run in runs], runs, options, looks_for_twins=False)
     except InputError as error:  # The old run may be gone by now, or be judged by another question.
         log.info("The update is not compared with the old run: %s", error)
         return results

@@ -12,7 +12,7 @@ from kgtrain.data.reading import read_graph
 from kgtrain.data.split_mark import write_mark
 from kgtrain.data.writing import write_nodes, write_splits
 from kgtrain.files import new_folder
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.graph import ROLES, KnowledgeGraph
 from kgtrain.kg.leaks import held_out_leaks
 from kgtrain.kg.splitting import pooled
 from kgtrain.kg.timeline import waiting
@@ -50,7 +50,10 @@ def split(config: DataConfig, out: Path) -> dict[str, Any]:
 
 def _write_split(whole: KnowledgeGraph, config: DataConfig, folder: Path) -> dict[str, Any]:
     graph = hold_out(whole, config, seed=0)
-    write_splits(graph, folder)
+    is_named = config.time and config.time.isidentifier() and config.time.lower() not in (*ROLES, "weight")
+    write_splits(graph, folder, time_column := config.time if config.time and is_named else "time")
+    if graph.times is not None:
+        log.info("To use the times in these files, train with data.time=%s", time_column)
     write_mark(graph, folder)
     if len(waiting(graph)):
         log.info("Those later triples of other relations are in none of the files.")

@@ -29,6 +29,8 @@ from kgtrain.training.warm_start import WarmStart, old_recipe
 _EPOCHS_PER_CHANGED_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.05
 # Less than an epoch misses some of the new triples. So it takes one, if that is within this share.
 _SHARE_FOR_ONE_EPOCH = 0.125
+# Over many updates, Adagrad's sums settle near those of a fresh run divided by this.
+_FORGETTING = 5
 
 
 class Update(WarmStart):
@@ -144,4 +146,4 @@ def _memory(plan: Plan, run: OldRun) -> float:
     """The share of Adagrad's sums to keep. With all, each update would take smaller steps than the one before it."""
     if not run.fresh_epochs or plan.config.init.freeze != "none":  # A frozen row adds nothing to its sums.
         return 1.0
-    return run.fresh_epochs / (run.fresh_epochs + plan.total_steps / plan.steps_per_epoch)
+    return run.fresh_epochs / (run.fresh_epochs + _FORGETTING * plan.total_steps / plan.steps_per_epoch)

@@ -15,7 +15,7 @@ from support import ON_CPU, assert_same_model, read_tsv, saved, train, workplace
 import kgtrain
 
 GONE, LABEL, TYPE = "Zebulon-Quux", "Mr Xylophone", "whistleblower"
-HIS = [(GONE, "works at", "f::1"), (GONE, "knows", "p::1"), ("p::2", "knows", GONE), ("hermit", "admires", GONE)]
+HIS = [(GONE, "knows", "p::8"), (GONE, "knows", "p::1"), ("p::2", "knows", GONE), ("hermit", "admires", GONE)]
 HIS_HELD_OUT = [(GONE, "knows", "p::3"), (GONE, "knows", "p::4")]
 SHORT = kgtrain.load_config(None, [*ON_CPU, "train.steps=2"])
 
@@ -166,7 +166,10 @@ def test_removed_facts_leave_every_split_and_no_metric_counts_the_learned_ones(c
     assert "more to remove" in cli(*command, status=2).err
     assert "no run stores what" in cli("train", "--config", "new/config.yaml", "--out", "again", status=2).err
     assert "nothing to update" in cli("update", "old", "--out", "x", status=2).err
-    assert "no triple to train on" in cli("update", "old", "--remove", small_data / "train.tsv", "--out", "x", status=2).err
+    assert (
+        "no triple to train on"
+        in cli("update", "old", "--remove", small_data / "train.tsv", "--out", "x", status=2).err
+    )
     assert "missing.txt" in cli("update", "old", "--remove-entities", "missing.txt", "--out", "x", status=2).err
     assert not Path("x").exists()
 
@@ -184,7 +187,9 @@ def test_a_fact_goes_with_its_exact_twins_and_looser_ones_are_pointed_out(cli):
     assert "1 removed triple, such as ('xa1', 'follows', 'b2'), may follow" in finished.err
 
 
-@pytest.mark.parametrize("form", ["user,item,day\n{},{},3\n", "{},{}\n", "head\trelation\ttail\tscore\n{}\tbuys\t{}\t1\n"])
+@pytest.mark.parametrize(
+    "form", ["user,item,day\n{},{},3\n", "{},{}\n", "head\trelation\ttail\tscore\n{}\tbuys\t{}\t1\n"]
+)
 def test_with_times_the_window_loses_them_too_and_moves_on(cli, form):
     rows = [(f"u{n % 41}", f"i{n % 23}", n // 10) for n in range(600)]
     write_tsv("events.tsv", [("user", "item", "day"), *rows[:500]])
@@ -217,6 +222,8 @@ def test_a_stopped_removal_resumes_without_its_files(cli, work):
 def test_adagrads_sums_do_not_grow_from_update_to_update(small_data):
     train(small_data, "0", "eval.final=false")
     for number in range(8):
-        kgtrain.update(str(number), None, str(number + 1), kgtrain.load_config(None, [*ON_CPU, "train.steps=40"]), remove=[])
+        kgtrain.update(
+            str(number), None, str(number + 1), kgtrain.load_config(None, [*ON_CPU, "train.steps=40"]), remove=[]
+        )
     fourth, last = (saved(run, "checkpoints")["entity.accumulators"].mean() for run in "48")
     assert last < 1.25 * fourth

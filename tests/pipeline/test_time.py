@@ -79,7 +79,22 @@ def test_side_facts_are_trained_on_unless_they_lie_in_the_future(cli):
 
 def test_split_writes_the_same_triples(cli):
     cli("split", file_of(events()), "--out", "parts", "--test", 0.1, "data.time=day")
-    assert [set(read_tsv(f"parts/{name}.tsv")) for name in ("train", "valid", "test")] == between(events(), 85, 90)
+    parts = [read_tsv(f"parts/{name}.tsv") for name in ("train", "valid", "test")]
+    assert {part[0] for part in parts} == {("head", "relation", "tail", "day")}
+    assert [{row[:3] for row in part[1:]} for part in parts] == between(events(), 85, 90)
+    assert {row for part in parts for row in part[1:]} == {(*row[:3], str(row[3])) for row in events()}
+
+
+def test_the_files_of_a_split_by_dates_give_the_same_run(cli):
+    rows = [(*row[:3], np.datetime64("2024-01-01T08:30") + np.timedelta64(row[3], "D")) for row in events()]
+    file = file_of([*rows, ("u1", "likes", "i1", "")])
+    cli("split", file, "--out", "parts", "data.time=day")
+    for data, out in ((file, "whole"), ("parts", "split")):
+        cli("train", "--data", data, "data.time=day", "--out", out, *QUICK)
+    for name in ("times", "pending_times"):
+        np.testing.assert_array_equal(*(np.sort(np.load(f"{run}/graph/{name}.npy")) for run in ("whole", "split")))
+    cli("train", "--data", "parts", "--out", "timeless", *QUICK)
+    assert not Path("timeless/graph/weights.npy").exists()
 
 
 def test_entities_that_appear_only_later_are_counted(cli):
