@@ -42,12 +42,14 @@ def export() -> None:
 
 
 def _write_two_weeks(percent: int = 5) -> None:
-    """This week adds so many percent to FB15k-237: the triples of a fifth as many of its entities, and random others."""
+    """This week adds so many percent to FB15k-237: the triples of a fifth as many entities, and random others."""
     lines = np.array((data("fb15k-237") / "train.txt").read_text().splitlines())
     ends, generator = np.array([line.split("\t")[::2] for line in lines]), np.random.default_rng(0)
     names = np.unique(ends)
     is_new = np.isin(ends, generator.choice(names, len(names) * percent // 500, replace=False)).any(1)
-    is_new[generator.choice(np.flatnonzero(~is_new), len(lines) * percent // (100 + percent) - is_new.sum(), replace=False)] = True
+    is_new[
+        generator.choice(np.flatnonzero(~is_new), len(lines) * percent // (100 + percent) - is_new.sum(), replace=False)
+    ] = True
     Path("before.tsv").write_text("\n".join(lines[~is_new]))
     Path("new.tsv").write_text("\n".join(lines[is_new]))
 
