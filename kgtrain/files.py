@@ -8,9 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgtrain.errors import InputError
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from numpy.typing import DTypeLike
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
@@ -123,3 +127,11 @@ def rereadable(path: Path) -> Iterator[Path]:
         shutil.copyfileobj(pipe, copy)
         copy.flush()
         yield Path(copy.name)
+
+
+def scratch_array(shape: tuple[int, ...], dtype: "DTypeLike") -> "ndarray":
+    """Zeros in a nameless file, so that an array of any size takes no memory that the system cannot reclaim."""
+    import numpy as np  # The command line imports this module, and `--help` must stay fast.
+
+    with tempfile.TemporaryFile() as stream:
+        return np.memmap(stream, dtype, "w+", shape=shape) if all(shape) else np.zeros(shape, dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
@@ -17,14 +18,14 @@ from kgtrain.files import PathLike
 from kgtrain.inference.evaluating import evaluate
 from kgtrain.inference.excluding import Exclusions
 from kgtrain.inference.explaining import explanation
-from kgtrain.inference.extending import extended
+from kgtrain.inference.extending import Details, extended
 from kgtrain.inference.listing_rules import strongest_rules
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.options import EvalOptions
 from kgtrain.inference.predicting import Names, Question, predictions
 from kgtrain.inference.scoring import scores
 from kgtrain.inference.serving import index_metric, query_vectors
-from kgtrain.inference.similar import nearest_neighbours
+from kgtrain.inference.similar import nearest_in_meaning, nearest_neighbours
 from kgtrain.kg.graph import KINDS, ROLES, KnowledgeGraph
 from kgtrain.kg.labels import Labels
 from kgtrain.ranking.similarity import SimilarityScorer
@@ -116,13 +117,21 @@ class TrainedModel:
         return self._run.ranker().reranked
 
     def extended(
-        self, triples: Triples, *, types: Mapping[str, str] | None = None, reading: Config | None = None
+        self,
+        triples: Triples = (),
+        *,
+        features: Mapping[str, ArrayLike] | None = None,
+        text: Mapping[str, str] | None = None,
+        types: Mapping[str, str] | None = None,
+        reading: Config | None = None,
     ) -> "TrainedModel":
         """A model in memory that also knows these triples. Their new entities are folded in, and no old row changes.
 
-        `triples` and `reading` are as in `evaluate`. `types` has a new entity's type, where its triples do not tell it.
+        `triples` and `reading` are as in `evaluate`. The others go by an entity's name: its vector of `features`, its
+        `text`, and its type where its triples do not tell that. An entity with features or text needs no triple.
         """
-        return TrainedModel(extended(self._run, triples, (reading or Config()).data, types or {}))
+        details = Details(features or {}, text or {}, types or {})
+        return TrainedModel(extended(self._run, triples, (reading or Config()).data, details))
 
     def evaluate(self, split: str = "test", *, ranks: PathLike | None = None, **options: Any) -> dict[str, Any]:
         """Rank a split, or else `triples`, and give what `kgtrain eval --json` prints. The keywords are its flags.
@@ -184,7 +193,7 @@ class TrainedModel:
     ) -> pa.Table:
         """The columns head, relation, tail and score, and then any others of `triples`, which is as in `evaluate`."""
         run, data = self._run, (reading or Config()).data
-        ids, others = run.query_lookup(skip_unknown).triples(triples, data, keep_others=True)
+        ids, others = run.query_lookup(skip_unknown, run.ranker(rerank)).triples(triples, data, keep_others=True)
         with computing_on(run.device):
             return scores(
                 run, run.ranker(rerank), ids, others, side, Labels(run.graph, labels), probability=probability
@@ -194,7 +203,7 @@ class TrainedModel:
         self, head: str, relation: str, tail: str, *, top: int = 5, side: str = "tail", rerank: bool = True
     ) -> dict[str, Any]:
         """A triple's score and rank, and its strongest paths, as `kgtrain explain --json` prints them."""
-        lookup = self._run.query_lookup()
+        lookup = self._run.query_lookup(ranker=self._run.ranker(rerank))
         triple = np.concatenate(
             [lookup.ids(kind, [name]) for kind, name in zip(KINDS, (head, relation, tail), strict=True)]
         )
@@ -208,8 +217,10 @@ class TrainedModel:
 
     def similar(
         self,
-        names: str | Sequence[str],
+        names: str | Sequence[str] = (),
         *,
+        text: str | Sequence[str] = (),
+        encoder: str | None = None,
         top: int = 10,
         metric: str = "cosine",
         among: Sequence[str] | None = None,
@@ -218,8 +229,14 @@ class TrainedModel:
         labels: Mapping[str, str] | None = None,
         skip_unknown: bool = False,
     ) -> pa.Table:
-        """The nearest entities, or `relations`, as the columns name, neighbour, score and rank."""
-        graph, lookup = self._graph, self._run.query_lookup(skip_unknown)
+        """The nearest entities, or `relations`, as the columns name, neighbour, score and rank.
+
+        With `text` in place of names, they are the entities whose descriptions are nearest in meaning to those words.
+        `encoder` then names another copy of the run's `text.model`.
+        """
+        if text and (names or relations):
+            raise InputError("--text finds entities by their descriptions, so it cannot go with names or --relations.")
+        graph, lookup = self._graph, (self._run.lookup if text else self._run.query_lookup)(skip_unknown)
         if type and relations:
             raise InputError("--type selects entities, so it cannot go with --relations.")
         kind = "relation" if relations else "entity"
@@ -228,6 +245,9 @@ class TrainedModel:
         if type:
             typed = graph.entities_of_type(type)
             candidates = typed if candidates is None else np.intersect1d(candidates, typed)
+        if text:
+            texts, model = [text] if isinstance(text, str) else list(text), encoder or self.config.text.model
+            return nearest_in_meaning(self._run, texts, model, candidates, top, metric, Labels(graph, labels))
         chosen = self._vector_set("relations" if relations else "entities")
         with computing_on(self._run.device):
             scorer = SimilarityScorer(as_tensor(chosen), metric, fp32_kernels(self.config, self._run.device))

@@ -119,6 +119,10 @@ def score(run: str, file: str, device: str, labels: str | None, overrides: tuple
 @options.run
 @click.argument("names", nargs=-1, metavar="NAME...")
 @click.option("--names", "file", metavar="FILE", help="A name on each line.")
+@click.option(
+    "--text", multiple=True, metavar="WORDS", help="Find entities by their descriptions' meaning. Repeatable."
+)
+@click.option("--encoder", metavar="NAME|FOLDER", help="For --text: another copy of the run's text.model.")
 @top
 @click.option(
     "--metric",
@@ -137,8 +141,8 @@ def similar(
     run: str, names: tuple[str, ...], file: str | None, among: str | None, device: str, labels: str | None, **how: Any
 ) -> None:
     """Print each name's nearest neighbours."""
-    if (wanted := _names("the", names, file)) is None:
-        raise click.UsageError("give a name, or a file of names after --names.")
+    if not (wanted := _names("the", names, file) or ()) and not how["text"]:
+        raise click.UsageError("give a name, a file of names after --names, or words after --text.")
 
     from kgtrain.api.trained_model import load_for_command
 

@@ -108,6 +108,8 @@ def _resolved(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
         path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on an unknown ~user
         if text.lower() in _BUILT_IN_NAMES.get(key, ()) and not (base / path).exists():
             return text.lower()
+        if key == "text.model" and not text.startswith((".", "~")) and not (base / path).exists():
+            return text  # It is a name on the hub.
         # A folder named `run[1]` must not turn into a pattern when the rest of the path is one.
         is_pattern = glob.has_magic(text) and not (base / path).exists()
         return str((Path(glob.escape(str(base))) if is_pattern else base) / path)

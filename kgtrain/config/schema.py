@@ -109,6 +109,19 @@ class DataConfig(Section):
     node_columns: Words = automatic(
         (), "Its id, label and type columns, by header name or by position; `_` for none.", Tag.ENTITY_DETAILS
     )
+    features: Texts = setting(
+        (),
+        "Files of [named vectors](features.md) that say what entities are. They turn the re-ranker on.",
+        Tag.PATH,
+        Tag.LIST,
+        Tag.FEATURES,
+    )
+    text: Text | None = setting(
+        None,
+        "A file of [descriptions](features.md#text), a node table or an RDF graph. It turns the re-ranker on.",
+        Tag.PATH,
+        Tag.FEATURES,
+    )
     split: bool | None = automatic(
         None, "Hold out valid and test triples. On for a single file; off trains on all of `data.path`."
     )
@@ -126,6 +139,10 @@ class DataConfig(Section):
     )
     fold: Count = setting(1, "That fold's number, from 1.", Tag.SPLIT)
     seed: Natural | None = setting(None, "Decides the split. It follows `train.seed` unless set.", Tag.SPLIT)
+
+    @property
+    def has_features(self) -> bool:
+        return bool(self.features or self.text)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -149,6 +166,16 @@ class DataConfig(Section):
     def time_column(self) -> str | None:
         """`none` is for a warm start, which would otherwise take the old run's column."""
         return None if self.time is None or self.time.lower() == "none" else self.time
+
+
+class TextConfig(Section):
+    """Encoding the descriptions in `data.text`."""
+
+    tags = (Tag.RECIPE, Tag.KEPT_BY_ENSEMBLE, Tag.FREE_ON_RESUME)
+
+    model: Text = setting(
+        "sentence-transformers/all-MiniLM-L6-v2", "The encoder: a name on the Hugging Face hub, or a folder.", Tag.PATH
+    )
 
 
 class ModelConfig(Section):
@@ -458,6 +485,7 @@ class Config(Section):
     """All settings of a run, as in `Config(model={"name": "rotate"}, train={"epochs": 10})`."""
 
     data: DataConfig = DataConfig()
+    text: TextConfig = TextConfig()
     model: ModelConfig = ModelConfig()
     encoder: EncoderConfig = EncoderConfig()
     init: InitConfig = InitConfig()

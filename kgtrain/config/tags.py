@@ -17,6 +17,8 @@ class Tag(StrEnum):
     COLUMNS = auto()
     # Says where the entities' labels and types are.
     ENTITY_DETAILS = auto()
+    # Names files that describe entities. A run has a copy, so an update reads only those that it is given.
+    FEATURES = auto()
     # Decides which triples kgtrain holds out.
     SPLIT = auto()
 

@@ -14,7 +14,7 @@ from kgtrain.data.lookup import has_typed_names
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import first_equal, occur_in, positions_of
-from kgtrain.kg.editing import appended, with_entities
+from kgtrain.kg.editing import appended, with_entities, with_triples
 from kgtrain.kg.graph import (
     DATES,
     HEAD,
@@ -96,6 +96,7 @@ def _grown(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Grow
         _weights(old, triples, new.weights, is_known, is_added),
         *_types_and_labels(old, new, joined.entities, entity_ids, config),
         split_ties=old.split_ties,
+        **old.described_up_to(len(joined.entities)),
         given_lists=old.given_lists,
         times=None if old.times is None else _times(old, new, triples, is_known),
         implied={key: value for key, value in new.implied.items() if key == "data.date_order"},
@@ -115,24 +116,26 @@ def known_at_once(old: KnowledgeGraph, new: KnowledgeGraph) -> KnowledgeGraph:
 
 
 def without_unreachable(graph: KnowledgeGraph, is_trained: np.ndarray) -> tuple[KnowledgeGraph, list[str]]:
-    """Less the new entities that no path of triples links to a trained one, and their names.
+    """Less the triples that no path links to a trained entity, and less the new entities that have only those.
 
-    `is_trained` is a mask over the old entities, which come first.
+    `is_trained` is a mask over the old entities, which come first. Also gives the names of all that get no row.
     """
     old, is_known = len(is_trained), np.pad(is_trained, (0, len(graph.entities) - len(is_trained)))
-    ends = np.concatenate([piece[~is_known[piece[:, [HEAD, TAIL]]].all(1)] for piece in pieces(graph.train)])
+    triples = np.concatenate([piece[~is_known[piece[:, [HEAD, TAIL]]].all(1)] for piece in pieces(graph.train)])
+    ends = triples.copy()
     ends[:, [HEAD, TAIL]] = np.where(is_known[ends[:, [HEAD, TAIL]]], 0, 1 + ends[:, [HEAD, TAIL]])
-    is_kept = hops_from_known(ends, 1, len(graph.entities)) != NO_ROUTE
+    is_kept = is_known | (hops_from_known(ends, 1, len(graph.entities)) != NO_ROUTE)
+    lost = triples[~is_kept[triples[:, HEAD]]]
     is_kept[:old] = True
     if graph.pending is not None:  # Their triples are not trained on yet.
         is_kept[graph.pending.triples[:, [HEAD, TAIL]]] = True
-    if not (names := graph.entities.filter(~is_kept).to_pylist()):
+    if not (names := graph.entities.take(np.union1d(np.flatnonzero(~is_kept), lost[:, [HEAD, TAIL]])).to_pylist()):
         return graph, names
     log.warning(
         "%s no route to an old one, and no row: %s. Their triples are left out. Link them, or update without --freeze.",
         *(counted(len(names), "new entity has", "new entities have"), listed(names)),
     )
-    return with_entities(graph, is_kept), names
+    return with_entities(with_triples(graph, lambda each: ~occur_in(each, lost)), is_kept), names
 
 
 def _would_leak(triples: np.ndarray, old: KnowledgeGraph, config: DataConfig) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A query's candidates and their features. Both come from the vectors and the training triples alone."""
+"""A query's candidates and their features. They come from the vectors, the training triples and entities' features."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from kgtrain.evidence.adjacency import Adjacency, steps_of
+from kgtrain.evidence.adjacency import Adjacency
+from kgtrain.evidence.by_features import COLD_PLACES, WARM_PLACES, FeatureEvidence, QueryKey
+from kgtrain.evidence.columns import COLUMN, COLUMNS, OF_THE_GRAPH, make_cold, relative_scores
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.neighbour_features import (
     LINK_FEATURES,
-    NEIGHBOUR_FEATURES,
     RandomWalk,
     Vectors,
     describe_by_neighbours,
@@ -26,17 +27,9 @@ from kgtrain.kg.known import Queries
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.top import TypeFilter, best_of_each
 
-# How many of a query's candidates are the vectors' best, and how many more the rules add.
+# How many of a query's candidates are the vectors' best, and how many more the rules add. Features add theirs between.
 BY_VECTORS, BY_RULES = 100, 50
-_AMONG_CANDIDATES = ("log-probability", "margin to the best", "rank")
-FEATURES = (
-    *PATH_FEATURES,
-    *NEIGHBOUR_FEATURES,
-    "vectors: score",
-    *(f"{source}: {what}" for source in ("vectors", "rules") for what in _AMONG_CANDIDATES),
-)
-_NEIGHBOURS, _SCORE = len(PATH_FEATURES), FEATURES.index("vectors: score")
-VECTOR_RANK = FEATURES.index("vectors: rank")
+_NEIGHBOURS, _SCORE, _OF_FEATURES = len(PATH_FEATURES), COLUMN["vectors: score"], len(OF_THE_GRAPH)
 _QUERIES_PER_TASK = 32
 # Features are kept in float16.
 _LARGEST_FEATURE = 6e4
@@ -59,7 +52,10 @@ class CandidateFinder:
         rules: Mapping[int, Rules],
         limits: MiningLimits,
         tied: TiedCandidates,
+        by_features: FeatureEvidence | None,
     ) -> None:
+        self.by_features, self.columns = by_features, len(COLUMNS if by_features else OF_THE_GRAPH)
+        self.places = BY_VECTORS + BY_RULES + (WARM_PLACES + COLD_PLACES if by_features else 0)
         self.graph, self.adjacency = graph, adjacency
         self._vectors, self._rules, self._limits = vectors, rules, limits
         self._tied = tied
@@ -74,46 +70,69 @@ class CandidateFinder:
             )
         )
 
-    def find(self, scorer: Scorer, queries: Queries) -> Candidates:
-        """A query's answers in training are none of its candidates."""
-        shape = len(queries.anchors), BY_VECTORS + BY_RULES
-        entities, features = np.full(shape, -1), np.zeros((*shape, len(FEATURES)), np.float32)
-        for head_side in np.unique(queries.head_side):
-            which, fits = np.flatnonzero(queries.head_side == head_side), self._fits[int(head_side)]
+    def find(self, scorer: Scorer, queries: Queries, *, lists_cold: bool = True) -> Candidates:
+        """A query's answers in training are none of its candidates. Only features can list a cold entity."""
+        shape, by_features = (len(queries.anchors), self.places), self.by_features
+        entities, features = np.full(shape, -1), np.zeros((*shape, self.columns), np.float32)
+        is_cold = np.zeros(len(entities), bool)
+        if by_features:
+            is_cold = by_features.is_cold[queries.anchors] & (by_features.keys.scales[queries.anchors] > 0)
+        for head_side in np.unique(queries.head_side[~is_cold]):
+            which, fits = np.flatnonzero((queries.head_side == head_side) & ~is_cold), self._fits[int(head_side)]
             types = TypeFilter(self._kinds, None, fits)
             for hits in best_of_each(scorer, queries.take(which), BY_VECTORS, self.adjacency.answers, types):
                 cells = which[hits.queries], hits.ranks - 1
                 entities[cells], features[(*cells, _SCORE)] = hits.candidates, hits.scores
+        keys = by_features.query_keys(queries) if by_features else []
 
         def describe(start: int) -> None:
-            part = slice(start, start + _QUERIES_PER_TASK)
-            self._describe(queries.take(part), entities[part], features[part])
+            for row in range(start, min(len(entities), start + _QUERIES_PER_TASK)):
+                query = int(queries.anchors[row]), int(2 * queries.relations[row] + queries.head_side[row])
+                self._describe(query, keys[row] if keys else None, entities[row], features[row], lists_cold)
 
         for _ in on_all_cores(describe, range(0, len(entities), _QUERIES_PER_TASK)):
             pass
         rows, places = np.nonzero(entities[:, BY_VECTORS:] >= 0)
         cells = rows, BY_VECTORS + places
         features[(*cells, _SCORE)] = scorer.score_cells(queries, rows, entities[cells])
-        by_source = features[..., _SCORE], features[..., LONG_WEIGHT] + features[..., PRIOR]
-        features[..., _SCORE + 1 :] = np.concatenate(
-            [_relative_scores(scores, entities >= 0) for scores in by_source], axis=2
+        self._complete(features, entities, is_cold)
+        return Candidates(entities, features.astype(np.float16), self._tied.among(queries, entities))
+
+    def _describe(
+        self, query: tuple[int, int], key: QueryKey | None, candidates: ndarray, out: ndarray, lists_cold: bool
+    ) -> None:
+        (walk, reached, places, random_walk), step = self._memory.get(), query[1]
+        fits, given = self._fits[step % 2, step // 2], self.places - BY_RULES
+        if self.by_features and key:
+            suggested = self.by_features.suggest(self.adjacency, query, key, fits, lists_cold=lists_cold)
+            new = suggested[(suggested[:, None] != candidates[:BY_VECTORS]).all(1)]
+            candidates[BY_VECTORS : BY_VECTORS + len(new)] = new
+        if rules := self._rules.get(step):
+            arrays = rules.tree, rules.weights, rules.lengths, rules.confidences, rules.band_confidences
+            memory = walk, reached, places
+            describe_by_rules(self.adjacency, arrays, query, (self._kinds, fits), memory, candidates, given, out)
+        describe_by_neighbours(
+            self.adjacency, self._vectors, query, (random_walk, places), candidates, out[:, _NEIGHBOURS:]
         )
+        if self.by_features and key:
+            self.by_features.describe(self.adjacency, query, key, candidates, suggested, out[:, _OF_FEATURES:])
+
+    def _complete(self, features: ndarray, entities: ndarray, are_anchors_cold: ndarray) -> None:
+        """Add how each candidate stands among the others of its query."""
+        is_filled = is_warm = entities >= 0
+        if self.by_features:
+            is_warm = is_filled & ~self.by_features.is_cold[entities]
+        by_source = features[..., _SCORE], features[..., LONG_WEIGHT] + features[..., PRIOR]
+        relative = [relative_scores(scores, is_warm) for scores in by_source]
+        features[..., _SCORE + 1 : _OF_FEATURES] = np.concatenate(relative, axis=2)
+        if self.by_features:
+            first = COLUMN["features: log-probability"]
+            features[..., first : first + 3] = relative_scores(features[..., COLUMN["features: score"]], is_filled)
+            if are_anchors_cold.any() or (is_filled != is_warm).any():
+                make_cold(features, is_filled, are_anchors_cold, ~is_warm)
         if self._limits.shortest > 1:
             features[..., _NEIGHBOURS + np.array(LINK_FEATURES)] = 0
         features.clip(-_LARGEST_FEATURE, _LARGEST_FEATURE, out=features)
-        return Candidates(entities, features.astype(np.float16), self._tied.among(queries, entities))
-
-    def _describe(self, queries: Queries, entities: ndarray, features: ndarray) -> None:
-        walk, reached, places, random_walk = self._memory.get()
-        asked = zip(queries.anchors.tolist(), steps_of(queries).tolist(), strict=True)
-        for (anchor, step), candidates, out in zip(asked, entities, features, strict=True):
-            if rules := self._rules.get(step):
-                arrays = rules.tree, rules.weights, rules.lengths, rules.confidences, rules.band_confidences
-                types, memory = (self._kinds, self._fits[step % 2, step // 2]), (walk, reached, places)
-                describe_by_rules(self.adjacency, arrays, (anchor, step), types, memory, candidates, BY_VECTORS, out)
-            describe_by_neighbours(
-                self.adjacency, self._vectors, (anchor, step), (random_walk, places), candidates, out[:, _NEIGHBOURS:]
-            )
 
 
 def _answer_kinds(graph: KnowledgeGraph) -> tuple[ndarray, ndarray]:
@@ -126,15 +145,3 @@ def _answer_kinds(graph: KnowledgeGraph) -> tuple[ndarray, ndarray]:
     else:
         kinds, fits = graph.types.ids, graph.relation_types[::-1]
     return np.where(graph.degrees > 0, kinds, fits.shape[2]).astype(np.int32), np.pad(fits, ((0, 0), (0, 0), (0, 1)))
-
-
-def _relative_scores(scores: ndarray, is_filled: ndarray) -> ndarray:
-    """(n, C, 3) the log-probability, margin and log rank of (n, C) scores within their query. Ties share a rank."""
-    scores = np.where(is_filled, scores.astype(np.float64), -1e300)
-    margins = scores - scores.max(1, keepdims=True)
-    log_probabilities = margins - np.log(np.exp(margins).sum(1, keepdims=True))
-    order = np.argsort(-scores, axis=1)
-    is_new = np.diff(np.take_along_axis(scores, order, 1), axis=1, prepend=np.inf) != 0
-    ranks = np.empty_like(order)
-    np.put_along_axis(ranks, order, np.maximum.accumulate(is_new * np.arange(scores.shape[1]), axis=1), 1)
-    return np.stack([log_probabilities.clip(-30), margins.clip(-30), np.log1p(ranks)], axis=2) * is_filled[..., None]

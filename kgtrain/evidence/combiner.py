@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kgtrain.console import progress
 from kgtrain.devices.processor import threads
-from kgtrain.evidence.candidates import FEATURES
+from kgtrain.evidence.columns import COLUMNS
 from kgtrain.evidence.optimiser import AdamW
 from kgtrain.machine import usable_cores
 
@@ -25,8 +25,12 @@ _FEW_ANSWERS = 1000
 # The loss is the generalised cross-entropy (1 - p^q) / q, with this power q. Like the reciprocal rank, it levels off
 # for an answer that is far down its list. Where answers are few, it levels off later, because each has to count.
 _LOSS_POWER, _LOSS_POWER_WITH_FEW = 0.3, 0.1
-# Fitting starts from an even mix of the vectors and the rules, which few triples cannot lead far astray.
-_INITIAL_WEIGHTS = {"vectors: margin to the best": 0.5, "rules: margin to the best": 0.5}
+# Fitting starts from an even mix of the sources, which few triples cannot lead far astray.
+_INITIAL_WEIGHTS = {
+    "vectors: margin to the best": 0.5,
+    "rules: margin to the best": 0.5,
+    "features: margin to the best": 0.3,
+}
 # These features help on most graphs, and a few answers are not enough to learn that.
 _INITIAL_WEIGHTS_WITH_FEW = _INITIAL_WEIGHTS | {
     "best confidence of a longer path": 0.5,
@@ -94,7 +98,7 @@ def _untrained(examples: CombinerExamples, hidden: int, generator: torch.Generat
     sample = torch.from_numpy(examples.features[examples.queries[::every]][examples.competes[::every]]).float()
     deviations, rows = sample.std(0, correction=0).clamp(min=0.05), int(examples.steps.max()) + 2 if hidden else 1
     weights = _INITIAL_WEIGHTS_WITH_FEW if examples.are_few else _INITIAL_WEIGHTS
-    first = torch.tensor([weights.get(name, 0.0) for name in FEATURES]) * deviations
+    first = torch.tensor([weights.get(name, 0.0) for name in COLUMNS[: len(deviations)]]) * deviations
 
     def uniform(*shape: int, bound: float) -> Tensor:
         return torch.empty(shape).uniform_(-bound, bound, generator=generator)
@@ -103,9 +107,9 @@ def _untrained(examples: CombinerExamples, hidden: int, generator: torch.Generat
         means=sample.mean(0),
         deviations=deviations,
         linear=first[:, None].repeat(1, FOLDS),
-        step_linear=torch.zeros(rows, len(FEATURES), FOLDS),
-        inner=uniform(len(FEATURES), FOLDS * hidden, bound=len(FEATURES) ** -0.5),
-        biases=uniform(FOLDS * hidden, bound=len(FEATURES) ** -0.5),
+        step_linear=torch.zeros(rows, len(first), FOLDS),
+        inner=uniform(len(first), FOLDS * hidden, bound=len(first) ** -0.5),
+        biases=uniform(FOLDS * hidden, bound=len(first) ** -0.5),
         step_biases=torch.zeros(rows, FOLDS * hidden),
         outer=uniform(FOLDS, hidden, bound=0.1 / max(1, hidden) ** 0.5),
     )

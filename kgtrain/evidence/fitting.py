@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +12,10 @@ from numpy import ndarray
 
 from kgtrain.console import counted, log, progress
 from kgtrain.evidence.adjacency import Adjacency, steps_of
-from kgtrain.evidence.candidates import BY_RULES, BY_VECTORS, FEATURES, CandidateFinder, Candidates
+from kgtrain.evidence.candidates import CandidateFinder, Candidates
+from kgtrain.evidence.cold_copies import with_cold_copies
 from kgtrain.evidence.combiner import FOLDS, Capacity, Combiner, CombinerExamples, fit_combiner
+from kgtrain.evidence.feature_network import FeatureNetwork, fit_network
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.reranker import FittedReranker, folds_of, member_scores, shortlists_of
@@ -33,6 +35,8 @@ _TRIPLES_PER_EFFORT, _MOST_TRIPLES, _LEAST_TRIPLES = 20_000, 40_000, 200
 _PRODUCTS_PER_EFFORT = 1e12
 _TRIPLES_AT_ONCE = 512
 _LARGE_GAIN = 0.025
+# Features are kept if their gain is this many standard errors.
+_ERRORS_FOR_FEATURES = 2
 # Each stage ends by this share of the time limit.
 _RULES_BY, _CANDIDATES_BY, _COMBINERS_BY = 0.45, 0.7, 0.88
 
@@ -43,6 +47,14 @@ class Clock(NamedTuple):
 
     def deadline(self, share: float) -> float:
         return self.started + share * (self.limit or math.inf)
+
+    def halves(self) -> tuple["Clock", "Clock"]:
+        """For two fits in the time that is left. The first has no rules to mine, so it begins at that point."""
+        if not self.limit:
+            return self, self
+        half = max(1e-3, self.started + self.limit - (now := time.monotonic())) / 2
+        whole = half / (1 - _RULES_BY)
+        return Clock(now + half - whole, whole), Clock(now + half, half)
 
 
 def mine_rules(
@@ -68,19 +80,59 @@ def mine_rules(
 
 def with_combiner(
     reranker: FittedReranker,
-    finder: CandidateFinder,
+    graph: KnowledgeGraph,
+    finder_for: Callable[[FittedReranker], CandidateFinder],
     scorer: Scorer,
     protocol: Protocol,
     hidden: int | None,
     clock: Clock,
 ) -> FittedReranker:
-    """It is fitted on validation triples of any relation, and judged by those that the run's `protocol` asks for."""
-    graph = replace(finder.graph, test=no_triples())
+    """It is fitted on validation triples of any relation, and judged by those that the run's `protocol` asks for.
+
+    The entities' features are used only if a second combiner, which has them, beats the best without.
+    """
+    graph = replace(graph, test=no_triples())
     triples = _chosen_triples(graph, scorer, protocol, reranker.limits)
-    log.info("Finding the candidates of %s.", counted(len(triples), "validation triple"))
-    held_out = _HeldOut(graph, triples, finder, scorer, protocol, clock.deadline(_CANDIDATES_BY))
-    capacities = _capacities(len(held_out.examples.queries), hidden, reranker.limits)
-    best, tried, deadline = None, [], clock.deadline(_COMBINERS_BY)
+    first_clock, second_clock = clock.halves() if graph.features else (clock, clock)
+
+    def fitted(untrained: FittedReranker, triples: ndarray, clock: Clock) -> tuple[FittedReranker, _HeldOut, Ranks]:
+        log.info("Finding the candidates of %s.", counted(len(triples), "validation triple"))
+        held_out = _HeldOut(graph, triples, finder_for(untrained), scorer, protocol, clock.deadline(_CANDIDATES_BY))
+        capacities = _capacities(len(held_out.examples.queries), hidden, untrained)
+        best, tried = _best_combiner(held_out, capacities, clock.deadline(_COMBINERS_BY))
+        ranks = held_out.ranks_by(best)
+        measured = held_out.gain(ranks.reranked, ranks.vectors)
+        measured |= metrics(ranks.reranked) | {"vectors": metrics(ranks.vectors)}
+        summary = untrained.summary | {"hidden": best and best.outer.shape[1], "tried": tried, "valid": measured}
+        is_better = is_more_than_luck(measured["gain"], measured["standard_error"])
+        ranks = ranks if is_better else ranks._replace(reranked=ranks.vectors)
+        return untrained._replace(combiner=best if is_better else None, summary=summary), held_out, ranks
+
+    plain, held_out, without = fitted(reranker, triples, first_clock)
+    if not graph.features:
+        return plain
+    verdict: dict[str, Any] = {"used": False, "sets": [each.kind for each in graph.features]}
+    triples = held_out.triples
+    del held_out
+    log.info("Learning from the entities' features.")
+    if network := fit_network(graph, reranker.limits.effort, second_clock.deadline(_RULES_BY)):
+        described, held_out, ranks = fitted(with_network(reranker, network, graph), triples, second_clock)
+        # A time limit may have left fewer triples for the second.
+        verdict |= held_out.gain(ranks.reranked, without.reranked[np.isin(without.triples, ranks.triples)])
+        if described.combiner and verdict["gain"] > _ERRORS_FOR_FEATURES * verdict["standard_error"]:
+            return described._replace(summary=described.summary | {"features": verdict | {"used": True}})
+    return plain._replace(summary=plain.summary | {"features": verdict})
+
+
+def with_network(reranker: FittedReranker, network: FeatureNetwork, graph: KnowledgeGraph) -> FittedReranker:
+    return reranker._replace(network=network, keys=network.keys(graph.features, np.arange(len(graph.entities))))
+
+
+def _best_combiner(
+    held_out: "_HeldOut", capacities: list[Capacity], deadline: float
+) -> tuple[Combiner | None, list[dict[str, Any]]]:
+    """And how each of them did."""
+    best, tried = None, []
     for number, capacity in enumerate(capacities):
         # Each may take its share of the time that is left.
         share = (1 + capacity.hidden / 8) / sum(1 + later.hidden / 8 for later in capacities[number:])
@@ -91,10 +143,7 @@ def with_combiner(
         log.info(
             "Fitted %s.", f"a combiner of {capacity.hidden} hidden units" if capacity.hidden else "a linear combiner"
         )
-    measured = held_out.gain_of(best, scorer, finder.adjacency)
-    summary = reranker.summary | {"hidden": best and best.outer.shape[1], "tried": tried, "valid": measured}
-    is_better = is_more_than_luck(measured["gain"], measured["standard_error"])
-    return reranker._replace(combiner=best if is_better else None, summary=summary)
+    return best, tried
 
 
 def is_more_than_luck(gain: float, standard_error: float) -> bool:
@@ -111,19 +160,31 @@ def _chosen_triples(graph: KnowledgeGraph, scorer: Scorer, protocol: Protocol, l
     return triples[: round(min(_MOST_TRIPLES, max(_LEAST_TRIPLES, affordable)))]
 
 
-def _capacities(examples: int, hidden: int | None, limits: MiningLimits) -> list[Capacity]:
+def _capacities(examples: int, hidden: int | None, reranker: FittedReranker) -> list[Capacity]:
     """Those to choose among. A wide combiner is tried only where there are examples and time for it."""
     if not examples:
         return []
-    widths = [0, 32, 96] if examples > 10_000 and limits.effort >= 3 else [0, 32]
+    widths = [0, 32, 96] if examples > 10_000 and reranker.limits.effort >= 3 else [0, 32]
+    if reranker.network:  # A linear one could not weigh the features differently for a cold entity.
+        widths = widths[1:]
     return [
         Capacity(width, 2 if not width else 5 if width < 64 else 10)
         for width in (widths if hidden is None else [hidden])
     ]
 
 
+class Ranks(NamedTuple):
+    """Of n validation queries, out of fold and against all entities."""
+
+    reranked: ndarray  # (n,)
+    vectors: ndarray  # (n,)
+    triples: ndarray  # (n,) the position of each one's triple
+
+
 class _HeldOut:
     """Validation triples with their candidates."""
+
+    _candidates: Candidates
 
     def __init__(
         self,
@@ -134,7 +195,8 @@ class _HeldOut:
         protocol: Protocol,
         deadline: float,
     ) -> None:
-        triples = self._find_candidates(triples, finder, scorer, deadline)
+        self._scorer, self._adjacency = scorer, finder.adjacency
+        self.triples = triples = self._find_candidates(triples, finder, scorer, deadline)
         queries, answers = Queries.both_sides(triples)
         rows = self._rows(queries)
         entities = np.where(self._candidates.ties[rows], -1, self._candidates.entities[rows])
@@ -144,23 +206,26 @@ class _HeldOut:
         competes = (entities[listed] >= 0) & (~is_known | (entities[listed] == answers[listed, None]))
         folds = np.tile(folds_of(graph, triples), 2)[listed]
         self.examples = CombinerExamples(self._candidates.features, self._steps, rows[listed], places, competes, folds)
+        if finder.by_features:
+            self.examples = with_cold_copies(self.examples)
+            self._candidates = self._candidates._replace(features=self.examples.features[: len(self._steps)])
         self._evaluation = Evaluation(graph, triples, "valid", protocol)
 
     def _find_candidates(self, triples: ndarray, finder: CandidateFinder, scorer: Scorer, deadline: float) -> ndarray:
         """Gives the triples that there was time for."""
         queries = Queries.both_sides(triples)[0]
         distinct, positions = queries.distinct()
-        shape = len(distinct.anchors), BY_VECTORS + BY_RULES
+        shape = len(distinct.anchors), finder.places
         self._keys, self._steps = distinct.keys, steps_of(distinct)
         self._candidates = Candidates(
-            np.full(shape, -1, np.int32), np.zeros((*shape, len(FEATURES)), np.float16), np.zeros(shape, np.int8)
+            np.full(shape, -1, np.int32), np.zeros((*shape, finder.columns), np.float16), np.zeros(shape, np.int8)
         )
         is_done, count = np.zeros(len(distinct.anchors), bool), 0
         with progress("finding candidates", len(triples), " triples") as bar:
             while count < len(triples) and not (count and time.monotonic() >= deadline):
                 wanted = np.unique(positions.reshape(2, -1)[:, count : count + _TRIPLES_AT_ONCE])
                 if len(wanted := wanted[~is_done[wanted]]):
-                    found = finder.find(scorer, distinct.take(wanted))
+                    found = finder.find(scorer, distinct.take(wanted), lists_cold=False)
                     for stored, new in zip(self._candidates, found, strict=True):
                         stored[wanted] = new
                 is_done[wanted], count = True, min(len(triples), count + _TRIPLES_AT_ONCE)
@@ -192,21 +257,23 @@ class _HeldOut:
             total += np.sum(~np.isnan(answer_scores) / self._evaluation.ranks_from(counts, which))
         return float(total / len(task.answers))
 
-    def gain_of(self, combiner: Combiner | None, scorer: Scorer, adjacency: Adjacency) -> dict[str, Any]:
-        """The out-of-fold metrics against all entities, and their gain over the vectors'."""
-        evaluation, vectors = self._evaluation, VectorRanker(scorer)
+    def ranks_by(self, combiner: Combiner | None) -> Ranks:
+        evaluation, vectors = self._evaluation, VectorRanker(self._scorer)
         ranks = before = evaluation.ranks_from(evaluation.count_ahead(vectors))
         if combiner:
-            reranker = Reranker(vectors, evaluation.graph, adjacency.answers, partial(self._shortlists, combiner))
+            reranker = Reranker(vectors, evaluation.graph, self._adjacency.answers, partial(self._shortlists, combiner))
             ranks = evaluation.ranks_from(evaluation.count_ahead(reranker.out_of_fold()))
-        gains = 1 / ranks - 1 / before
+        return Ranks(ranks, before, evaluation.positions[evaluation.triple_of_query])
+
+    def gain(self, ranks: ndarray, before: ndarray) -> dict[str, Any]:
+        """In MRR, between two rankings of its queries."""
+        evaluation, gains = self._evaluation, 1 / ranks - 1 / before
         # The two queries of a triple are correlated, and so are triples that were held out together.
         clusters = evaluation.triple_of_query
         if ties := evaluation.graph.split_ties:
             clusters = units_of(evaluation.triples, ties, Twins.of(evaluation.graph.train))[clusters]
         spread = math.sqrt(np.square(np.bincount(clusters, gains - gains.mean())).sum()) / len(gains)
-        return metrics(ranks) | {
-            "vectors": metrics(before),
+        return {
             "gain": float(gains.mean()),
             "standard_error": spread if len(evaluation.triples) >= FOLDS else 1.0,
             "triples": len(evaluation.triples),

@@ -113,8 +113,8 @@ def measure(
     *,
     looks_for_twins: bool = True,
 ) -> Measurement:
-    lists = TopLists(evaluation, run.trained, options.at, run.config.eval.metric) if options.at else None
-    ranker = _fair_ranker(run.ranker(options.rerank), evaluation)
+    ranker, metric = _fair_ranker(run.ranker(options.rerank), evaluation), run.config.eval.metric
+    lists = TopLists(evaluation, ranker.answerable(run.trained), options.at, metric) if options.at else None
     with computing_on(run.device), new_output(Path(ranks_file)) if ranks_file else nullcontext() as partial:
         of_classes = {} if negatives is None else classified(run, ranker, evaluation, negatives)
         started = time.perf_counter()

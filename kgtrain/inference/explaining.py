@@ -32,12 +32,25 @@ def explanation(run: LoadedRun, ranker: Ranker, triple: np.ndarray, top: int, si
         **ranking,
         "split": _split_of(graph, triple) if ranking["known"] else None,
         "reranked": ranker.reranked,
+        "features": _part_of_features(run, ranker, triple, side),
         "paths": [path_as_json(graph, relation, path) for path in paths.strongest],
         "paths_found": paths.found,
         "searched_all": paths.is_whole,
         "shortest": explainer.limits.shortest,
         "longest": explainer.limits.longest,
     }
+
+
+def _part_of_features(run: LoadedRun, ranker: Ranker, triple: np.ndarray, side: str) -> dict[str, Any] | None:
+    """None unless the ranker uses features, and has the triple on its shortlist."""
+    if not (ranker.reranked and run.shortlister and run.shortlister.uses_features):
+        return None
+    query, answer = Queries.one_side(triple[None], side)
+    others = run.index.known(query).pairs(np.zeros(1, np.int64), 0, 2**31)[1]
+    if not (ranks := run.shortlister.ranks_with_and_without_features(query, int(answer[0]), others)):
+        return None
+    is_cold = bool((run.graph.degrees[triple[::2]] == 0).any())
+    return {"carried": is_cold or ranks[1] >= 2 * ranks[0], "rank_without": None if is_cold else ranks[1]}
 
 
 def _warn_of_types(graph: KnowledgeGraph, triple: np.ndarray) -> None:
@@ -58,8 +71,9 @@ def _score_and_rank(run: LoadedRun, ranker: Ranker, triple: np.ndarray, side: st
     known, candidates = run.index.known(query), None
     if graph.types is not None:
         candidates = np.flatnonzero(graph.relation_types[int(side == "tail"), triple[1]][graph.types.ids])
-    loop = query.anchors[run.nonsense.contains(query, query.anchors)]
-    excluded = known.with_cells(only, np.concatenate([answer, loop, run.nonsense.entities]))
+    nonsense = run.nonsense(ranker)
+    loop = query.anchors[nonsense.contains(query, query.anchors)]
+    excluded = known.with_cells(only, np.concatenate([answer, loop, nonsense.entities]))
     candidate_sets = [CandidateSet(only, candidates)]
     task = RankingTask(query, answer, excluded, candidate_sets, len(graph.entities), filtered=True)
     above, level, not_finite = ranker.count_ahead(task)[0].tolist()

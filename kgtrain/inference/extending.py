@@ -4,7 +4,8 @@ Extending costs only as much as the new triples. The table is shared. The longer
 when a question first needs them.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,19 +14,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from numpy import ndarray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, listed, log
+from kgtrain.data.features import joined_sets, with_encoded
 from kgtrain.data.formats.layouts import TYPE_MARK
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import has_typed_names
 from kgtrain.errors import InputError, check_choice
 from kgtrain.evidence.adjacency import Adjacency
+from kgtrain.evidence.by_features import KeyTable
+from kgtrain.evidence.neighbour_features import Vectors
 from kgtrain.evidence.reranker import FittedReranker
+from kgtrain.evidence.words import WordIndex
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
+from kgtrain.inference.similar import encoder_of
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph
+from kgtrain.kg.features import FeatureSet
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.index import ExtendedIndex, GraphScan
 from kgtrain.kg.routes import NO_ROUTE, hops_from_known
 from kgtrain.kg.trained_rows import TrainedRows
@@ -37,14 +45,36 @@ from kgtrain.ranking.vectors import VectorRanker
 from kgtrain.training.folding import FoldIn, types_after
 
 
+class Details(NamedTuple):
+    """What the caller says of entities, by name."""
+
+    features: Mapping[str, ArrayLike]
+    texts: Mapping[str, str]
+    types: Mapping[str, str]
+
+
+class Described(NamedTuple):
+    """The new vectors of some entities, for one set of features."""
+
+    entities: ndarray  # (n,) ids
+    values: ndarray  # (n, width) float32
+    texts: pa.LargeStringArray | None = None  # (n,) if they are encoded texts
+
+    def as_set(self, entities: int) -> FeatureSet:
+        rows = np.full(entities, -1)
+        rows[self.entities] = np.arange(len(self.entities))
+        return FeatureSet(rows, (self.values,))
+
+
 class Extension(NamedTuple):
     """What is added to a run. The m new entities have the ids after the run's."""
 
     triples: ndarray  # (n, 3) int32, none of which the run trains on
     names: pa.LargeStringArray  # (m,)
     types: ndarray | None  # (m,) int32
-    folded: ndarray  # (k,) ascending ids of the new entities, after any old ones whose rows were never trained
+    folded: ndarray  # (k,) ascending ids of the new entities with triples, after any old ones that were never trained
     rows: Tensor  # (k, dim)
+    described: Sequence[Described]
 
 
 class ExtendedRun(LoadedRun):
@@ -56,31 +86,57 @@ class ExtendedRun(LoadedRun):
 
     @cached_property
     def graph(self) -> KnowledgeGraph:  # type: ignore[override]
-        return self._base.graph.extended(self._extension.triples, self._extension.names, self._extension.types)
+        extension = self._extension
+        graph = self._base.graph.extended(extension.triples, extension.names, extension.types)
+        for each in extension.described:
+            given = each.as_set(len(graph.entities))
+            if each.texts is None or graph.texts is None:
+                vars(graph)["features"] = joined_sets(graph.features, [given], graph.types)
+            else:
+                texts = pc.coalesce(each.texts.take(pa.array(given.rows, mask=~given.has)), graph.texts)
+                vars(graph).update(features=with_encoded(graph.features, given), texts=texts)
+        return graph
 
     @cached_property
     def tables(self) -> Mapping[str, Tensor]:  # type: ignore[override]
         """A copy, for the few questions that need all rows in one table."""
         old, extension = self._base.tables[ENTITY], self._extension
-        joined = torch.cat([old, old.new_empty(len(extension.names), old.shape[1])])
+        joined = torch.cat([old, old.new_zeros(len(extension.names), old.shape[1])])
         return {**self._base.tables, ENTITY: joined.index_copy_(0, torch.from_numpy(extension.folded), extension.rows)}
 
-    @property
-    def _only_appends(self) -> bool:
-        return len(self._extension.folded) == len(self._extension.names)
+    @cached_property
+    def _appended(self) -> Tensor | None:
+        """(m, dim) the rows of the new entities. None if an old entity has got a row too, so that the table differs."""
+        places = torch.from_numpy(self._extension.folded - len(self._base.graph.entities))
+        rows = torch.zeros(len(self._extension.names), self.model.dim)
+        return None if (places < 0).any() else rows.index_copy_(0, places, self._extension.rows)
 
     @cached_property
-    def entity_rows(self) -> tuple[ndarray, ndarray]:
-        if not self._only_appends:
+    def entity_rows(self) -> Vectors:
+        if self._appended is None:
             return super().entity_rows
         table, appended = self._base.entity_rows
-        return table, np.concatenate([appended, self._extension.rows.numpy()])
+        return table, np.concatenate([appended, self._appended.numpy()])
 
     @cached_property
     def vectors(self) -> Ranker:
-        if not self._only_appends:
+        if self._appended is None:
             return super().vectors
-        return VectorRanker(self._base.vectors.scorer.extended(self._extension.rows))
+        return VectorRanker(self._base.vectors.scorer.extended(self._appended))
+
+    def key_table(self, fitted: FittedReranker) -> KeyTable:
+        assert fitted.network is not None
+        entities = np.unique(
+            np.concatenate([np.empty(0, np.int64), *(each.entities for each in self._extension.described)])
+        )
+        keys = fitted.network.keys(self.graph.features, entities)
+        return self._base.key_table(fitted).overlaid(entities, keys, len(self.graph.entities))
+
+    @cached_property
+    def words(self) -> WordIndex | None:
+        nothing = Described(np.empty(0, np.int64), np.empty(0), names_array([]))
+        entities, _, texts = next((each for each in self._extension.described if each.texts is not None), nothing)
+        return self._base.words and self._base.words.extended(entities, texts, len(self.graph.entities))
 
     @cached_property
     def index(self) -> GraphScan:
@@ -115,8 +171,9 @@ class ExtendedRun(LoadedRun):
         return self._base.fitted_reranker
 
 
-def extended(run: LoadedRun, triples: Triples, reading: DataConfig, types: Mapping[str, str]) -> ExtendedRun:
-    ids, names = _numbered(run, triples, reading)
+def extended(run: LoadedRun, triples: Triples, reading: DataConfig, details: Details) -> ExtendedRun:
+    described_names = names_array(list({**details.features, **details.texts}))
+    ids, names = _numbered(run, triples, reading, described_names)
     known = len(run.graph.entities)
     # For fold-in, an old entity whose row was never trained is as new.
     ends = ids[:, [HEAD, TAIL]]
@@ -126,27 +183,59 @@ def extended(run: LoadedRun, triples: Triples, reading: DataConfig, types: Mappi
     has_route = hops_from_known(local, known, len(new)) != NO_ROUTE
     if not has_route.all():
         is_kept = ~np.isin(ids[:, HEAD], new[~has_route])
-        return extended(run, _reachable(run, ids, is_kept, names, new[~has_route]), DataConfig(), types)
-    new_types, types_of = _types_of(run, ids, names, types), None
+        return extended(run, _reachable(run, ids, is_kept, names, new[~has_route]), DataConfig(), details)
+    new_types, types_of = _types_of(run, ids, names, details.types), None
     if run.graph.types is not None and new_types is not None and run.config.eval.typed:
-        types_of = types_after(run.graph.types.ids, np.append(run.graph.types.ids[new[new < known]], new_types))
+        types_of = types_after(run.graph.types.ids, types_after(run.graph.types.ids, new_types)(new))
     with computing_on(run.device):
         rows = run.fold_in.rows(run.vectors.scorer, local, len(new), types_of)
-    return ExtendedRun(run, Extension(ids, names, new_types, new, rows))
+    return ExtendedRun(run, Extension(ids, names, new_types, new, rows, list(_described(run, names, details))))
 
 
-def _numbered(run: LoadedRun, triples: Triples, reading: DataConfig) -> tuple[ndarray, pa.LargeStringArray]:
-    """The (n, 3) distinct triples that the run does not train on, and the names of the new entities in them."""
+def _described(run: LoadedRun, new_names: pa.LargeStringArray, details: Details) -> Iterator[Described]:
+    def ids_of(names: Iterable[str]) -> ndarray:
+        among_old = run.index.named(array := names_array(list(names)))
+        return np.where(among_old >= 0, among_old, len(run.graph.entities) + find_ids(array, new_names))
+
+    widths = [each.width for each in run.graph.features if not each.encoder]
+    by_width: dict[int, dict[str, ndarray]] = defaultdict(dict)
+    for name, given in details.features.items():
+        try:
+            vector = np.asarray(given, np.float32)
+        except (TypeError, ValueError):
+            vector = np.full((), np.nan)
+        if vector.ndim != 1 or len(vector) not in widths or not np.isfinite(vector).all():
+            wanted = f"{' or '.join(map(str, widths))} finite numbers" if widths else "left out, since the run has none"
+            raise InputError(f"the features of {name!r} should be {wanted}.")
+        by_width[len(vector)][name] = vector
+    yield from (Described(ids_of(vectors), np.stack(list(vectors.values()))) for vectors in by_width.values())
+    if details.texts:
+        if run.graph.texts is None:
+            raise InputError("this run has no descriptions, and so no use for text. Train it with data.text.")
+        if not all(isinstance(text, str) and text.strip() for text in details.texts.values()):
+            raise InputError("each text must be a string that is not blank.")
+        texts = list(details.texts.values())
+        yield Described(
+            ids_of(details.texts), encoder_of(run, run.config.text.model).vectors(texts), names_array(texts)
+        )
+
+
+def _numbered(
+    run: LoadedRun, triples: Triples, reading: DataConfig, described: pa.LargeStringArray
+) -> tuple[ndarray, pa.LargeStringArray]:
+    """The (n, 3) distinct triples that the run does not train on, and the new names in them or among `described`."""
     lookup, known = run.query_lookup(), len(run.graph.entities)
     heads, relations, tails = lookup.names_in(triples, reading)[0]
-    ends = pa.concat_arrays([heads, tails])
+    ends = pa.concat_arrays([heads, tails, described])
     if pc.index(ends, "").as_py() >= 0:
-        raise InputError("a triple has an empty name. Mend or remove it.")
+        raise InputError("an entity has an empty name. Mend or remove it.")
     of_relations, of_ends = lookup.ids("relation", relations), run.index.named(ends)
     lookup.check("A new relation has to be trained, with `kgtrain update`.")
     fresh = ends.filter(of_ends < 0).dictionary_encode()
     of_ends[of_ends < 0] = known + fresh.indices.to_numpy()
-    ids = np.unique(np.stack([of_ends[: len(heads)], of_relations, of_ends[len(heads) :]], axis=1), axis=0)
+    ids = np.unique(
+        np.stack([of_ends[: len(heads)], of_relations, of_ends[len(heads) : 2 * len(heads)]], axis=1), axis=0
+    )
     if len(old := np.flatnonzero(ids[:, [HEAD, TAIL]].max(1) < known)):
         trained_on = run.index.touching("train", ids[old, HEAD])
         ids = np.delete(ids, old[occur_in(ids[old], trained_on)], axis=0)

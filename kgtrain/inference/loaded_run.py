@@ -21,14 +21,16 @@ from kgtrain.devices.choosing import CPU, accelerator, devices_named, using
 from kgtrain.devices.processor import threads
 from kgtrain.errors import InputError
 from kgtrain.evidence.adjacency import Adjacency
+from kgtrain.evidence.by_features import FeatureEvidence, KeyTable
 from kgtrain.evidence.candidates import CandidateFinder
 from kgtrain.evidence.explaining import Explainer
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.neighbour_features import Vectors
 from kgtrain.evidence.reranker import FittedReranker, Shortlister
 from kgtrain.evidence.tied import TiedCandidates
+from kgtrain.evidence.words import WordIndex
 from kgtrain.files import PathLike
-from kgtrain.kg.graph import KnowledgeGraph, no_triples
+from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, no_triples
 from kgtrain.kg.index import GraphIndex, GraphScan
 from kgtrain.kg.known import Queries
 from kgtrain.kg.learned import among_hashed, hashed, with_inherited
@@ -78,6 +80,7 @@ class LoadedRun:
     fingerprint: int = 0
     stored_reranker: Stored = field(default_factory=Stored)
     stored_calibration: Stored = field(default_factory=Stored)
+    shortlister: Shortlister | None = None  # of its re-ranker, once that is built
     _notes: set[str] = field(default_factory=set)
 
     @classmethod
@@ -126,13 +129,16 @@ class LoadedRun:
     def trained(self) -> TrainedRows:
         return trained_rows(self.manifest, self.config, self.graph)
 
-    def query_lookup(self, skip_unknown: bool = False) -> NameLookup:
-        """For the names of a question, which need trained rows. Held-out triples are ranked with or without."""
-        return NameLookup(self.index, skip_unknown=skip_unknown, trained=self.trained)
+    def query_lookup(self, skip_unknown: bool = False, ranker: Ranker | None = None) -> NameLookup:
+        """For the names of a question, which need trained rows, or else features that the ranker uses.
 
-    @cached_property
-    def nonsense(self) -> Nonsense:
-        return Nonsense(np.flatnonzero(~self.trained.entities), ~self.graph.has_self_loops)
+        Held-out triples are ranked with or without.
+        """
+        trained = ranker.answerable(self.trained) if ranker else self.trained
+        return NameLookup(self.index, skip_unknown=skip_unknown, trained=trained)
+
+    def nonsense(self, ranker: Ranker) -> Nonsense:
+        return Nonsense(np.flatnonzero(~ranker.answerable(self.trained).entities), ~self.graph.has_self_loops)
 
     @cached_property
     def adjacency(self) -> Adjacency:
@@ -185,11 +191,23 @@ class LoadedRun:
         if not fitted.combiner:
             log.info("The re-ranker did not beat the vectors, so these rank alone.")
             return self.vectors
-        log.info("Re-ranked by paths. --no-rerank gives the vectors alone.")
-        shortlister = Shortlister(self.vectors.scorer, self.candidate_finder(fitted), fitted.combiner)
+        self._note_once(
+            logging.INFO,
+            f"Re-ranked by paths{' and features' * bool(fitted.network)}. --no-rerank gives the vectors alone.",
+        )
+        self.shortlister = shortlister = Shortlister(
+            self.vectors.scorer, self.candidate_finder(fitted), fitted.combiner
+        )
         # An older re-ranker keeps its scores, since its run's probabilities were fitted to them.
         log_chances = self.missing_answers.log_chances if fitted.summary.get("across_queries") else None
-        return Reranker(self.vectors, self._as_validated(fitted), self.adjacency.answers, shortlister, log_chances)
+        return Reranker(
+            self.vectors,
+            self._as_validated(fitted),
+            self.adjacency.answers,
+            shortlister,
+            log_chances,
+            shortlister.described,
+        )
 
     def graph_as_learned(self, rerank: bool = True) -> KnowledgeGraph:
         """The graph by which `ranker(rerank)` is judged. A borrowed combiner has learned another run's triples."""
@@ -231,7 +249,18 @@ class LoadedRun:
 
     def candidate_finder(self, fitted: FittedReranker) -> CandidateFinder:
         tied = TiedCandidates(self.adjacency, fitted.ties, self.twins if fitted.ties else None)
-        return CandidateFinder(self.graph, self.adjacency, self.entity_rows, fitted.rules, fitted.limits, tied)
+        by_features = fitted.network and FeatureEvidence(self.graph, fitted.network, self.key_table(fitted), self.words)
+        return CandidateFinder(
+            self.graph, self.adjacency, self.entity_rows, fitted.rules, fitted.limits, tied, by_features
+        )
+
+    def key_table(self, fitted: FittedReranker) -> KeyTable:
+        assert fitted.keys is not None
+        return KeyTable.of(fitted.keys)
+
+    @cached_property
+    def words(self) -> WordIndex | None:
+        return None if self.graph.texts is None else WordIndex.of(self.graph.texts)
 
     @cached_property
     def explainer(self) -> Explainer:
@@ -282,11 +311,16 @@ class LoadedRun:
         changed = "model" if self.stored_calibration.is_stale else "re-ranker"
         return f"the probabilities are stale, as the {changed} has changed. Run `kgtrain calibrate` again."
 
-    def probabilities(self, ranker: Ranker, side: str, queries: Queries, scores: np.ndarray) -> np.ndarray:
-        """(n,) for the ranker's scores of some answers to the queries, which are all of that side."""
+    def probabilities(self, ranker: Ranker, side: str, triples: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """(n,) for the ranker's scores of triples as queries of that side.
+
+        NaN where an entity has only features, since the fit has seen none such.
+        """
         calibration = self.calibration(ranker)
         self._note_once(logging.INFO, describe_meaning(calibration.summary))
-        return calibration.probabilities(ranker, side, self.feature_extractor.features(ranker, queries, scores))
+        features = self.feature_extractor.features(ranker, Queries.one_side(triples, side)[0], scores)
+        has_rows = self.trained.entities[triples[:, [HEAD, TAIL]]].all(1)
+        return np.where(has_rows, calibration.probabilities(ranker, side, features), np.nan)
 
 
 def _model_of(config: Config, manifest: Manifest) -> Model:

@@ -65,15 +65,15 @@ class Question:
         open_slots = [slot for slot in order if self.slots[slot] is None]
         return next(iter(open_slots or [slot for slot in order if not isinstance(self.slots[slot], str)]), "tail")
 
-    def search(self, run: LoadedRun) -> Search:
-        graph, ids = run.graph, self._given_ids(run)
+    def search(self, run: LoadedRun, ranker: Ranker) -> Search:
+        graph, ids, nonsense = run.graph, self._given_ids(run, ranker), run.nonsense(ranker)
         anchor, candidate = ("tail", "head") if self.ask == "head" else ("head", "tail")
         relations, types = ids.get("relation", np.flatnonzero(run.trained.relations)), None
         excluded = Excluded.read(self.exclude, run.lookup(self.skip_unknown))
         anchors = (
             ids[anchor]
             if anchor in ids
-            else np.setdiff1d(np.flatnonzero(run.trained.entities), excluded.entities, True)
+            else np.setdiff1d(np.flatnonzero(ranker.answerable(run.trained).entities), excluded.entities, True)
         )
         if not len(anchors):
             raise InputError(f"--exclude hides every entity, so no {anchor} is left to score.")
@@ -94,7 +94,7 @@ class Question:
             self.top,
             self._hidden_answers(run, excluded.triples),
             types,
-            run.nonsense._replace(entities=np.union1d(run.nonsense.entities, excluded.entities)),
+            nonsense._replace(entities=np.union1d(nonsense.entities, excluded.entities)),
         )
 
     def _hidden_answers(self, run: LoadedRun, triples: np.ndarray) -> Callable[[Queries], KnownAnswers] | None:
@@ -120,9 +120,9 @@ class Question:
         triples = search.queries(hits.queries).triples(hits.candidates)
         return triples * (np.array(ROLES) == self.ask) if self.best_per_candidate else triples
 
-    def _given_ids(self, run: LoadedRun) -> dict[str, np.ndarray]:
+    def _given_ids(self, run: LoadedRun, ranker: Ranker) -> dict[str, np.ndarray]:
         """Of each slot that is not open."""
-        lookup, ids = run.query_lookup(self.skip_unknown), {}
+        lookup, ids = run.query_lookup(self.skip_unknown, ranker), {}
         for slot, names in self.slots.items():
             if names is not None:
                 find = lookup.candidate_ids if slot == self.ask else lookup.distinct_ids
@@ -149,7 +149,7 @@ def _allowed_types(graph: KnowledgeGraph, given: Mapping[str, np.ndarray]) -> di
 
 
 def predictions(run: LoadedRun, ranker: Ranker, question: Question, labels: Labels) -> Iterator[pa.Table]:
-    graph, search, members = run.graph, question.search(run), ranker.members
+    graph, search, members = run.graph, question.search(run, ranker), ranker.members
     side = "head" if search.head_side else "tail"
     if members:  # Their hits must come in the same parts as the ranker's.
         search = replace(search, most_queries=QUERIES_AT_ONCE)
@@ -165,7 +165,8 @@ def predictions(run: LoadedRun, ranker: Ranker, question: Question, labels: Labe
             table = table.append_column("known", pa.array(is_known))
         table = labels.of_triples(table, triples)
         if is_calibrated:
-            table = table.append_column("probability", pa.array(run.probabilities(ranker, side, queries, hits.scores)))
+            chances = run.probabilities(ranker, side, triples, hits.scores)
+            table = table.append_column("probability", pa.array(chances, from_pandas=True))
         if members:
             table = table.append_column("agreement", pa.array(question.agreement(search, hits, of_members)))
         yield with_evidence(table, graph, run.explainer, triples, search.head_side) if question.evidence else table

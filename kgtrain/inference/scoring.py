@@ -32,10 +32,10 @@ def scores(
     values = ranker.score(queries, answers)
     table = labels.of_triples(scored_triples(run.graph, triples, values), triples)
     if probability:
-        chances = run.probabilities(ranker, side, queries, values)
+        chances = run.probabilities(ranker, side, triples, values)
         if run.calibration(ranker).is_of_lists:  # The fit has seen no self-loop that `predict` would not list.
-            chances[run.nonsense.contains(queries, answers)] = 0
-        table = table.append_column("probability", pa.array(chances))
+            chances[run.nonsense(ranker).contains(queries, answers)] = 0
+        table = table.append_column("probability", pa.array(chances, from_pandas=True))
     return _with_other_columns(table, others)
 
 

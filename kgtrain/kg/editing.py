@@ -47,6 +47,8 @@ def with_entities(graph: KnowledgeGraph, is_kept: np.ndarray) -> KnowledgeGraph:
         entities=graph.entities.filter(is_kept),
         types=graph.types and EntityTypes.of(graph.types.of_each.filter(is_kept)),
         labels=None if graph.labels is None else graph.labels.filter(is_kept),
+        texts=None if graph.texts is None else graph.texts.filter(is_kept),
+        features=tuple(replace(each, rows=each.rows[is_kept]) for each in graph.features),
         shortlist=None if graph.shortlist is None else ids[graph.shortlist[is_kept[graph.shortlist]]],
         given_lists={name: GivenLists.of(np.append(ids, -1)[each.ids]) for name, each in graph.given_lists.items()},
     )

@@ -2,9 +2,10 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.errors import InputError, suggestion
+from kgtrain.kg.features import FeatureSet
 
 SPLITS = ("train", "valid", "test")
 GIVEN_LISTS = ("valid_tail", "valid_head", "test_tail", "test_head")
@@ -112,6 +114,8 @@ class KnowledgeGraph:
     given_lists: Mapping[str, GivenLists] = field(default_factory=dict)  # by `GIVEN_LISTS`, where the input has them
     # By dotted key, what the input itself says about settings that were left open. A run keeps them in its config.
     implied: Mapping[str, Any] = field(default_factory=dict)
+    features: tuple[FeatureSet, ...] = ()  # The vectors of the texts come last.
+    texts: pa.LargeStringArray | None = None  # (entities,) empty where an entity has none
     is_validated: bool = True  # Otherwise nothing was chosen by the validation triples, so they can test the model.
 
     @property
@@ -147,6 +151,12 @@ class KnowledgeGraph:
         vars(moved)["train"] = train
         return moved
 
+    def described_up_to(self, entities: int) -> dict[str, Any]:
+        """The fields `features` and `texts` of a graph that has grown to that many entities."""
+        blanks = names_array([""] * (entities - len(self.entities)))
+        texts = None if self.texts is None else pa.concat_arrays([self.texts, blanks])
+        return {"features": tuple(each.padded(entities) for each in self.features), "texts": texts}
+
     def extended(self, triples: np.ndarray, names: pa.LargeStringArray, types: np.ndarray | None) -> "KnowledgeGraph":
         """With (n, 3) further training triples, and m entities with their (m,) types. Nothing is counted again."""
         blanks = names_array([""] * len(names))
@@ -158,6 +168,7 @@ class KnowledgeGraph:
             times=None if self.times is None else np.append(self.times, no_times(len(triples), self.times.dtype)),
             types=self.types and self.types._replace(ids=np.append(self.types.ids, types)),  # type: ignore[arg-type]
             labels=None if self.labels is None else pa.concat_arrays([self.labels, blanks]),
+            **self.described_up_to(len(self.entities) + len(names)),
         )
         added = replace(graph, train=triples)
         is_used = added.relation_counts > 0
@@ -218,7 +229,7 @@ class KnowledgeGraph:
     @cached_property
     def digests(self) -> dict[str, str]:
         """A SHA-256 of each part. It follows the content, and not the files' names or dialect."""
-        parts: dict[str, Sequence[np.ndarray]] = {name: [triples] for name, triples in self.splits.items()}
+        parts: dict[str, Iterable[np.ndarray]] = {name: [triples] for name, triples in self.splits.items()}
         parts["entities"], parts["relations"] = offsets_and_text(self.entities), offsets_and_text(self.relations)
         parts["weights"] = [] if self.weights is None else [self.weights]
         parts["types"] = [] if self.types is None else [self.types.ids]
@@ -233,6 +244,10 @@ class KnowledgeGraph:
             parts["times"] = [self.times]
         if self.pending is not None:
             parts["pending"] = [array for array in self.pending if array is not None]
+        if self.texts is not None:
+            parts["texts"] = offsets_and_text(self.texts)
+        for number, features in enumerate(self.features):
+            parts[f"features-{number}"] = chain([features.has], features.blocks())
         digests = {name: hashlib.sha256() for name in parts}
         for name, arrays in parts.items():
             for array in arrays:

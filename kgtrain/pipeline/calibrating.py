@@ -49,7 +49,7 @@ def _on_lists(run: LoadedRun, rankers: list[Ranker], judged_side: str) -> Fitted
     sets: dict[str, ListedSet] = {}
     for side in _SIDES:
         asked = ListedQueries(run.graph, true, side, run.feature_extractor, run.model.dim)
-        sets |= {map_name(ranker, side): ListedSet(asked, ranker, run.nonsense) for ranker in rankers}
+        sets |= {map_name(ranker, side): ListedSet(asked, ranker, run.nonsense(run.vectors)) for ranker in rankers}
     judged = sets[map_name(rankers[-1], judged_side)]
     summary = {"negatives": "listed", "true": len(true), "false": int((~judged.is_true).sum()), "base_rate": None}
     return {name: each.fit() for name, each in sets.items()}, summary | {"valid": judged.cross_validated()}

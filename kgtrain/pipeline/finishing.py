@@ -28,7 +28,7 @@ def finish(
     """
     if ranker and settings.final:
         protocol = Protocol.of_run(settings, graph, settings.final_sample)
-        trained = trained_rows(folder.manifest, folder.config(), graph)
+        trained = ranker.answerable(trained_rows(folder.manifest, folder.config(), graph))
         for split, fair in (("valid", ranker.out_of_fold()), ("test", ranker)):
             if protocol.can_rank(graph, split):
                 evaluation = evaluation_of(graph, split, protocol, settings.metric)

@@ -19,6 +19,7 @@ from kgtrain.errors import InputError, check_choice
 from kgtrain.kg.graph import SPLITS, KnowledgeGraph, names_array
 from kgtrain.kg.removed import are_removed
 from kgtrain.pipeline import resuming
+from kgtrain.pipeline.describing import described
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.snapshots import checkpoints
 from kgtrain.training.inheritance import Inheritance
@@ -39,12 +40,14 @@ class TrainingRequest(NamedTuple):
     graph: KnowledgeGraph | None = None  # what those give, where it is loaded already
     on_event: EventHook | None = None
     removal: Removal = Removal()
+    is_dry: bool = False
 
     @classmethod
     def of(cls, config: Config, data: Data | None, reranks: bool = False) -> "TrainingRequest":
         if not isinstance(config, Config):
             raise InputError(f"config must be a kgtrain.Config, not a {type(config).__name__}. Pass triples as data.")
         config = config.updated(with_absolute_paths(config.flat(given_only=True)))
+        reranks = reranks or config.data.has_features
         if data is None:
             return cls(config, None, reranks)
         if isinstance(data, str | os.PathLike):
@@ -93,6 +96,7 @@ def new_graph(request: TrainingRequest, warm_start: WarmStart | None = None) -> 
         graph = load_graph(config.data, config.train.seed, request.triples)
     else:
         settings, graph = warm_start.loaded_graph(config, settings, request.triples)
+    graph = described(graph, settings, encodes=not request.is_dry)
     graph = warm_start.with_learned(graph) if warm_start else graph
     warnings = [] if settings.data.columns else list(column_warnings(graph))
     for warning in (*warnings, *type_warnings(graph, settings.data)):

@@ -13,6 +13,7 @@ from kgtrain.calibration.fitting import Calibration
 from kgtrain.config.schema import Config
 from kgtrain.console import log
 from kgtrain.errors import InputError
+from kgtrain.evidence.feature_network import Keys
 from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.kg.alignment import Alignment
@@ -21,7 +22,7 @@ from kgtrain.kg.learned import hashed_without
 from kgtrain.pipeline.calibrating import fit_calibration
 from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import TrainingRequest
-from kgtrain.pipeline.reranking import as_borrowed, with_reranker
+from kgtrain.pipeline.reranking import as_borrowed, check_features, with_reranker
 from kgtrain.runs.attachments import ATTACHMENTS, CALIBRATION, RERANKER, Attachment, attaching
 from kgtrain.runs.folder import RunFolder
 
@@ -39,7 +40,11 @@ def kept_attachments(config: Config, graph: KnowledgeGraph) -> Kept:
             if stored.arrays:
                 kept[attachment] = stored.arrays
         if config.init.is_transfer and RERANKER in kept:
-            kept[RERANKER] = as_borrowed(FittedReranker.from_arrays(kept[RERANKER]), folder.graph()).as_arrays()
+            check_features(fitted := FittedReranker.from_arrays(kept[RERANKER]), graph)
+            kept[RERANKER] = as_borrowed(fitted, folder.graph()).as_arrays()
+        if RERANKER in kept and (fitted := FittedReranker.from_arrays(kept[RERANKER])).keys:
+            # The keys are those of the old run's entities, and are made again.
+            kept[RERANKER] = fitted._replace(keys=Keys(*(each[:0] for each in fitted.keys))).as_arrays()
         return _without_removed(kept, folder.graph(), graph) if kept and config.init.removes else kept
 
     return RunFolder.read(config.init.run, read) if config.init.run and _to_keep(config) else {}
@@ -67,7 +72,7 @@ def with_attachments(results: dict[str, Any], request: TrainingRequest) -> dict[
     folder = RunFolder.open(results["run"])
     stale = [name for name, entry in folder.manifest.attachments.items() if entry.model is None]
     due = [attachment for attachment in (_to_keep(folder.config()) if stale else []) if attachment.name in stale]
-    if request.reranks or RERANKER in due:
+    if request.reranks or RERANKER in due or folder.manifest.feature_encoders:
         results = with_reranker(results, request.config)
     if CALIBRATION in due:
         _calibrate_again(results["run"])

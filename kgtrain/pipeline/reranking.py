@@ -9,7 +9,7 @@ import numpy as np
 from kgtrain.config.schema import Config, RerankConfig
 from kgtrain.console import log
 from kgtrain.errors import InputError, RunError
-from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner
+from kgtrain.evidence.fitting import Clock, mine_rules, with_combiner, with_network
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.files import PathLike
@@ -49,9 +49,14 @@ def add_reranker(
     settings = run.config.updated(given).rerank
     clock = Clock(started, settings.time_limit_seconds)
     with computing_on(run.device):
+        # Features that are new to the run can only be learned in a new fit.
+        carries_over = carries_over and not (
+            earlier and run.graph.features and "features" not in earlier.summary and not run.config.init.is_transfer
+        )
         if combiner_from is None and earlier and not changes and (carries_over or not len(run.graph.valid)):
             # Where nothing was trained, the rules and the rows are still those that the combiner was fitted to.
             fitted = earlier if run.config.train.epochs == 0 else _with_new_rules(earlier, run, clock)
+            fitted = with_network(fitted, fitted.network, run.graph) if fitted.network else fitted
         elif combiner_from is None:
             fitted = _fitted(run, settings, clock)
             fitted = fitted._replace(summary=fitted.summary | {"given": given})
@@ -66,6 +71,12 @@ def add_reranker(
         )
     fitted = fitted._replace(summary=fitted.summary | {"across_queries": True})
     RERANKER.save(folder, run.fingerprint, fitted.as_arrays())
+    if run.graph.features and not fitted.network:
+        measured = "features" in fitted.summary
+        cause = (
+            "do not help on held-out validation triples" if measured else "are new to the combiner that is carried over"
+        )
+        log.warning("the features %s, so they are left out.", cause)
     if not fitted.combiner:
         log.warning(
             "the re-ranker does not beat the vectors on held-out validation triples by more than luck would, "
@@ -142,7 +153,7 @@ def _fitted(run: LoadedRun, settings: RerankConfig, clock: Clock) -> FittedReran
     if not protocol.can_rank(graph, "valid"):
         protocol = Protocol(typed=protocol.typed)
     mined = mine_rules(graph, adjacency, MiningLimits.of(settings, graph), graph.split_ties, clock)
-    return with_combiner(mined, run.candidate_finder(mined), run.vectors.scorer, protocol, settings.hidden, clock)
+    return with_combiner(mined, graph, run.candidate_finder, run.vectors.scorer, protocol, settings.hidden, clock)
 
 
 def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker:
@@ -158,12 +169,25 @@ def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker
             f"the combiner was fitted to the scores of {source.config.model.name}, and this run's model is "
             f"{run.config.model.name}. Take it from a run of the same model."
         )
-    combiner = original.combiner and original.combiner.with_steps(
-        alignment.directed_relations[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
-    )
+    check_features(original, graph)
+    steps = alignment.directed_relations[: 2 * np.flatnonzero(graph.relation_counts)[-1] + 2]
     mined = mine_rules(graph, adjacency, original.limits, original.ties, clock)
-    return mined._replace(
-        combiner=combiner,
-        summary=mined.summary | {"hidden": original.summary["hidden"], "valid": None},
+    kept = {key: original.summary[key] for key in ("hidden", "features") if key in original.summary}
+    fitted = mined._replace(
+        combiner=original.combiner and original.combiner.with_steps(steps),
+        summary=mined.summary | kept | {"valid": None},
         fitted_on=as_borrowed(original, theirs).fitted_on,
     )
+    return with_network(fitted, original.network.with_steps(steps), graph) if original.network else fitted
+
+
+def check_features(fitted: FittedReranker, graph: KnowledgeGraph) -> None:
+    """For a combiner that another graph is to use."""
+    if fitted.network and (sets := fitted.summary["features"]["sets"]) != [each.kind for each in graph.features]:
+        needed = [
+            "data.text, with the same encoder" if each["encoder"] else f"features of {each['width']:,} values"
+            for each in sets
+        ]
+        raise InputError(
+            f"the other run's combiner uses features, so this run needs the same: {', and then '.join(needed)}."
+        )

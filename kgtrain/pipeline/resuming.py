@@ -17,6 +17,7 @@ from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.removed import kept_out
 from kgtrain.kg.splitting import is_same_but_for_split
+from kgtrain.pipeline.describing import described
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import ResumePoint, find_resume_point
 from kgtrain.training.loop import Progress
@@ -87,8 +88,15 @@ def resumed_graph(
     graph = replace(
         graph, types=types, labels=graph.labels if has_new_labels else stored.labels, shortlist=stored.shortlist
     )
+    if stored.features and not loaded and stored.entities[: len(graph.entities)].equals(graph.entities):
+        # The run's own vectors stand in for the texts that are unchanged.
+        kept_fields = "entities", "types", "labels", "features", "texts"
+        graph = replace(graph, **{name: getattr(stored, name) for name in kept_fields})
     graph = replace(graph, inherited=stored.inherited, removed=stored.removed, unknown_origin=stored.unknown_origin)
-    if changed := [part for part, digest in run.manifest.digests.items() if graph.digests[part] != digest]:
+    graph = graph if loaded else described(graph, settings)
+    if len(graph.features) != len(stored.features):
+        raise InputError(f"cannot resume {run.path}: the data has changed, in its features. {_REMEDY}")
+    if changed := [part for part, digest in run.manifest.digests.items() if graph.digests.get(part) != digest]:
         raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
     return graph
 

@@ -126,12 +126,15 @@ def _train(
             launched = _first_launch(previous, config)
         stop = StopRequest(config.train.time_limit_seconds, time.monotonic() - (time.time() - launched))
         plan, inheritance, fresh_epochs = plan_run(
-            request, previous, out, ranks.size if ranks else config.parallel.ranks
+            request._replace(is_dry=dry_run), previous, out, ranks.size if ranks else config.parallel.ranks
         )
-        kept = kept_attachments(plan.config, plan.graph) if inheritance else {}
-        has_combiner = RERANKER in kept or (previous and previous.manifest.reranker)
+        kept = kept_attachments(plan.config, plan.graph) if inheritance and not dry_run else {}
+        has_combiner = (
+            RERANKER in kept or (dry_run and plan.config.init.run) or (previous and previous.manifest.reranker)
+        )
         if request.reranks and not (plan.has_validation_triples or has_combiner):
-            raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
+            cause = "features are used by the re-ranker, which" if config.data.has_features else "--rerank"
+            raise InputError(f"{cause} cannot work: {NO_VALIDATION}")
         is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
             log.info("%s is finished already.", previous.path)

@@ -7,6 +7,7 @@ from numpy import ndarray
 
 from kgtrain.kg.graph import no_triples
 from kgtrain.kg.known import Queries
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.ranking.scorer import Scorer
 from kgtrain.ranking.task import ListedTask, RankingTask
 from kgtrain.ranking.top import Hits, Search
@@ -19,6 +20,10 @@ class CountsAhead(Protocol):
     def reranked(self) -> bool:
         """The field `reranked` of a result."""
         return False
+
+    def answerable(self, trained: TrainedRows) -> TrainedRows:
+        """The names that it can be asked about and can list, given those whose rows are trained."""
+        return trained
 
     def out_of_fold(self) -> Self:
         """For the validation triples. If it was fitted on them, each is scored by a part that never saw it."""

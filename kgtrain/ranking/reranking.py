@@ -8,7 +8,7 @@ queries, this is multiplied by the chance that the query has a missing answer at
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from numpy import ndarray
 from kgtrain.console import progress
 from kgtrain.kg.graph import KnowledgeGraph, no_triples
 from kgtrain.kg.known import KnownAnswers, Queries, positions_in, spans
+from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.ranking.ranker import Ranker
 from kgtrain.ranking.task import ListedTask, RankingTask, count_gaps
 from kgtrain.ranking.top import CANDIDATE, Cells, Hits, OnProgress, Search
@@ -78,6 +79,8 @@ class Reranker(Ranker):
     # Given the answers too, it scores each query by the part of the combiner that was fitted without that triple.
     shortlists: Callable[[Queries, ndarray | None], Shortlists]
     log_chances: Callable[[Queries], ndarray] | None = None  # None leaves each query on a scale of its own.
+    # The ascending ids of the entities that are known by their features alone. Only a shortlist can have them.
+    described: ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     is_out_of_fold: bool = False
 
     name = "reranked"
@@ -147,6 +150,13 @@ class Reranker(Ranker):
     def memorised_triples(self) -> ndarray:
         return self.graph.train
 
+    def answerable(self, trained: TrainedRows) -> TrainedRows:
+        if not len(self.described):
+            return trained
+        entities = trained.entities.copy()
+        entities[self.described] = True
+        return trained._replace(entities=entities)
+
     def out_of_fold(self) -> "Reranker":
         return replace(self, is_out_of_fold=self.graph.is_validated)
 
@@ -191,7 +201,12 @@ class Reranker(Ranker):
         # A group that the upper tiers fill has no room for the last one.
         groups = asked // search.queries_in_group
         filled = np.bincount(upper[0] // search.queries_in_group - groups[0], minlength=1 + groups[-1] - groups[0])
-        short = np.flatnonzero((filled[groups - groups[0]] < search.top) | (CANDIDATE in search.per))
+        has_room = (filled[groups - groups[0]] < search.top) | (CANDIDATE in search.per)
+        # The vectors know nothing of an entity that has only features.
+        if not len(short := np.flatnonzero(has_room & (positions_in(self.described, queries.anchors) < 0))):
+            return
+        if (nonsense := search.nonsense) and len(self.described):
+            search = replace(search, nonsense=nonsense._replace(entities=np.union1d(nonsense.entities, self.described)))
         excluded = excluded.with_cells(short, lists.cells_of(short))
         for numbers, columns, scores in search.contenders(self.scorer, asked[short], excluded, advance):
             yield numbers, columns, _shifted(scores, -TIER)

@@ -64,7 +64,7 @@ class Sweep:
 
     def run(self, batches: list[QueryBatch]) -> list[Swept]:
         scorer, cores, own = self.scorer, min(len(batches), torch.get_num_threads()), local()
-        count = len(scorer.tables["entity"] if self.candidates is None else self.candidates)
+        count = scorer.entities if self.candidates is None else len(self.candidates)
 
         def of_batch(rows: Tensor, first_column: int, batch: QueryBatch) -> Swept:
             if not hasattr(own, "scorer"):

@@ -114,7 +114,7 @@ def _explained(run: LoadedRun, relations: list[int]) -> list[dict[str, Any]]:
         slots = {"head": graph.entities.take(heads).to_pylist(), "relation": graph.relations[relation].as_py()}
         question = Question(slots | {"tail": None}, per=(), top=1)
         with quietly(), computing_on(run.device):
-            search, ranker = question.search(run), run.ranker()
+            search = question.search(run, ranker := run.ranker())
             for hits in ranker.top(search):
                 for triple in search.queries(hits.queries).triples(hits.candidates):
                     if (explained := explanation(run, ranker, triple, _PATHS, "tail"))["paths"]:

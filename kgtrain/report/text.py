@@ -35,7 +35,7 @@ def describe_plan(plan: Plan) -> str:
     sizes = ", ".join(f"{len(triples):,} {split}" for split, triples in graph.splits.items())
     names = f"{counted(len(graph.entities), 'entity', 'entities')}, {counted(len(graph.relations), 'relation')}"
     lines = [f"Graph: {names}; triples: {sizes}", "Settings:"]
-    for section in (name for name in SECTIONS if name not in ("data", "parallel")):
+    for section in (name for name in SECTIONS if name not in ("data", "text", "parallel")):
         words = [
             f"{key}={setting_text(value)}"
             for key, value in given.items()
@@ -309,6 +309,10 @@ def describe_reranker(result: dict[str, Any]) -> str:
             f"  a gain of {valid['gain']:+.4f}, with a standard error of {valid['standard_error']:.4f}, on "
             f"{counted(valid['triples'], 'validation triple')}, filtered by train and valid alone",
         ]
+    if features := result.get("features"):
+        measured = "a gain of {gain:+.4f} over paths alone, with a standard error of {standard_error:.4f}"
+        outcome = measured.format_map(features) if "gain" in features else "no triple has them at both ends"
+        lines.append(f"  the features are {'used' if features['used'] else 'left out'}: {outcome}")
     if not result["used"]:
         lines.append("  That does not clearly beat the vectors, so their order is kept. `explain` uses the rules.")
     return "\n".join(lines)
@@ -371,6 +375,10 @@ def describe_explanation(result: dict[str, Any]) -> str:
         f"rank {result['rank']:,} among the {result['side']}s, with the score {result['score']:.4f}, {by}"
         + _SPLIT_NOTES.get(result["split"], ""),
     ]
+    if (features := result["features"]) and features["carried"]:
+        rank = features["rank_without"]
+        why = f"without them it would rank {rank:,} on its shortlist" if rank else "one of the two has no triple"
+        lines.append(f"The entities' features carried this answer, rather than paths: {why}.")
     for number, path in enumerate(result["paths"], 1):
         lines += ["", f"{number}. {printable(path['rule'])}"]
         lines.append("   confidence {confidence:.3f}; support {support:,} of {tries:,} tries".format_map(path))

@@ -20,8 +20,10 @@ from kgtrain.config.schema import Config
 from kgtrain.console import counted, log
 from kgtrain.errors import InputError, RunError
 from kgtrain.files import PathLike, atomic, is_partial, remove, write_json, write_text
+from kgtrain.kg.features import FeatureSet
 from kgtrain.kg.graph import DATES, GIVEN_LISTS, EntityTypes, GivenLists, KnowledgeGraph, TimedTriples
 from kgtrain.runs import migration
+from kgtrain.runs.arrays import write_array
 from kgtrain.runs.integrity import GROUP, DamagedRunError, checksum, map_array, read_group, reading
 from kgtrain.runs.manifest import FORMAT, Manifest, read_stored_manifest
 from kgtrain.version import __version__
@@ -179,6 +181,12 @@ class RunFolder:
             entities["type"] = graph.types.of_each
         if graph.labels is not None:
             entities["label"] = graph.labels
+        if graph.texts is not None:
+            entities["text"] = graph.texts
+        for number, features in enumerate(graph.features):
+            entities[f"has_features_{number}"] = pa.array(features.has)
+            with atomic(folder / f"features-{number}.npy") as partial:
+                write_array(partial, (int(features.has.sum()), features.width), features.blocks())
         for name, columns in (("entities", entities), ("relations", {"name": graph.relations})):
             with atomic(folder / f"{name}.parquet") as partial, partial.open("wb") as stream:
                 pq.write_table(pa.table(columns), stream, use_dictionary=["type"])
@@ -211,6 +219,17 @@ class RunFolder:
                 shortlist=map_array(folder / "among.npy") if has_shortlist else None,
                 inherited=map_array(folder / "inherited.npy") if "inherited" in self.manifest.digests else None,
                 removed=map_array(folder / "removed.npy") if "removed" in self.manifest.digests else None,
+                texts=entities["text"].cast(pa.large_string()).combine_chunks()
+                if "texts" in self.manifest.digests
+                else None,
+                features=tuple(
+                    FeatureSet.in_order(
+                        entities[f"has_features_{number}"].to_numpy(),
+                        map_array(folder / f"features-{number}.npy"),
+                        encoder,
+                    )
+                    for number, encoder in enumerate(self.manifest.feature_encoders)
+                ),
                 unknown_origin=self.manifest.unknown_origin,
                 times=map_array(folder / "times.npy") if "times" in self.manifest.digests else None,
                 pending=_read_pending(folder) if "pending" in self.manifest.digests else None,

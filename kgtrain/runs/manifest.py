@@ -14,7 +14,7 @@ from kgtrain.runs import migration
 from kgtrain.runs.integrity import reading, sealed
 from kgtrain.version import __version__
 
-FORMAT = 2
+FORMAT = 3
 
 
 class MemberEntry(BaseModel, frozen=True):
@@ -46,6 +46,7 @@ class Manifest(BaseModel, frozen=True):
     unknown_origin: str | None = None  # a source of its rows that does not say what they have learned
     split_ties: Ties | None = None  # where kgtrain made the split
     untrained: dict[str, list[int]] | None = None  # the ids of such rows, if some rows came from other models
+    feature_encoders: list[str | None] = []  # for each set of features, the fingerprint of the weights that encoded it
     members: list[MemberEntry] = []  # of an ensemble
     imported: dict[str, Any] | None = None  # DGL-KE's flags, for a model that it trained
     reranker: AttachmentEntry | None = None

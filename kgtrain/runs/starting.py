@@ -1,6 +1,7 @@
 """Making a folder a new run's. An earlier run's model stays usable until the new run has one."""
 
 import os
+import re
 import secrets
 import shutil
 from contextlib import suppress
@@ -26,7 +27,11 @@ def start_run(folder: RunFolder, config: Config, graph: KnowledgeGraph, **fields
     _remove_parts(folder, files, snapshots)
     folder.save_graph(graph)
     folder.record(
-        status="running", digests=graph.digests, split_ties=graph.split_ties, unknown_origin=graph.unknown_origin
+        status="running",
+        feature_encoders=[each.encoder for each in graph.features],
+        digests=graph.digests,
+        split_ties=graph.split_ties,
+        unknown_origin=graph.unknown_origin,
     )
 
 
@@ -50,6 +55,7 @@ def remove_run(folder: RunFolder) -> None:
 def _parts_of_run(folder: RunFolder) -> tuple[list[Path], list[Path]]:
     """Its files, apart from the manifest and the settings, and its snapshots."""
     files = [folder.path / name for name in (LOG, RESULTS, FROZEN, *(f"{GRAPH}/{name}" for name in GRAPH_FILES))]
+    files += [file for file in (folder.path / GRAPH).glob("*") if re.fullmatch(r"features-\d+\.npy", file.name)]
     files += [file for attachment in ATTACHMENTS for file in attachment.files(folder.path)]
     return files, [path for series in (best_models, checkpoints, origins) for path in series(folder).paths()]
 

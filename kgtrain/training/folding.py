@@ -75,7 +75,8 @@ class FoldIn:
 
 def types_after(old: ndarray, new: ndarray) -> TypesOf:
     """From the types of the old entities, and of the new ones that follow them."""
-    return lambda ids: np.where(ids < len(old), old[ids.clip(max=len(old) - 1)], new[(ids - len(old)).clip(0)])
+    beyond = np.append(new, 0)
+    return lambda ids: np.where(ids < len(old), old[ids.clip(max=len(old) - 1)], beyond[(ids - len(old)).clip(0)])
 
 
 class _Examples(NamedTuple):

@@ -51,7 +51,7 @@ class Update(WarmStart):
         if changed := [key for key in tagged(Tag.SPLIT) if key not in free and now.get(key, old[key]) != old[key]]:
             raise InputError(f"an update keeps the run's held-out triples, so {changed[0]} cannot be set.")
         # The rest of `data` says how the run's files are read, and how they were split.
-        inputs = (*tagged(Tag.INPUT), "data.split")
+        inputs = (*tagged(Tag.INPUT), *tagged(Tag.FEATURES), "data.split")
         kept = {
             key: old[key] for key in old if key.startswith("data.") and key not in inputs and old[key] != defaults[key]
         }
@@ -75,8 +75,11 @@ class Update(WarmStart):
                 "this update takes something out, and no run stores what. Repeat it with `kgtrain update`, and "
                 "--remove or --remove-entities."
             )
-        if not (has_input(settings.data, triples) or settings.init.removes or self._is_afresh):
-            raise InputError("there is nothing to update. Give new triples, --remove, --remove-entities or --afresh.")
+        brings_something = has_input(settings.data, triples) or settings.data.has_features
+        if not (brings_something or settings.init.removes or self._is_afresh):
+            raise InputError(
+                "there is nothing to update. Give new triples, features, --remove, --remove-entities or --afresh."
+            )
         old, is_frozen = self._run.graph, settings.init.freeze == "all"
         additions = self._kept_out(read_additions(old, settings.data, triples, self._given_keys))
         if self._removal.is_given:

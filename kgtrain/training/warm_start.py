@@ -131,7 +131,7 @@ class WarmStart:
         assert self._run is not None
         if (removed := self._run.graph.removed) is not None:
             graph, self._changes["kept_out"] = kept_out(graph, removed)
-        return graph
+        return replace(graph, removed=removed)
 
     def _new_graph(
         self, given: Config, settings: Config, triples: Mapping[str, Triples] | None

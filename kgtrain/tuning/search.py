@@ -20,6 +20,7 @@ from kgtrain.machine import launch
 from kgtrain.models import model_class
 from kgtrain.pipeline.finishing import first_device, with_final_ranking
 from kgtrain.pipeline.planning import Data, TrainingRequest, new_graph
+from kgtrain.pipeline.reranking import with_reranker
 from kgtrain.pipeline.training import check_machine, train_alone
 from kgtrain.runs.claim import Claim
 from kgtrain.runs.folder import RunFolder
@@ -150,6 +151,10 @@ def _finish_search(group: Group, study: Study, space: SearchSpace, device: str |
     results = folder.results() | {"run": str(folder.path)}
     results = results if results["valid"] else with_final_ranking(results, device)
     write_text(group.path / _BEST_CONFIG, config_text(config := folder.config()))
+    valid = results["valid"]
+    if config.data.has_features:
+        log.info("The trials were ranked by their vectors. The features now re-rank the winner.")
+        results = with_reranker(results, Config())
     group.record(importances=importances(study.trials))
     return {
         "run": results["run"],
@@ -158,7 +163,7 @@ def _finish_search(group: Group, study: Study, space: SearchSpace, device: str |
         "trials": group.fields["trials"],
         "importances": group.fields["importances"],
         # Where the trials ranked a sample, the winner's result on that is the one to set beside the baseline's.
-        "valid": winner.valid if config.eval.sample else results["valid"] or winner.valid,
+        "valid": winner.valid if config.eval.sample else valid or winner.valid,
         "test": results["test"],
         "baseline": {"valid": baseline and baseline.valid, "trial": baseline and baseline.number},
     }

@@ -33,11 +33,12 @@ class NodeTable(NamedTuple):
     types: pa.LargeStringArray | None
     id_space: str | None
     report: FileReport
+    descriptions: pa.LargeStringArray | None
 
 
-def read_nodes(path: Path, config: DataConfig) -> NodeTable:
+def read_nodes(path: Path, config: DataConfig, *, needs_descriptions: bool = False) -> NodeTable:
     report = FileReport(path)
-    chooser = _NodeChooser(config.node_columns, report)
+    chooser = _NodeChooser(config.node_columns, report, needs_descriptions)
     config = DataConfig(encoding=config.encoding)  # The other settings describe the files of triples.
     with open_file(report, config) as file:
         parts = [chooser.texts(batch) for batch in read_table_file(file, config, report, chooser)]
@@ -51,7 +52,12 @@ def read_nodes(path: Path, config: DataConfig) -> NodeTable:
         arrays = (part[role] if role in part else names_array([""] * len(part["id"])) for part in parts)
         return pa.concat_arrays(list(arrays))
 
-    return NodeTable(column("id"), column("label"), column("type"), chooser.id_space, report)
+    return NodeTable(column("id"), column("label"), column("type"), chooser.id_space, report, column("description"))
+
+
+def descriptions_in(names: Sequence[str]) -> list[int]:
+    """The columns of a header that are called `description`, with or without Neo4j's type."""
+    return [column for column, name in enumerate(names) if normalized(name) in ("description", "descriptionstring")]
 
 
 def _candidates(names: Sequence[str]) -> dict[str, list[int]]:
@@ -71,7 +77,8 @@ class _NodeChooser:
     keeps_others = False
     may_have_bare_header = True  # as Dataverse serves PrimeKG's
 
-    def __init__(self, given: Sequence[str], report: FileReport) -> None:
+    def __init__(self, given: Sequence[str], report: FileReport, needs_descriptions: bool) -> None:
+        self._needs_descriptions = needs_descriptions
         if len(given) > len(_ROLES) or given[:1] == ("_",):
             raise InputError(f"data.node_columns cannot be {','.join(given)}. {_REMEDY}")
         self._given = {role: name for role, name in zip(_ROLES, given, strict=False) if name not in ("_", "")}
@@ -83,7 +90,9 @@ class _NodeChooser:
     def known_roles(self, fields: Sequence[str]) -> int:
         if len(fields) > 1 and matches(NODE_LAYOUTS, fields):
             return 3
-        return sum(map(bool, _candidates(fields).values()))
+        return sum(map(bool, _candidates(fields).values())) + (
+            self._needs_descriptions and bool(descriptions_in(fields))
+        )
 
     def choose(self, header: TableHeader) -> ColumnSelection:
         match = next(iter(matches(NODE_LAYOUTS, header.names)), None)
@@ -96,6 +105,10 @@ class _NodeChooser:
             if not found["id"] or any(len(columns) > 1 for columns in found.values()):
                 raise InputError(f"{header.where}: {header.described}, so what each column holds is unclear. {_REMEDY}")
             self.columns = {role: columns[0] for role, columns in found.items() if columns}
+        if self._needs_descriptions:
+            if len(found_texts := descriptions_in(header.names)) != 1:
+                raise InputError(f"{header.where}: {header.described}, and data.text needs one column `description`.")
+            self.columns = self.columns | {"description": found_texts[0]}
         self.id_space = id_space(header.name(self.columns["id"]))
         if len(self.columns) == 1 and not self.id_space:
             raise InputError(f"{header.where}: {header.described}, and none holds labels or types. {_REMEDY}")

@@ -32,6 +32,9 @@ _DIRECTIVE = re.compile(
 _TERM = re.compile(r'<<\(|<[^>]*+>?|"(?:[^"\\]|\\.)*+(?:"(?:@[\w-]+)?)?|_:(?:#|\.*+[^\s<>.#])++|\s+')
 _STRAY_BACKSLASH = re.compile(r"\\(?!(?:u|U0000)(?![dD][89a-fA-F])[\da-fA-F]{4}|U00(?:0[1-9a-fA-F]|10)[\da-fA-F]{4})")
 _BATCH_STATEMENTS = 2**14
+# By the last part of a predicate in RDFS, SKOS, schema.org, Dublin Core or OBO: 0 for a label, and 1 for a comment.
+_TEXT_PARTS = dict.fromkeys(("label", "prefLabel", "name", "title"), 0)
+_TEXT_PARTS |= dict.fromkeys(("comment", "description", "definition", "abstract", "IAO_0000115"), 1)
 # The parser needs a base for relative IRIs. It is taken off again, so that no name depends on where the file lies.
 # It lies some folders deep, so that `<a>`, `<../a>` and `</a>` stay different names.
 _ROOT, _FOLDER, _DEPTH = "kgtrain://base/", "~kgtrain/", 20
@@ -206,6 +209,31 @@ def read_json_ld(blocks: Iterator[TextBlock], report: FileReport) -> TripleBatch
     return _read_document(_check_json_nesting(blocks, report), report, rdf.RdfFormat.JSON_LD, "not JSON-LD")
 
 
+def read_texts(blocks: Iterator[TextBlock], report: FileReport, syntax: str) -> dict[str, list[str]]:
+    """By subject, its label and its comment, either of which may be empty. English or no language is preferred."""
+    if syntax == "json-ld":
+        blocks, kind = _check_json_nesting(blocks, report), rdf.RdfFormat.JSON_LD
+    else:
+        blocks = _check_nesting(blocks, report)
+        kind = rdf.RdfFormat.N_QUADS if _has_suffix(report.path, ".nq") else rdf.RdfFormat.TRIG
+    best: dict[str, list[tuple[bool, str]]] = {}
+
+    def noting_texts(quads: Iterable[rdf.Quad], blank_name: Callable[[str], str]) -> Iterator[rdf.Quad]:
+        for quad in quads:
+            subject, text = quad.subject, quad.object
+            part = _TEXT_PARTS.get(re.split("[#/]", quad.predicate.value)[-1])
+            if part is not None and isinstance(text, rdf.Literal) and not isinstance(subject, rdf.Triple):
+                name = _relative(subject.value) if isinstance(subject, rdf.NamedNode) else blank_name(subject.value)
+                is_foreign, parts = (text.language or "en")[:2] != "en", best.setdefault(name, [(True, "")] * 2)
+                if not parts[part][1] or is_foreign < parts[part][0]:
+                    parts[part] = is_foreign, text.value
+            yield quad
+
+    for _ in _read_document(blocks, report, kind, "not RDF", noting_texts):
+        pass
+    return {name: [text for _, text in parts] for name, parts in best.items()}
+
+
 def _check_json_nesting(blocks: Iterable[TextBlock], report: FileReport) -> Iterator[TextBlock]:
     """As with triples within triples, the parser would overflow its stack."""
     depth = 0
@@ -219,12 +247,17 @@ def _check_json_nesting(blocks: Iterable[TextBlock], report: FileReport) -> Iter
 
 
 def _read_document(
-    blocks: Iterator[TextBlock], report: FileReport, syntax: rdf.RdfFormat, complaint: str
+    blocks: Iterator[TextBlock],
+    report: FileReport,
+    syntax: rdf.RdfFormat,
+    complaint: str,
+    watched: Callable[[Iterable[rdf.Quad], Callable[[str], str]], Iterator[rdf.Quad]] | None = None,
 ) -> TripleBatches:
     """For a syntax whose statements can span lines."""
     start = list(islice(blocks, 2))  # The first block may be as short as a line.
     source = _DocumentStream(start, blocks)
-    quads = rdf.parse(source, syntax, base_iri=_BASE, lenient=True)  # type: ignore[arg-type]
+    parsed = rdf.parse(source, syntax, base_iri=_BASE, lenient=True)  # type: ignore[arg-type]
+    quads = watched(parsed, source.blank_name) if watched else parsed
     try:
         while (statements := _Statements(islice(quads, _BATCH_STATEMENTS), source.blank_name)).count:
             statements.names = [_without_base(names, report) for names in statements.names]

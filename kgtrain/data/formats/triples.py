@@ -96,8 +96,10 @@ def _read_file(report: FileReport, config: DataConfig, options: ReadOptions) -> 
     with open_file(report, config) as file:
         count = None
         if isinstance(file, TextStart):
-            if (statements := _as_rdf(file, report, config)) is not None:
-                yield from statements
+            if syntax := rdf_syntax(file, report, config):
+                from kgtrain.data.formats import rdf
+
+                yield from (rdf.read_json_ld if syntax == "json-ld" else rdf.read_rdf)(file.blocks, report)
                 return
             if (count := _openke_count(file.first, report.path, config)) is not None:
                 file = file._replace(first=from_line(file.first, file.first.line + 1))
@@ -112,17 +114,15 @@ def _read_file(report: FileReport, config: DataConfig, options: ReadOptions) -> 
         )
 
 
-def _as_rdf(file: TextStart, report: FileReport, config: DataConfig) -> TripleBatches | None:
-    """The triples, or None if the file is not RDF."""
+def rdf_syntax(file: TextStart, report: FileReport, config: DataConfig) -> str | None:
+    """`json-ld`, or `text` for the other syntaxes. None if the file is not RDF."""
     line = first_statement(file.first)
     is_json_ld = line and not config.columns and (".jsonld" in report.path.suffixes or _JSON_LD.match(file.first.data))
     if config.delimiter is not None or not (is_json_ld or _MAY_BE_RDF.match(line)):
         return None
     from kgtrain.data.formats import rdf  # Other files need not pay for the parser's memory.
 
-    if is_json_ld:
-        return rdf.read_json_ld(file.blocks, report)
-    return rdf.read_rdf(file.blocks, report) if rdf.is_rdf(line, report.path, config) else None
+    return "json-ld" if is_json_ld else "text" if rdf.is_rdf(line, report.path, config) else None
 
 
 def _openke_count(first: TextBlock, path: Path, config: DataConfig) -> int | None:

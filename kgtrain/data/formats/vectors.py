@@ -1,10 +1,11 @@
 """Reading a file of named vectors: word2vec or GloVe text, TSV, CSV, Parquet, or a folder of kgtrain's npy export."""
 
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -24,12 +25,12 @@ from kgtrain.kg.graph import names_array
 
 # The columns of kgtrain's export that hold no numbers.
 _TEXT_COLUMNS = ("name", "type", "label")
-_SAMPLE_BYTES = 2**18
+_SAMPLE_BYTES, _ROWS_AT_ONCE = 2**18, 2**13
 
 
 class NamedVectors(NamedTuple):
     names: pa.LargeStringArray
-    values: np.ndarray  # (names, width) float32
+    values: np.ndarray  # (names, width) float32, mapped from a file
     are_words: bool = False  # The format cannot hold white space.
 
     def names_for(self, wanted: pa.LargeStringArray) -> pa.LargeStringArray:
@@ -56,7 +57,8 @@ def read_vectors(path: Path) -> NamedVectors:
     names, values, _ = vectors
     if values.ndim != 2 or not values.size or len(names) != len(values):
         raise InputError(f"{path} does not hold one vector for each name. Each row is a name and its numbers.")
-    if not (is_finite := np.isfinite(values).all(1)).all():
+    blocks = (values[start : start + _ROWS_AT_ONCE] for start in range(0, len(values), _ROWS_AT_ONCE))
+    if not (is_finite := np.concatenate([np.isfinite(block).all(1) for block in blocks])).all():
         raise InputError(f"{path}: the vector of {names[int(is_finite.argmin())].as_py()!r} is not finite.")
     if (name := first_repeated(names)) is not None:
         raise InputError(f"{path}: {name!r} has more than one vector. Keep one.")
@@ -66,13 +68,14 @@ def read_vectors(path: Path) -> NamedVectors:
 def _read_file(path: Path) -> NamedVectors:
     with opened(path) as stream:
         if is_parquet(stream):
-            return _from_columns(pq.ParquetFile(stream, page_checksum_verification=True).read())
+            file = pq.ParquetFile(stream, page_checksum_verification=True, buffer_size=2**20, pre_buffer=False)
+            return _joined(_from_columns(pa.table(batch)) for batch in file.iter_batches(_ROWS_AT_ONCE))
         blocks = TextFile(path, stream, None).blocks()
         first = next(blocks, TextBlock(b"", 1))
         if re.match(OUTPUT_VECTORS.encode(), first.data):
-            table = _read_exported_tsv(b"".join(block.data for block in chain([first], blocks)))
-            numbers = [table[name].to_numpy() for name in table.column_names if name not in _TEXT_COLUMNS]
-            return NamedVectors(unguarded(table["name"].combine_chunks()), np.stack(numbers, axis=1))
+            with tempfile.TemporaryFile() as copy:
+                copy.writelines(block.data for block in chain([first], blocks))
+                return _joined(map(_from_exported_rows, _read_exported_tsv(copy)))
         if re.match(rb"\s*\d+ \d+[ \t]*[\r\n]", first.data):  # word2vec's count and width
             return _read_text(path, islice(_rows(chain([first], blocks), " "), 1, None), are_words=True)
         sample = first.data[:_SAMPLE_BYTES].decode(errors="ignore")
@@ -80,17 +83,44 @@ def _read_file(path: Path) -> NamedVectors:
         return _read_text(path, _rows(chain([first], blocks), delimiter), are_words=delimiter == " ")
 
 
-def _read_exported_tsv(text: bytes) -> pa.Table:
-    header = text[: text.find(b"\n")].decode().split()
+def _joined(parts: Iterable[NamedVectors]) -> NamedVectors:
+    """The values go to a nameless file, so that a set of any size is mapped and not held."""
+    names, widths = [names_array([])], set()
+    with tempfile.TemporaryFile() as stream:
+        for part in parts:
+            stream.write(np.ascontiguousarray(part.values, np.float32).data)
+            names.append(part.names)
+            widths.add(part.values.shape[1])
+        stream.flush()
+        if len(widths) > 1:
+            raise ValueError("its vectors differ in length")
+        values = np.memmap(stream, np.float32, "r").reshape(-1, *widths) if stream.tell() else np.empty((0, 0), "f4")
+    return NamedVectors(pa.concat_arrays(names), np.asarray(values))
+
+
+def _read_exported_tsv(stream: BinaryIO) -> csv.CSVStreamingReader:
+    stream.seek(0)
+    header = stream.readline().decode().split()
     types = {name: pa.large_string() if name in _TEXT_COLUMNS else pa.float32() for name in header}
     parsing = csv.ParseOptions(delimiter="\t", newlines_in_values=True)
     reading = csv.ReadOptions(block_size=16 * MAX_LINE_BYTES)
-    return csv.read_csv(pa.BufferReader(text), reading, parsing, csv.ConvertOptions(column_types=types))
+    stream.seek(0)
+    return csv.open_csv(stream, reading, parsing, csv.ConvertOptions(column_types=types))
+
+
+def _from_exported_rows(rows: pa.RecordBatch) -> NamedVectors:
+    numbers = [rows[name].to_numpy(zero_copy_only=False) for name in rows.column_names if name not in _TEXT_COLUMNS]
+    return NamedVectors(unguarded(rows["name"]), np.stack(numbers, axis=1))
 
 
 def _read_export(folder: Path) -> NamedVectors:
-    names = _read_exported_tsv((folder / "entities.tsv").read_bytes())["name"].combine_chunks()
-    return NamedVectors(unguarded(names), np.load(folder / "entities.npy").astype(np.float32, copy=False))
+    with (folder / "entities.tsv").open("rb") as stream:
+        names = unguarded(_read_exported_tsv(stream).read_all()["name"].combine_chunks())
+    values = np.load(folder / "entities.npy", mmap_mode="r")
+    if values.dtype != np.float32 and values.ndim == 2:
+        starts = range(0, len(values), _ROWS_AT_ONCE)
+        values = _joined(NamedVectors(names[:0], values[start : start + _ROWS_AT_ONCE]) for start in starts).values
+    return NamedVectors(names, np.asarray(values))
 
 
 def _from_columns(table: pa.Table) -> NamedVectors:
@@ -129,7 +159,6 @@ def _rows(blocks: Iterable[TextBlock], delimiter: str) -> Iterator[tuple[int, li
 
 
 def _read_text(path: Path, rows: Iterator[tuple[int, list[str]]], *, are_words: bool) -> NamedVectors:
-    names, values = [], bytearray()
     first_line, first = next(rows, (1, []))
     if len(first) > 1 and first == list(map(str, range(len(first)))):
         first = ["", *first]  # The header of a pandas index, whose empty first field was taken for padding.
@@ -139,16 +168,21 @@ def _read_text(path: Path, rows: Iterator[tuple[int, list[str]]], *, are_words: 
     is_header = not _are_numbers(first[-1:]) or (width > 1 and first[1:] == list(map(str, range(width))))
     if not is_header:
         rows = chain([(first_line, first)], rows)
-    for number, fields in rows:
+    batches = iter(lambda: list(islice(rows, max(1, _SAMPLE_BYTES // max(1, width)))), [])
+    return _joined(_from_rows(path, batch, lead, width) for batch in batches)._replace(are_words=are_words)
+
+
+def _from_rows(path: Path, rows: list[tuple[int, list[str]]], lead: int, width: int) -> NamedVectors:
+    """Each has `lead` fields before its numbers."""
+    values = np.empty((len(rows), max(0, width)), np.float32)
+    for row, (number, fields) in zip(values, rows, strict=True):
         if len(fields) != lead + width or width < 1:
             raise InputError(
                 f"{path}, line {number}: expected a name and {max(1, width)} numbers, and found {len(fields)} fields. "
                 "Separate them by tabs where names hold spaces."
             )
         try:
-            values += np.array(fields[lead:], np.float32).tobytes()
+            row[:] = np.array(fields[lead:], np.float32)
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}. A row is a name and its numbers.") from None
-        names.append(fields[0])
-    vectors = np.frombuffer(values, np.float32).reshape(len(names), width)
-    return NamedVectors(names_array(names), vectors, are_words)
+    return NamedVectors(names_array([fields[0] for _, fields in rows]), values)
