@@ -127,7 +127,7 @@ def page(folder: RunFolder, config: Config, graph: KnowledgeGraph, vectors: np.n
     if ranking:
         overall = {"this model": ranking}
         if findings.vectors_alone:
-            overall = {"this model, re-ranked by paths": ranking, "its vectors alone": findings.vectors_alone}
+            overall = {"this model, re-ranked": ranking, "its vectors alone": findings.vectors_alone}
         overall |= {title: ranking[key] for key, title in BASELINE_TITLES.items() if key in ranking}
         parts += [f"<h2>Ranking the {ranking['protocol']['split']} triples</h2>", _metrics_table("", overall)]
         parts.append(f"<p>{_text(ranking['description'])}.")

@@ -159,7 +159,7 @@ def describe_ranking(result: dict[str, Any]) -> str:
     if odd := result["protocol"].get("answers_of_other_types"):
         lines.append(f"  ranked last: {counted(odd, 'answer')} of a type that its relation never has in training")
     if result["reranked"]:
-        lines.append("  re-ranked by paths" + (", out of fold" if _is_validation(result) else ""))
+        lines.append("  re-ranked" + (", out of fold" if _is_validation(result) else ""))
     if unlisted := result["protocol"]["unlisted_answers"]:
         lines.append(f"  left out: {counted(unlisted, 'query', 'queries')} whose answer is not in the list")
     if (unseen := result["unseen"])["triples"] and "later" not in result:
@@ -369,7 +369,7 @@ def describe_explanation(result: dict[str, Any]) -> str:
         return printable("{}  -[{}]->  {}".format(*parts))
 
     triple = [result[key] for key in ("head", "relation", "tail")]
-    by = "re-ranked by paths" if result["reranked"] else "by the vectors alone"
+    by = "re-ranked" if result["reranked"] else "by the vectors alone"
     lines = [
         shown(triple, [result["head_label"], result["relation"], result["tail_label"]]),
         f"rank {result['rank']:,} among the {result['side']}s, with the score {result['score']:.4f}, {by}"

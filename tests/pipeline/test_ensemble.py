@@ -89,7 +89,7 @@ def test_agreement_is_the_share_of_members_that_list_the_row(members, how):
 def test_every_command_takes_an_ensemble_or_says_why_not(cli, small_data):
     data = write_splits("data", workplace_triples(people=100))
     made = cli("train", "--data", data, "--out", "run", "--seeds", 2, "--rerank", *settings("rerank.longest=2"))
-    assert "re-ranked by paths" in made.out
+    assert "\n  re-ranked" in made.out
     cli("calibrate", "run")
     header = cli("predict", "run", "--head", "p::1", "--evidence").out.splitlines()[0]
     assert header.split("\t")[3:] == ["score", "rank", "probability", "agreement", "evidence", "confidence"]
