@@ -40,7 +40,8 @@ def _chain(inputs: Sequence[Any], whole: Any, settings: Sequence[str], metric: s
         compared = kgtrain.compare(["fresh", last], device="cpu")
     assert compared["triples_of"] is None  # They have the same test triples.
     difference = compared["differences"][0]
-    report(f"{last} against fresh", **{metric: difference[metric]}, worse=difference["worse"])
+    low, high = difference["interval" if metric == "mrr" else f"{metric}_interval"]
+    report(f"{last} against fresh", **{metric: difference[metric]}, low=low, high=high)
 
 
 def codex() -> None:

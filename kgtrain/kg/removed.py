@@ -47,7 +47,7 @@ def kept_out(graph: KnowledgeGraph, removed: np.ndarray | None) -> tuple[Knowled
     rest = with_entities(graph, ~is_removed)
     counts = {"entities": int(is_removed.sum()), "triples": triple_count(graph) - triple_count(rest)}
     log.info(
-        "The input has %s, which stay out with their %s.",
+        "Kept out of the input: %s, with %s.",
         *(counted(counts["entities"], "removed entity", "removed entities"), counted(counts["triples"], "triple")),
     )
     return rest, counts

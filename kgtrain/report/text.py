@@ -356,7 +356,7 @@ def _describe_removal(init: dict[str, Any]) -> Iterator[str]:
         yield f"kept out of the input, as removed for good: {sizes(init['kept_out'])}"
     if init.get("afresh"):
         yield "trained afresh: no row comes from the old run, which is still as it was"
-    elif removed:
+    elif removed.get("entities") or removed.get("triples"):
         yield (
             "The other rows were once trained with what is removed, and may still predict it. To be rid of that too, "
             "run `kgtrain update` on the new run with --afresh. Older runs hold it all, until you delete them."

@@ -48,6 +48,13 @@ class Source(NamedTuple):
         return torch.from_numpy(positions), torch.from_numpy(self.rows[rows][positions])
 
 
+class Fading(NamedTuple):
+    """The factors by which an update scales what it takes over."""
+
+    sums: float = 1.0
+    rows: float = 1.0
+
+
 class Folded(NamedTuple):
     ids: np.ndarray  # (n,) ascending, of entities
     rows: Tensor  # (n, dim)
@@ -81,16 +88,23 @@ class Inheritance:
 
     @classmethod
     def from_run(
-        cls, plan: Plan, run: OldRun, changes: Mapping[str, Any], stale: TrainedRows | None = None, memory: float = 1.0
+        cls,
+        plan: Plan,
+        run: OldRun,
+        changes: Mapping[str, Any],
+        stale: TrainedRows | None = None,
+        fading: Fading | None = None,
     ) -> "Inheritance":
-        """`stale` rows are not taken over, and `memory` is the share of Adagrad's sums that is.
+        """`stale` rows are not taken over.
 
         In a transfer, equal names need not be the same entity, so no entity's row is taken over.
         """
-        graph, is_transfer = plan.graph, plan.config.init.is_transfer
+        graph, is_transfer, fading = plan.graph, plan.config.init.is_transfer, fading or Fading()
         entities = np.full(len(graph.entities), -1) if is_transfer else _old_rows(plan, run.graph.entities)
         by_name = Alignment(entities, find_ids(graph.relations, run.graph.relations))
-        counts = {kind: _counts(ids, getattr(run.graph, kind)) for kind, ids in by_name._asdict().items()}
+        counts: dict[str, Any] = {
+            kind: _counts(ids, getattr(run.graph, kind)) for kind, ids in by_name._asdict().items()
+        }
         if stale:
             by_name = Alignment(*(np.where(rows, -1, ids) for rows, ids in zip(stale, by_name, strict=True)))
         # A row that was never trained is as good as new, once it has triples.
@@ -99,7 +113,8 @@ class Inheritance:
         alignment = Alignment(*(np.where(new, -1, ids) for new, ids in zip(is_new, by_name, strict=True)))
         # An encoder's rows are only its input, and not what scores a triple.
         fold_in = None if is_transfer or plan.model.encoder else partial(_folded, plan, run, alignment)
-        return cls(plan, _sources(plan, run, alignment, memory), counts | dict(changes), taken, fold_in)
+        counts |= {} if fading.rows == 1 else {"scale": fading.rows}
+        return cls(plan, _sources(plan, run, alignment, fading.sums), counts | dict(changes), taken, fold_in)
 
     @cached_property
     def _folded(self) -> Folded:
@@ -131,7 +146,7 @@ class Inheritance:
             if table == ENTITY:
                 positions, which = self._folded_among(rows)
                 block[positions] = self._folded.rows[which]
-            yield block
+            yield block.mul_(self.counts.get("scale", 1))
 
     def _folded_among(self, rows: slice) -> tuple[Tensor, slice]:
         """Their positions from the slice's start, and among all folded rows."""
@@ -228,6 +243,7 @@ def report_drift(origin: Snapshot, model: Snapshot) -> dict[str, Any]:
         return origin.state | {"drift": None}
     for blocks in zip(model.blocks(model.trained_name(ENTITY)), origin.blocks(ENTITY), strict=True):
         now, before = (torch.from_numpy(block)[is_kept[start : start + len(block)]] for block in blocks)
+        before = before / origin.state.get("scale", 1)
         cosines.append(torch.cosine_similarity(now, before))
         moved, size = moved + float((now - before).square().sum()), size + float(before.square().sum())
         start += len(blocks[0])

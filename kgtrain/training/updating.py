@@ -15,12 +15,13 @@ from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import grow, known_at_once, without_unreachable
 from kgtrain.data.removals import Removal, Remover
 from kgtrain.errors import InputError
+from kgtrain.kernels.types import Comparator
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.graph import KnowledgeGraph, names_array
 from kgtrain.kg.learned import forgetting
 from kgtrain.kg.removed import check_some_are_left, kept_out
 from kgtrain.kg.trained_rows import TrainedRows
-from kgtrain.training.inheritance import Inheritance
+from kgtrain.training.inheritance import Fading, Inheritance
 from kgtrain.training.old_run import SHARE_OF_EPOCHS, OldRun
 from kgtrain.training.plan import Plan
 from kgtrain.training.warm_start import WarmStart, old_recipe
@@ -31,6 +32,8 @@ _EPOCHS_PER_CHANGED_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.05
 _SHARE_FOR_ONE_EPOCH = 0.125
 # Over many updates, Adagrad's sums settle near those of a fresh run divided by this.
 _FORGETTING = 5
+# Rows shrink too, at this rate and down to this scale. All three were chosen on validation triples.
+_SHRINKING, _SMALLEST_SCALE = 3.5, 0.8
 
 
 class Update(WarmStart):
@@ -142,11 +145,15 @@ class Update(WarmStart):
                 "%s no training triple left, and so no trained row: %s.",
                 *(counted(len(names), "entity has", "entities have"), listed(names)),
             )
-        return Inheritance.from_run(plan, run, self._changes, bare, _memory(plan, run))
+        return Inheritance.from_run(plan, run, self._changes, bare, _fading(plan, run))
 
 
-def _memory(plan: Plan, run: OldRun) -> float:
-    """The share of Adagrad's sums to keep. With all, each update would take smaller steps than the one before it."""
-    if not run.fresh_epochs or plan.config.init.freeze != "none":  # A frozen row adds nothing to its sums.
-        return 1.0
-    return run.fresh_epochs / (run.fresh_epochs + _FORGETTING * plan.total_steps / plan.steps_per_epoch)
+def _fading(plan: Plan, run: OldRun) -> Fading:
+    """Without it, each update would take smaller steps than the one before, from rows that fit the old triples best."""
+    if not run.fresh_epochs or plan.config.init.freeze != "none":  # A frozen row would never make up for it.
+        return Fading()
+    model, epochs = plan.model, plan.total_steps / plan.steps_per_epoch
+    sums, rows = (1 / (1 + rate * epochs / run.fresh_epochs) for rate in (_FORGETTING, _SHRINKING))
+    # Smaller factors leave the order of plain products as it is, and one epoch lets every row grow back.
+    is_plain_product = model.comparator is Comparator.DOT and not (model.encoder or model.has_matrix_relations)
+    return Fading(sums, max(rows, _SMALLEST_SCALE) if is_plain_product and epochs >= 1 else 1.0)

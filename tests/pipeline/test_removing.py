@@ -217,13 +217,3 @@ def test_a_stopped_removal_resumes_without_its_files(cli, work):
     assert (result["init"]["removed"]["entities"], result["steps"]) == (1, 30)
     assert false_triples("stopped") == false_triples(work / "old")[1:]
     assert not files_with_traces("stopped", work / "old")
-
-
-def test_adagrads_sums_do_not_grow_from_update_to_update(small_data):
-    train(small_data, "0", "eval.final=false")
-    for number in range(8):
-        kgtrain.update(
-            str(number), None, str(number + 1), kgtrain.load_config(None, [*ON_CPU, "train.steps=40"]), remove=[]
-        )
-    fourth, last = (saved(run, "checkpoints")["entity.accumulators"].mean() for run in "48")
-    assert last < 1.25 * fourth

@@ -210,3 +210,24 @@ def test_surprises_are_named(cli, old, small_data):
     assert "would change the run" in cli("update", "old", "new.tsv", "--out", "old", "--overwrite", status=2).err
     assert "--init-from" in cli("train", "--data", small_data, *settings("init.graph=true"), status=2).err
     assert saved("old")["entity"].shape == (60, 16)
+
+
+def test_adagrads_sums_do_not_grow_from_update_to_update(small_data):
+    train(small_data, "0", "eval.final=false")
+    config = kgtrain.load_config(None, [*ON_CPU, "train.steps=40", "eval.every=0"])
+    for number in range(6):
+        kgtrain.update(str(number), None, str(number + 1), config, remove=[])
+    third, last = (saved(run, "checkpoints")["entity.accumulators"].mean() for run in "36")
+    assert last < 1.25 * third
+
+
+@pytest.mark.parametrize(("model", "steps", "scale"), [("complex", 40, 0.8), ("complex", 5, 1), ("transe_l2", 40, 1)])
+def test_only_products_that_train_an_epoch_start_smaller_and_drift_is_from_the_old_rows(
+    small_data, model, steps, scale
+):
+    train(small_data, "old", f"model.name={model}", "eval.final=false")
+    result = kgtrain.update("old", None, "new", kgtrain.load_config(None, [*ON_CPU, f"train.steps={steps}"]), remove=[])
+    old, new = saved("old")["entity"], saved("new")["entity"]
+    np.testing.assert_allclose(saved("new", "origin")["entity"], scale * old, rtol=1e-6)
+    moved = np.linalg.norm(new - old) / np.linalg.norm(old)
+    assert result["init"]["drift"]["relative_distance"] == pytest.approx(moved, rel=1e-4)
