@@ -234,6 +234,8 @@ class InitConfig(Section):
     graph: bool = setting(False, "Keep that run's graph too, and add the input to it. `kgtrain update` sets it.")
     removes: bool = setting(False, "The update takes something out. `--remove` and `--remove-entities` set it.")
     afresh: bool = setting(False, "The update keeps no row, and trains as a fresh run does. `--afresh` sets it.")
+    old_triples: Natural = setting(0, "How many training triples precede the new ones. A small update sets it.")
+    rehearsed: Annotated[float, Field(gt=0, le=1)] = setting(1.0, "The share of those that it trains on again.")
     vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.", Tag.PATH)
     freeze: Annotated[Literal["none", "entities", "relations", "all"], Keyword] = setting(
         "none", "Which of the rows that were taken over never change. `--freeze` sets it."
@@ -241,8 +243,8 @@ class InitConfig(Section):
 
     @model_validator(mode="after")
     def _of_an_update(self) -> Self:
-        if (self.removes or self.afresh) and not self.graph:
-            raise ValueError("init.removes and init.afresh are for `kgtrain update`")
+        if (self.removes or self.afresh or self.old_triples) and not self.graph:
+            raise ValueError("init.removes, init.afresh and init.old_triples are for `kgtrain update`")
         if self.afresh and self.freeze != "none":
             raise ValueError("--afresh keeps no row, so it cannot go with --freeze")
         return self

@@ -21,7 +21,7 @@ from kgtrain.training.examples import example_groups, steps_per_epoch
 from kgtrain.training.modes import Mode, choose_mode
 from kgtrain.training.placement import TablePlacement, gpus_of
 from kgtrain.training.recipe import build_model
-from kgtrain.training.shares import Division
+from kgtrain.training.shares import Division, rehearsed_triples
 
 _MOST_STEPS = 10**18
 
@@ -73,7 +73,7 @@ def make_plan(given: Config, graph: KnowledgeGraph) -> Plan:
     gpus = gpus_of(given)
     config = _whole_chunks(with_defaults(given, graph, accelerator().card(gpus[0]) if gpus else None))
     model = build_model(config)
-    groups = example_groups(graph, config, model)
+    groups = example_groups(graph, config, model, rehearsed_triples(graph, config))
     undivided = steps_per_epoch(groups, config)
     mode = choose_mode(config, model, graph, _total_steps(config, undivided))
     config = mode.config

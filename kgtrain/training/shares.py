@@ -1,6 +1,7 @@
 """Dividing the training triples among ranks, or among workers with relation partitions."""
 
 import heapq
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,6 +19,15 @@ CROSS = -1
 _LARGEST_OWN_SHARE = 0.2
 
 
+def rehearsed_triples(graph: KnowledgeGraph, config: Config) -> np.ndarray | None:
+    """The ascending positions of the triples that a small update trains on, or None where a run takes all."""
+    old, total = min(config.init.old_triples, len(graph.train)), len(graph.train)
+    if (count := math.ceil(config.init.rehearsed * old)) == old:
+        return None
+    random = np.random.default_rng([config.train.seed, total])  # Each night's update rehearses others.
+    return np.append(np.flatnonzero(random.permutation(old) < count), np.arange(old, total))
+
+
 class Division:
     """Which examples each worker trains, and how many steps an epoch then takes."""
 
@@ -29,10 +39,11 @@ class Division:
         if parallel.ranks > 1:
             # A chunk's own answers may be its only hard negatives, and must then not favour the rank's own rows.
             deal = deal_at_random if config.negatives.by_relation and config.negatives.from_chunk else deal_triples
-            self._owners = deal(graph, parallel.ranks, seed)
+            self._owners = _only_rehearsed(deal(graph, parallel.ranks, seed), graph, config)
             self._groups = [example_groups(self._part(graph, rank), config, model) for rank in range(parallel.ranks)]
         elif parallel.partition_relations and parallel.table != "device":
-            self._owners, of_relations = partition_relations(graph, parallel.workers, seed)
+            owners, of_relations = partition_relations(graph, parallel.workers, seed)
+            self._owners = _only_rehearsed(owners, graph, config)
             if config.loss.relation_weight:
                 of_relations[:] = CROSS  # Every example then has a gradient for every relation.
             self._row_owners = torch.from_numpy(np.repeat(of_relations, 2 if config.model.reciprocal else 1))
@@ -65,8 +76,17 @@ class Division:
                 local = data.pools.owned_by(worker, ranks)
                 has_every_pool = bool(((local.starts.diff() > 0) == (data.pools.starts.diff() > 0)).all())
                 data = data._replace(local_pools=local if has_every_pool else None)
-            groups = groups._replace(is_spare=worker >= len(graph.train))
+            groups = groups._replace(is_spare=not np.any(self._owners == worker))
             yield Share(data, groups, self._own_steps, worker, self._row_owners)
+
+
+def _only_rehearsed(owners: np.ndarray, graph: KnowledgeGraph, config: Config) -> np.ndarray:
+    """The (triples,) owners, with -1 for a triple that the run does not train on."""
+    if (positions := rehearsed_triples(graph, config)) is None:
+        return owners
+    rest = np.full_like(owners, -1)
+    rest[positions] = owners[positions]
+    return rest
 
 
 def _quotas(triples: int, workers: int) -> np.ndarray:

@@ -28,8 +28,6 @@ from kgtrain.training.warm_start import WarmStart, old_recipe
 
 # An update's share of a fresh run's epochs is this multiple of the share of its triples that have changed.
 _EPOCHS_PER_CHANGED_SHARE, _LEAST_SHARE_OF_EPOCHS = 3, 0.05
-# Less than an epoch misses some of the new triples. So it takes one, if that is within this share.
-_SHARE_FOR_ONE_EPOCH = 0.125
 # Over many updates, Adagrad's sums settle near those of a fresh run divided by this.
 _FORGETTING = 5
 # Rows shrink too, at this rate and down to this scale. All three were chosen on validation triples.
@@ -99,10 +97,7 @@ class Update(WarmStart):
             is_trained = np.append(trained.relations, np.zeros(len(graph.relations), bool))
             if not has_length and is_trained[np.flatnonzero(graph.relation_counts)].all():
                 return settings.updated({"train.epochs": 0}), graph  # Fold-in leaves nothing to train.
-        if self._run.fresh_epochs and not has_length:
-            changed = counts["added"] + len(self._run.graph.train) - counts["kept"]
-            settings = self._with_length(settings, graph, self._run.fresh_epochs, changed)
-        return settings, graph
+        return settings if has_length else self._with_length(settings, graph, counts), graph
 
     def _without_removal(self, additions: KnowledgeGraph, settings: Config) -> tuple[KnowledgeGraph, KnowledgeGraph]:
         """What is left of the old graph, and of the input."""
@@ -115,12 +110,18 @@ class Update(WarmStart):
         self._changes["kept_out"] = {key: count + earlier.get(key, 0) for key, count in counts.items()}
         return rest, remover.taken_from(additions)
 
-    def _with_length(self, settings: Config, graph: KnowledgeGraph, fresh_epochs: float, changed: int) -> Config:
+    def _with_length(self, settings: Config, graph: KnowledgeGraph, counts: Mapping[str, int]) -> Config:
+        assert self._run is not None
+        if not (fresh_epochs := self._run.fresh_epochs):
+            return settings
         if self._is_afresh:
             return settings.updated({"train.epochs": fresh_epochs})
-        least = max(_LEAST_SHARE_OF_EPOCHS, min(_SHARE_FOR_ONE_EPOCH, 1 / fresh_epochs))
-        share = min(1, max(least, _EPOCHS_PER_CHANGED_SHARE * changed / len(graph.train)))
-        settings = settings.updated({"train.epochs": float(f"{fresh_epochs * share:.2g}")})
+        changed = counts["added"] + len(self._run.graph.train) - counts["kept"]
+        share = min(1, max(_LEAST_SHARE_OF_EPOCHS, _EPOCHS_PER_CHANGED_SHARE * changed / len(graph.train)))
+        epochs = float(f"{fresh_epochs * share:.2g}")
+        # A part of an epoch would miss some of the new triples. So it is a whole one, over fewer of the old.
+        rehearsal = {"init.old_triples": counts["kept"], "init.rehearsed": epochs} if epochs < 1 else {}
+        settings = settings.updated({"train.epochs": max(1.0, epochs), **rehearsal})
         has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
         if share < SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
             # So short a run is best at its end, where it is ranked anyway.
@@ -152,7 +153,7 @@ def _fading(plan: Plan, run: OldRun) -> Fading:
     """Without it, each update would take smaller steps than the one before, from rows that fit the old triples best."""
     if not run.fresh_epochs or plan.config.init.freeze != "none":  # A frozen row would never make up for it.
         return Fading()
-    model, epochs = plan.model, plan.total_steps / plan.steps_per_epoch
+    model, epochs = plan.model, plan.config.init.rehearsed * plan.total_steps / plan.steps_per_epoch
     sums, rows = (1 / (1 + rate * epochs / run.fresh_epochs) for rate in (_FORGETTING, _SHRINKING))
     # Smaller factors leave the order of plain products as it is, and one epoch lets every row grow back.
     is_plain_product = model.comparator is Comparator.DOT and not (model.encoder or model.has_matrix_relations)

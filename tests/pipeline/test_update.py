@@ -69,9 +69,9 @@ def test_the_graph_grows_and_nothing_held_out_leaks(cli, old):
 def test_updates_follow_one_another_and_resume(cli, old):
     write_tsv("first.tsv", NEW[:3])
     write_tsv("second.tsv", [*NEW, old["test"][0]])
-    first = cli("update", "old", "first.tsv", "--out", "a", *ON_CPU, "--json").json
+    cli("update", "old", "first.tsv", "--out", "a", *ON_CPU)
     command = "update", "a", "second.tsv", "--out", "b", *ON_CPU, "--resume", "--json"
-    assert cli(*command).json["steps"] == first["steps"]
+    first = cli(*command).json
     assert named("b") == old | {"train": old["train"] + NEW}
     assert cli(*command, "train.epochs=3").json["resumed_from_step"] == first["steps"]
     write_tsv("second.tsv", [("g0::0", "r0", "g0::later")])
@@ -200,6 +200,19 @@ def test_a_new_name_is_never_an_old_label_and_old_entities_take_their_new_rows(c
     write_tsv("new.tsv", [("g2::new", "r0", "g0::1")])
     assert "no row for any new entity" in cli("update", "old", "new.tsv", "--out", "b", *ON_CPU).err
     assert kgtrain.load("b").types[-1] == "g2"
+
+
+@pytest.mark.parametrize("how", [(), ("parallel.workers=2", "parallel.partition_relations=true")])
+def test_an_update_of_less_than_an_epoch_trains_on_every_new_triple_and_some_old_ones(how):
+    """Each triple has a relation of its own, whose sums of squared gradients show whether it was trained on."""
+    triples = [(f"e{n % 50}", f"r{n}", f"e{(7 * n + 1) % 50}") for n in range(1020)]
+    given = "data.split=false", "model.dim=8", "train.batch_size=16", "loss.relation_weight=0", *ON_CPU
+    kgtrain.train(kgtrain.load_config(None, [*given, "train.epochs=4"]), "old", data=triples[:1000])
+    kgtrain.update("old", triples[1000:], "new", kgtrain.load_config(None, [*ON_CPU, *how]))
+    before, after = (saved(run, "checkpoints")["relation.accumulators"].reshape(-1, 2, 8) for run in ("old", "new"))
+    assert (after[1000:].sum(2) > 0).all()
+    growth = after[:1000].sum((1, 2)) / before.sum((1, 2))
+    assert (growth > 1.0001 * growth.min()).sum() == pytest.approx(1000 * 4 * 3 * 20 / 1020, abs=10)
 
 
 def test_surprises_are_named(cli, old, small_data):
