@@ -115,6 +115,23 @@ def test_vectors_as_pandas_saves_them(file):
     np.testing.assert_array_equal(values, frame.to_numpy(np.float32))
 
 
+@pytest.mark.parametrize(
+    "file", ["numbered rows.csv", "numbered columns.csv", "columns.parquet", "index.parquet", "index as range.parquet"]
+)
+def test_whole_numbers_are_values_unless_they_are_ids(file):
+    frame = pd.DataFrame({"id": [1, 0], "rings": [3, 4], "mass": [0.5, 1.5], "bit": [1, 0]})
+    if file == "numbered rows.csv":
+        frame.to_csv(file)
+    elif file == "numbered columns.csv":
+        frame.to_csv(file, index=False, header=["id", 1, 2, 3])
+    else:
+        frame = frame.astype({"bit": bool})
+        frame = frame.set_index(pd.RangeIndex(1, -1, -1, name="id")).drop(columns="id") if "index" in file else frame
+        frame.to_parquet(file, index=True if file == "index.parquet" else None)
+    names, values, _ = read_vectors(Path(file))
+    assert (names.to_pylist(), values.tolist()) == (["1", "0"], [[3, 0.5, 1], [4, 1.5, 0]])
+
+
 def test_a_word_may_be_any_white_space_but_a_space():
     Path("words.txt").write_text("2 2\n\xa0 1 2 \n\u3000x 3 4 \n")
     names, values, _ = read_vectors(Path("words.txt"))

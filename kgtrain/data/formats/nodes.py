@@ -22,6 +22,8 @@ _WELL_KNOWN = {
     "label": (("name", "label", "nodename", "nodelabel", "entityname", "entitylabel", "displayname"), ("title",)),
     "type": (("type", "kind", "category", "nodetype", "entitytype"), ("class",)),
 }
+# Grouped likewise. Neo4j writes `description:string`.
+_DESCRIPTIONS = ("description", "descriptionstring"), ("text", "definition", "abstract", "summary", "gloss", "comment")
 # How each layout lists several types, of which the first counts.
 _TYPE_SEPARATORS = {"kgx": "|", "neo4j": ";"}
 _REMEDY = "Set data.node_columns to the id, the label and the type, with _ for none, as in data.node_columns=1,2,_"
@@ -39,11 +41,13 @@ class NodeTable(NamedTuple):
 def read_nodes(path: Path, config: DataConfig, *, needs_descriptions: bool = False) -> NodeTable:
     report = FileReport(path)
     chooser = _NodeChooser(config.node_columns, report, needs_descriptions)
-    config = DataConfig(encoding=config.encoding)  # The other settings describe the files of triples.
+    # The other settings describe the files of triples. A description with a line end is in quotes, in a TSV too.
+    config = DataConfig(encoding=config.encoding, quoting=needs_descriptions or None)
     with open_file(report, config) as file:
         parts = [chooser.texts(batch) for batch in read_table_file(file, config, report, chooser)]
     if not any(len(part["id"]) for part in parts):
-        raise InputError(f"{path} has no rows (data.nodes). Each should have an id, and a label or a type.")
+        key, wanted = ("data.text", "a description") if needs_descriptions else ("data.nodes", "a label or a type")
+        raise InputError(f"{path} has no rows ({key}). Each should have an id, and {wanted}.")
 
     def column(role: str) -> pa.LargeStringArray | None:
         if role not in chooser.columns:
@@ -56,16 +60,20 @@ def read_nodes(path: Path, config: DataConfig, *, needs_descriptions: bool = Fal
 
 
 def descriptions_in(names: Sequence[str]) -> list[int]:
-    """The columns of a header that are called `description`, with or without Neo4j's type."""
-    return [column for column, name in enumerate(names) if normalized(name) in ("description", "descriptionstring")]
+    """The columns of a header that could hold descriptions."""
+    return _first_named(names, _DESCRIPTIONS)
 
 
-def _candidates(names: Sequence[str]) -> dict[str, list[int]]:
+def _first_named(names: Sequence[str], groups: Sequence[Sequence[str]]) -> list[int]:
+    """The columns whose names are in the first group that has any."""
+    by_group = ([column for column, name in enumerate(names) if normalized(name) in group] for group in groups)
+    return next(filter(None, by_group), [])
+
+
+def columns_by_role(names: Sequence[str]) -> dict[str, list[int]]:
+    """The columns of a header that could hold the id, the label and the type."""
     keys = list(map(normalized, names))
-    found = {}
-    for role, groups in _WELL_KNOWN.items():
-        by_group = ([column for column, name in enumerate(keys) if name in group] for group in groups)
-        found[role] = next(filter(None, by_group), [])
+    found = {role: _first_named(names, groups) for role, groups in _WELL_KNOWN.items()}
     if not found["id"] and "name" in keys:  # The names are those of the triples, as in kgtrain's exports.
         found["id"] = [keys.index("name")]
         found["label"].remove(keys.index("name"))
@@ -90,7 +98,7 @@ class _NodeChooser:
     def known_roles(self, fields: Sequence[str]) -> int:
         if len(fields) > 1 and matches(NODE_LAYOUTS, fields):
             return 3
-        return sum(map(bool, _candidates(fields).values())) + (
+        return sum(map(bool, columns_by_role(fields).values())) + (
             self._needs_descriptions and bool(descriptions_in(fields))
         )
 
@@ -101,11 +109,13 @@ class _NodeChooser:
         elif match:
             self.columns = match.columns
         else:
-            found = _candidates(header.names)
+            found = columns_by_role(header.names)
             if not found["id"] or any(len(columns) > 1 for columns in found.values()):
                 raise InputError(f"{header.where}: {header.described}, so what each column holds is unclear. {_REMEDY}")
             self.columns = {role: columns[0] for role, columns in found.items() if columns}
-        if self._needs_descriptions:
+        # The labels serve as texts, unless a further column might hold better ones.
+        has_only_labels = "label" in self.columns and set(header.used) <= set(self.columns.values())
+        if self._needs_descriptions and not has_only_labels:
             if len(found_texts := descriptions_in(header.names)) != 1:
                 raise InputError(f"{header.where}: {header.described}, and data.text needs one column `description`.")
             self.columns = self.columns | {"description": found_texts[0]}
