@@ -42,9 +42,11 @@ OF_FEATURES = (
 )
 _SCORE, _LIKENESS, _BOTH, _SUGGESTED, _OF_ANCHOR = range(5)
 _OF_CANDIDATE, _WORDS = _OF_ANCHOR + len(NEEDING_THE_ANCHORS_EDGES), len(OF_FEATURES) - len(WORD_FEATURES)
+# Of an entity with more neighbours than this, an even sample is compared.
 _MOST_COMPARED = 16
 # What a text that names the other entity adds to a cosine, when candidates are chosen.
 _MENTIONED = float32(0.12)
+# An entity's mark during one search: a text names it, or it is a known answer.
 _IS_MENTIONED, _IS_KNOWN = 1, 2
 
 
@@ -72,6 +74,8 @@ class KeyTable(NamedTuple):
 
 
 class QueryKey(NamedTuple):
+    """A query in the space of the keys. Its cosine with one, times the sharpness, is that entity's score."""
+
     values: ndarray  # (K,) int8
     scale: float  # 0 if the anchor has no features
     sharpness: float
@@ -155,7 +159,10 @@ def _suggest(
     best: ndarray,
     scores: ndarray,
 ) -> None:
-    """The first `WARM_PLACES` get entities with triples, and the others cold ones. Marks are 0 between calls."""
+    """Fill `best`, whose first `WARM_PLACES` are for entities with triples and the rest for cold ones.
+
+    Each of the two parts is kept sorted by insertion. The (entities,) marks are 0 between calls.
+    """
     (anchor, step), (types, fits, is_cold) = query, kinds
     first, stop = edges_by(graph, anchor, step)
     if has_words:

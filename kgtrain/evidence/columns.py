@@ -24,14 +24,14 @@ COLUMNS = (
 COLUMN = {name: number for number, name in enumerate(COLUMNS)}
 
 
-def _lost_beside(other: str, of_features: tuple[str, ...]) -> ndarray:
+def _needing_triples(other_end: str, of_features: tuple[str, ...]) -> ndarray:
     """The columns that need the triples of one end: all of the graph's, apart from the other end's degrees."""
-    of_graph = (name for name in OF_THE_GRAPH if not name.startswith(f"{other}:") and name != "is the anchor")
+    of_graph = (name for name in OF_THE_GRAPH if not name.startswith(f"{other_end}:") and name != "is the anchor")
     return np.array([COLUMN[name] for name in (*of_graph, *of_features)])
 
 
-_OF_ANCHORS = _lost_beside("candidate", NEEDING_THE_ANCHORS_EDGES)
-_OF_CANDIDATES = _lost_beside("anchor", NEEDING_THE_CANDIDATES_EDGES)
+_LOST_BY_COLD_ANCHORS = _needing_triples("candidate", NEEDING_THE_ANCHORS_EDGES)
+_LOST_BY_COLD_CANDIDATES = _needing_triples("anchor", NEEDING_THE_CANDIDATES_EDGES)
 _SCORES, _RANKS = (
     [
         COLUMN[name]
@@ -50,12 +50,12 @@ def make_cold(features: ndarray, is_filled: ndarray, anchors: ndarray, candidate
     is_ranked, (rows, places) = (is_filled & ~candidates)[..., None], np.nonzero(candidates & is_filled)
     lowest = features[..., _SCORES].min(1, where=is_ranked, initial=0)
     last = features[..., _RANKS].max(1, where=is_ranked, initial=0)
-    features[rows[:, None], places[:, None], _OF_CANDIDATES] = 0
+    features[rows[:, None], places[:, None], _LOST_BY_COLD_CANDIDATES] = 0
     features[rows[:, None], places[:, None], _SCORES] = lowest[rows]
     features[rows[:, None], places[:, None], _RANKS] = last[rows]
     features[rows, places, COLUMN["the candidate is cold"]] = 1
     for row in np.flatnonzero(anchors):
-        features[row][:, _OF_ANCHORS] = 0
+        features[row][:, _LOST_BY_COLD_ANCHORS] = 0
         features[row, :, COLUMN["the anchor is cold"]] = 1
 
 

@@ -14,6 +14,7 @@ from kgtrain.evidence.adjacency import Adjacency, all_edges, edges_by
 from kgtrain.jit import helper, kernel
 from kgtrain.kg.graph import find_ids
 
+# The opening is the first words after the title. Whatever is late in either of the two counts as the rest.
 _PARTS = "title", "opening", "rest"
 _TITLE, _OPENING, _REST = range(3)
 WORD_FEATURES = (
@@ -25,6 +26,7 @@ WORD_FEATURES = (
     *(f"weight of the {end}'s title" for end in ("candidate", "anchor")),
     *("weight of the words in both texts", "the same as a cosine"),
 )
+# Where the groups of `WORD_FEATURES` start, after the first.
 _OF_ANCHOR, _TITLES, _SHARED = 3, 6, 8
 _STEM_LETTERS, _WORDS_IN_A_PART, _MOST_WORDS = 6, 8, 64
 # A word that more texts than this have points at no entity.
@@ -65,6 +67,7 @@ def _stems(texts: pa.LargeStringArray) -> tuple[ndarray, ndarray, pa.LargeString
     halves = pc.extract_regex(pc.utf8_lower(texts), r"(?s)^\W*(?P<title>.*?)(?:[,:;(\n]|\.\s|$)(?P<body>.*)")
     owners, parts, stems = [], [], []
     for half, first in ((halves.field("title"), _TITLE), (halves.field("body"), _OPENING)):
+        # Punctuation and the s of a plural become a space.
         spaced = pc.utf8_trim_whitespace(pc.replace_substring_regex(half, r"s?(?:[^\pL\pN]+|$)", " "))
         lists = pc.list_slice(pc.split_pattern(spaced, " "), 0, _MOST_WORDS)
         words, owner = pc.list_flatten(lists), pc.list_parent_indices(lists).to_numpy()
@@ -91,7 +94,10 @@ def mark_mentions(words: Words, anchor: int, marks: ndarray, value: int) -> None
 
 @helper
 def _mark_parts(words: Words, entity: int, parts: ndarray, are_set: bool) -> tuple[float, float]:
-    """Note in the (V,) parts a bit for each in which the text has a word. Gives the weights of its title and of all."""
+    """Set or clear, for each of the text's words, a bit in the (V,) `parts` for each part that has the word.
+
+    Gives the total weight of the title's words, and that of all.
+    """
     title = whole = 0.0
     for part in range(len(_PARTS)):
         start, stop = edges_by(words.graph, len(words.weights) + entity, 2 * part)
@@ -116,8 +122,9 @@ def describe_by_words(words: Words, anchor: int, parts: ndarray, candidates: nda
                 title, whole = title + weight * (part == _TITLE), whole + weight
                 row[_SHARED] += weight * (parts[word] > 0)
                 row[_OF_ANCHOR + part] += weight * (parts[word] >> _TITLE & 1) / max(1e-9, anchor_title)
-                for other in range(len(_PARTS) * (part == _TITLE)):
-                    row[other] += weight * (parts[word] >> other & 1)
+                if part == _TITLE:
+                    for other in range(len(_PARTS)):
+                        row[other] += weight * (parts[word] >> other & 1)
         for other in range(len(_PARTS)):
             row[other] /= max(1e-9, title)
         row[_TITLES], row[_TITLES + 1] = np.log1p(title), np.log1p(anchor_title)

@@ -28,9 +28,9 @@ from kgtrain.ranking.scorer import QueryBatch, Scorer
 
 _RIVALS, _NEGATIVES = 2048, 8
 _STEPS, _STEPS_PER_DRAW = 8, 4
-# A share of the size of a value in a typical row.
+# Adam's rate, as a share of the size of a value in a typical row.
 _RATE = 0.3
-# A new row is no longer than this share of the trained ones.
+# For a dot product, a new row's length is capped at this quantile of the trained rows' lengths.
 _LONGEST = 0.75
 _EXAMPLES_AT_ONCE = 1024
 
@@ -108,6 +108,7 @@ class _Problem:
     def first_rows(self, hops: ndarray) -> Tensor:
         """(count, dim) outwards from the known entities. `hops` has the (n, 2) distances of the triples' ends."""
         of_anchors, of_answers = hops.T.ravel(), hops[:, ::-1].T.ravel()
+        # The examples that point away from the known entities, in waves by how far their answers are from those.
         outwards = np.flatnonzero(of_anchors < of_answers)
         outwards = outwards[np.argsort(of_answers[outwards], kind="stable")]
         table = torch.cat([self._known_rows, self._known_rows.new_zeros(self._count, self._model.dim)])
@@ -126,6 +127,7 @@ class _Problem:
     def refined(self, rows: Tensor) -> Tensor:
         """Adam treats each value by itself, so entities that share no triple do not affect each other."""
         parts = list(self._examples(np.argsort(self._queries.anchors >= self._scorer.entities, kind="stable")))
+        # The query of a new anchor moves with its row, so its negatives are drawn again. A known one's stands still.
         are_moving = [bool((examples.anchors >= len(self._known)).any()) for examples in parts]
         table, negatives = torch.cat([self._known_rows, rows]), {}
         rows, grads = table[len(self._known) :], torch.empty_like(table)
