@@ -130,7 +130,7 @@ class TrainedModel:
         `triples` and `reading` are as in `evaluate`. The others go by an entity's name: its vector of `features`, its
         `text`, and its type where its triples do not tell that. An entity with features or text needs no triple.
         """
-        details = Details(features or {}, text or {}, types or {})
+        details = Details.of(features=features, text=text, types=types)
         return TrainedModel(extended(self._run, triples, (reading or Config()).data, details))
 
     def evaluate(self, split: str = "test", *, ranks: PathLike | None = None, **options: Any) -> dict[str, Any]:

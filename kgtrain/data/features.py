@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy import ndarray
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.console import counted, log
-from kgtrain.data.entity_details import listed_details, types_in_names
+from kgtrain.data.entity_details import listed_details
 from kgtrain.data.formats.descriptions import read_descriptions
 from kgtrain.data.formats.layouts import TYPE_MARK
 from kgtrain.data.formats.vectors import read_vectors
@@ -27,10 +28,11 @@ def with_features(
     graph: KnowledgeGraph, config: DataConfig, encoder: Callable[[], TextEncoder] | None, *, may_all_be_new: bool
 ) -> KnowledgeGraph:
     """The files win over what the graph has. Only texts that it lacks are encoded, and none without `encoder`."""
-    files = [read_vectors(Path(file)) for file in config.features]
+    files = [read_vectors(Path(file), config.encoding) for file in config.features]
     names = [vectors.names_for(graph.entities) for vectors in files]
     described, texts, types = _descriptions(graph, config)
-    for file, each in (*zip(config.features, names, strict=True), *[(config.text, described)] * bool(config.text)):
+    by_file = dict(zip(config.features, names, strict=True)) | ({config.text: described} if config.text else {})
+    for file, each in by_file.items():
         if not may_all_be_new and not (find_ids(each, graph.entities) >= 0).any():
             raise InputError(
                 f"no name in {file} is that of an entity: it has {each[0].as_py()!r:.60}, and the triples have "
@@ -83,17 +85,26 @@ def _with_names(
     except InputError:  # An update's settings may name a table that is gone by now.
         types = labels = None
     if graph.types is not None:
-        of_names = types_in_names(new) if has_typed_names(graph) else None
-        layers = [[None] * len(new) if each is None else each.to_pylist() for each in (types, of_names)]
-        types = names_array(
-            [a or b or known_types.get(name) or "" for name, a, b in zip(new.to_pylist(), *layers, strict=True)]
-        )
+        are_in_names = has_typed_names(graph)
+
+        def type_of(name: str, in_settings: str) -> str:
+            in_name = name.partition(TYPE_MARK)[0] if are_in_names and TYPE_MARK in name else ""
+            return in_settings or in_name or known_types.get(name) or ""
+
+        types = names_array(list(map(type_of, new.to_pylist(), repeat("") if types is None else types.to_pylist())))
         if untyped := (is_typed := pc.not_equal(types, "")).false_count:
+            names = new.filter(pc.invert(is_typed))
             log.warning(
-                "Left out, as they have neither a triple nor a type: %s with features.", counted(untyped, "name")
+                "%s left out, with features but neither a triple nor a type, such as %r.",
+                *(counted(untyped, "name is", "names are"), names[0].as_py()),
             )
         new, types, labels = (None if each is None else each.filter(is_typed) for each in (new, types, labels))
-    log.info("Known by their features alone: %s in no triple.", counted(len(new), "entity is", "entities are"))
+    if not len(new):
+        return graph
+    log.info(
+        "%s in no triple, and known by features alone, such as %r.",
+        *(counted(len(new), "entity is", "entities are"), new[0].as_py()),
+    )
     blanks, count = names_array([""] * len(new)), len(graph.entities) + len(new)
     return replace(
         graph,
@@ -107,25 +118,36 @@ def _with_names(
 def joined_sets(
     sets: Sequence[FeatureSet], given: Sequence[FeatureSet], types: EntityTypes | None
 ) -> tuple[FeatureSet, ...]:
-    """Each given set goes into the one that has its width, and else its types or its position."""
-    joined = [each for each in sets if not each.encoder]
-    old = len(joined)
+    """With the given vectors in the sets that they belong to. A run that has none yet gets the given sets."""
+    old, encoded = [each for each in sets if not each.encoder], [each for each in sets if each.encoder]
+    if not old:
+        return (*given, *encoded)
+    joined = list(old)
     for position, new in enumerate(given):
-        fitting = [number for number in range(old) if joined[number].width == new.width]
-        if len(fitting) > 1 and types is not None:
-            fitting = [n for n in fitting if np.isin(types.ids[new.has], types.ids[joined[n].has]).all()] or fitting
-        if len(fitting) > 1 and len(given) == old and position in fitting:
-            fitting = [position]
-        if not old:
-            joined.append(new)
-        elif len(fitting) == 1:
-            joined[fitting[0]] = joined[fitting[0]].overlaid(new)
-        else:
-            raise InputError(
-                f"the new features have {counted(new.width, 'value')}, and the run's sets of features have "
-                f"{' and '.join(str(each.width) for each in joined)}. Give one file for each of those, in their order."
-            )
-    return (*joined, *(each for each in sets if each.encoder))
+        homes = _homes(old, new, types, position if len(given) == len(old) else None)
+        for home in np.unique(homes[new.has]):
+            joined[home] = joined[home].overlaid(replace(new, rows=np.where(homes == home, new.rows, -1)))
+    return (*joined, *encoded)
+
+
+def _homes(sets: list[FeatureSet], new: FeatureSet, types: EntityTypes | None, position: int | None) -> ndarray:
+    """(entities,) the set that each new vector joins: by its width, else by its type, else by its file's position."""
+    fitting = [number for number, each in enumerate(sets) if each.width == new.width]
+    if not fitting:
+        raise InputError(
+            f"the new features have {counted(new.width, 'value')}, and the run's have "
+            f"{' or '.join(dict.fromkeys(str(each.width) for each in sets))}. For another kind, train a new run."
+        )
+    homes = np.full(len(new.rows), fitting[0] if len(fitting) == 1 else position if position in fitting else -1)
+    if len(fitting) > 1 and types is not None:
+        has_type = np.stack([np.isin(types.ids, types.ids[sets[number].has]) for number in fitting])
+        homes = np.where(has_type.sum(0) == 1, np.array(fitting)[has_type.argmax(0)], homes)
+    if (homes[new.has] < 0).any():
+        raise InputError(
+            f"the run has {len(fitting)} sets of features with {counted(new.width, 'value')}, and no type tells which "
+            f"the new ones join. Give `kgtrain update` one file for each of the run's {len(sets)} sets, in their order."
+        )
+    return homes
 
 
 def _with_texts(
@@ -145,6 +167,7 @@ def _with_texts(
 
 
 def with_encoded(sets: Sequence[FeatureSet], new: FeatureSet) -> tuple[FeatureSet, ...]:
+    """A graph's encoded texts are always its last set."""
     return (*sets[:-1], sets[-1].overlaid(new)) if sets and sets[-1].encoder else (*sets, new)
 
 

@@ -27,8 +27,10 @@ from kgtrain.machine import usable_cores
 # An interrupted command loses at most one such part, since each goes to the cache.
 _TEXTS_PER_PART = 4096
 _BATCH = 64
+# The library's own building blocks, which a model may name.
 _MODULES = ("Transformer", "Pooling", "Normalize", "Dense", "StaticEmbedding")
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model"]
+# The first 16 bytes of a text's SHA-256 stand for it in the cache.
 _KEY = "S16"
 
 
@@ -43,6 +45,7 @@ class TextEncoder:
     def __init__(self, model: str, device: torch.device) -> None:
         """`model` is a folder, or a name on the Hugging Face hub."""
         check_installed()
+        from safetensors import SafetensorError
         from sentence_transformers import SentenceTransformer
         from transformers.utils import logging
 
@@ -53,7 +56,11 @@ class TextEncoder:
             self._model = SentenceTransformer(
                 str(folder), device=str(device), trust_remote_code=False, model_kwargs={"use_safetensors": True}
             )
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            # Without the tokenizer's files, transformers makes one to which every word is unknown.
+            tokenizer = self._model.tokenizer
+            if set(tokenizer.get_vocab()) <= set(getattr(tokenizer, "all_special_tokens", ())):
+                raise ValueError("it has no vocabulary. Copy the model's whole folder, with its tokenizer.")
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
             raise InputError(f"text.model: {model} cannot be loaded as a sentence encoder: {error}") from None
         self.fingerprint = self._fingerprint()
         if device == CPU and has_bf16():  # It is up to four times as fast.
@@ -90,10 +97,8 @@ class TextEncoder:
             with suppress(OSError, ValueError, EOFError):  # Whatever a damaged part held is encoded again.
                 part = np.load(file, mmap_mode="r").view(entry)
                 found = positions_in(keys[order], np.array(part["key"]))
-                values[order[found[found >= 0]]], is_missing[order[found[found >= 0]]] = (
-                    part["vector"][found >= 0],
-                    False,
-                )
+                cached = order[found[found >= 0]]
+                values[cached], is_missing[cached] = part["vector"][found >= 0], False
         # Texts of like length are encoded together, so that little goes to padding.
         missing = np.flatnonzero(is_missing)
         missing = missing[np.argsort(pc.binary_length(texts.take(missing)).to_numpy(), kind="stable")]
@@ -151,6 +156,8 @@ def _store(part: ndarray, folder: Path) -> None:
 def _folder_of(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
+    if Path(model).is_absolute():
+        raise InputError(f"text.model: there is no such folder as {model}. Name the model's folder, or a copy of it.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 

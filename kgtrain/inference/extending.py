@@ -7,7 +7,7 @@ when a question first needs them.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,7 @@ from kgtrain.evidence.neighbour_features import Vectors
 from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.evidence.words import WordIndex
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
-from kgtrain.inference.similar import encoder_of
+from kgtrain.inference.similar import check_texts, encoder_of
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.features import FeatureSet
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, find_ids, names_array
@@ -51,6 +51,16 @@ class Details(NamedTuple):
     features: Mapping[str, ArrayLike]
     texts: Mapping[str, str]
     types: Mapping[str, str]
+
+    @classmethod
+    def of(cls, **given: Any) -> "Details":
+        """From dicts, pandas Series or None. A number is a name, as it is in a triple."""
+        for keyword, values in given.items():
+            if values is not None and not hasattr(values, "items"):
+                raise InputError(f"{keyword} goes by name, as in {keyword}={{'aspirin': ...}}.")
+        return cls(
+            *({} if each is None else {str(name): value for name, value in each.items()} for each in given.values())
+        )
 
 
 class Described(NamedTuple):
@@ -136,6 +146,10 @@ class ExtendedRun(LoadedRun):
     def words(self) -> WordIndex | None:
         nothing = Described(np.empty(0, np.int64), np.empty(0), names_array([]))
         entities, _, texts = next((each for each in self._extension.described if each.texts is not None), nothing)
+        if (old := self._base.graph.texts) is None:
+            return None
+        if pc.not_equal(old.take(entities[entities < len(old)]), "").true_count:  # An index cannot forget words.
+            return super().words
         return self._base.words and self._base.words.extended(entities, texts, len(self.graph.entities))
 
     @cached_property
@@ -175,21 +189,26 @@ def extended(run: LoadedRun, triples: Triples, reading: DataConfig, details: Det
     described_names = names_array(list({**details.features, **details.texts}))
     ids, names = _numbered(run, triples, reading, described_names)
     known = len(run.graph.entities)
-    # For fold-in, an old entity whose row was never trained is as new.
+    # Fold-in needs the entities without rows numbered from `known`. They include old ones that were never trained.
     ends = ids[:, [HEAD, TAIL]]
     is_new = (ends >= known) | ~run.trained.entities[ends.clip(max=known - 1)]
-    new, local = np.unique(ends[is_new]).astype(np.int64), ids.copy()
-    local[:, [HEAD, TAIL]] = np.where(is_new, known + np.searchsorted(new, ends), ends)
-    has_route = hops_from_known(local, known, len(new)) != NO_ROUTE
+    new, renumbered = np.unique(ends[is_new]).astype(np.int64), ids.copy()
+    renumbered[:, [HEAD, TAIL]] = np.where(is_new, known + np.searchsorted(new, ends), ends)
+    has_route = hops_from_known(renumbered, known, len(new)) != NO_ROUTE
     if not has_route.all():
         is_kept = ~np.isin(ids[:, HEAD], new[~has_route])
         return extended(run, _reachable(run, ids, is_kept, names, new[~has_route]), DataConfig(), details)
     new_types, types_of = _types_of(run, ids, names, details.types), None
     if run.graph.types is not None and new_types is not None and run.config.eval.typed:
-        types_of = types_after(run.graph.types.ids, types_after(run.graph.types.ids, new_types)(new))
+        of_folded = types_after(run.graph.types.ids, new_types)(new)
+        types_of = types_after(run.graph.types.ids, of_folded)
     with computing_on(run.device):
-        rows = run.fold_in.rows(run.vectors.scorer, local, len(new), types_of)
-    return ExtendedRun(run, Extension(ids, names, new_types, new, rows, list(_described(run, names, details))))
+        rows = run.fold_in.rows(run.vectors.scorer, renumbered, len(new), types_of)
+    grown = ExtendedRun(run, Extension(ids, names, new_types, new, rows, list(_described(run, names, details))))
+    widths = [each.width for each in run.graph.features if not each.encoder]
+    if details.features and len(set(widths)) < len(widths):
+        _ = grown.graph  # It may be unclear which set a vector joins. That is said now, and not at the first question.
+    return grown
 
 
 def _described(run: LoadedRun, new_names: pa.LargeStringArray, details: Details) -> Iterator[Described]:
@@ -212,9 +231,7 @@ def _described(run: LoadedRun, new_names: pa.LargeStringArray, details: Details)
     if details.texts:
         if run.graph.texts is None:
             raise InputError("this run has no descriptions, and so no use for text. Train it with data.text.")
-        if not all(isinstance(text, str) and text.strip() for text in details.texts.values()):
-            raise InputError("each text must be a string that is not blank.")
-        texts = list(details.texts.values())
+        check_texts(texts := list(details.texts.values()))
         yield Described(
             ids_of(details.texts), encoder_of(run, run.config.text.model).vectors(texts), names_array(texts)
         )

@@ -53,6 +53,7 @@ def nearest_in_meaning(
     graph = run.graph
     if graph.texts is None:
         raise InputError("this run has no descriptions. Train it with data.text.")
+    check_texts(texts)
     encoded = graph.features[-1]
     entities = np.flatnonzero(encoded.has) if candidates is None else np.sort(candidates[encoded.has[candidates]])
     if not len(entities):
@@ -70,6 +71,11 @@ def nearest_in_meaning(
         pa.table(columns | {"score": hits.scores, "rank": hits.ranks}), "neighbour", "entity", found
     )
     return table.append_column("description", graph.texts.take(found))
+
+
+def check_texts(texts: list[str]) -> None:
+    if not all(isinstance(text, str) and text.strip() for text in texts):
+        raise InputError("each text must be a string that is not blank.")
 
 
 def encoder_of(run: LoadedRun, model: str) -> TextEncoder:

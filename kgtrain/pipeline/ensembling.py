@@ -16,7 +16,7 @@ from kgtrain.console import log
 from kgtrain.errors import InputError
 from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.kg.alignment import Alignment
-from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph
 from kgtrain.kg.known import Queries
 from kgtrain.kg.learned import inheriting
 from kgtrain.kg.trained_rows import TrainedRows
@@ -77,10 +77,16 @@ def _check_member(name: str, member: LoadedRun, first_name: str, first: Knowledg
     if member.manifest.members:
         raise InputError(f"{name} is an ensemble itself. Give the runs that it was made of.")
     alignment = Alignment.between(first, graph)
+    if first.features:  # An entity that has only features has no trained row in any member.
+        in_triples = np.concatenate([first.valid, first.test])[:, [HEAD, TAIL]]
+        needs_row = (first.degrees > 0) | np.isin(np.arange(len(first.entities)), in_triples)
+        alignment = alignment._replace(entities=alignment.entities[needs_row])
     for kind, ids in alignment._asdict().items():
         if lacking := int((ids < 0).sum()):
             raise InputError(f"{name} lacks {lacking:,} of the {kind} of {first_name}. Join runs of one graph.")
-    if len(graph.entities) > len(first.entities) or len(graph.relations) > len(first.relations):
+    if graph.features and not first.features:
+        log.warning("the ensemble has the first run's graph, and so none of the features of %s. Name that first.", name)
+    elif len(graph.entities) > len(first.entities) or len(graph.relations) > len(first.relations):
         log.warning("%s has names that %s lacks. The ensemble has the first run's graph.", name, first_name)
 
 

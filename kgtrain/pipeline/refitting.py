@@ -22,7 +22,7 @@ from kgtrain.kg.learned import hashed_without
 from kgtrain.pipeline.calibrating import fit_calibration
 from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import TrainingRequest
-from kgtrain.pipeline.reranking import as_borrowed, check_features, with_reranker
+from kgtrain.pipeline.reranking import as_borrowed, check_features, has_other_features, with_reranker
 from kgtrain.runs.attachments import ATTACHMENTS, CALIBRATION, RERANKER, Attachment, attaching
 from kgtrain.runs.folder import RunFolder
 
@@ -43,6 +43,11 @@ def kept_attachments(config: Config, graph: KnowledgeGraph) -> Kept:
             check_features(fitted := FittedReranker.from_arrays(kept[RERANKER]), graph)
             kept[RERANKER] = as_borrowed(fitted, folder.graph()).as_arrays()
         if RERANKER in kept and (fitted := FittedReranker.from_arrays(kept[RERANKER])).keys:
+            if not len(graph.valid) and has_other_features(fitted, graph):
+                raise InputError(
+                    "the run's re-ranker uses other kinds of features, and has no validation triples to learn these "
+                    "on. Give only the kinds that the run has."
+                )
             # The keys are those of the old run's entities, and are made again.
             kept[RERANKER] = fitted._replace(keys=Keys(*(each[:0] for each in fitted.keys))).as_arrays()
         return _without_removed(kept, folder.graph(), graph) if kept and config.init.removes else kept

@@ -50,9 +50,8 @@ def add_reranker(
     clock = Clock(started, settings.time_limit_seconds)
     with computing_on(run.device):
         # Features that are new to the run can only be learned in a new fit.
-        carries_over = carries_over and not (
-            earlier and run.graph.features and "features" not in earlier.summary and not run.config.init.is_transfer
-        )
+        if earlier and not run.config.init.is_transfer and has_other_features(earlier, run.graph):
+            carries_over = False
         if combiner_from is None and earlier and not changes and (carries_over or not len(run.graph.valid)):
             # Where nothing was trained, the rules and the rows are still those that the combiner was fitted to.
             fitted = earlier if run.config.train.epochs == 0 else _with_new_rules(earlier, run, clock)
@@ -181,12 +180,17 @@ def _borrowed(run: LoadedRun, source: LoadedRun, clock: Clock) -> FittedReranker
     return with_network(fitted, original.network.with_steps(steps), graph) if original.network else fitted
 
 
+def has_other_features(fitted: FittedReranker, graph: KnowledgeGraph) -> bool:
+    """Whether the graph's kinds of features differ from those that the re-ranker was tried with."""
+    return fitted.summary.get("features", {}).get("sets", []) != [each.kind for each in graph.features]
+
+
 def check_features(fitted: FittedReranker, graph: KnowledgeGraph) -> None:
     """For a combiner that another graph is to use."""
-    if fitted.network and (sets := fitted.summary["features"]["sets"]) != [each.kind for each in graph.features]:
+    if fitted.network and has_other_features(fitted, graph):
         needed = [
             "data.text, with the same encoder" if each["encoder"] else f"features of {each['width']:,} values"
-            for each in sets
+            for each in fitted.summary["features"]["sets"]
         ]
         raise InputError(
             f"the other run's combiner uses features, so this run needs the same: {', and then '.join(needed)}."

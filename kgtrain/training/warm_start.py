@@ -106,6 +106,11 @@ class WarmStart:
         for name in old.attachments:
             command = "rerank" if name == RERANKER.name else "calibrate"
             log.info("The old run's %s fits only its own model. For a new one, run `kgtrain %s`.", name, command)
+        if old.graph.features and not given.data.has_features:
+            log.warning(
+                "the old run's features are part of its input, and this one has none. To keep them, set data.features "
+                "or data.text again, or use `kgtrain update`."
+            )
         rules, now = old.config.settings_tagged(Tag.SPLIT), given.flat(given_only=True)
         rules["data.seed"] = seed = split_seed(old.config)
 

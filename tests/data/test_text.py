@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
 from support import ON_CPU, settings, train, write_splits, write_tsv
-from text_support import build_encoder, library_triples, text_of
+from text_support import build_encoder, library_triples, text_of, vector_of
 
 import kgtrain
 from kgtrain.config.schema import DataConfig, TextConfig
@@ -40,6 +41,12 @@ FILES = {
     "lines.txt": 'a\tAda: wrote "notes", and more\nb\nc\tCy\n',
     "header.tsv": '\ufeffentity\tdescription\r\na\tAda: wrote "notes", and more\r\nc\tCy\r\n',
     "pairs.csv": 'a,"Ada: wrote ""notes"", and more"\nc,Cy\n',
+    "names first.txt": 'b\na\tAda\twrote "notes", and more\nc\tCy\n',
+    "quoted.tsv": '"drug"\t"summary"\n"a"\t"Ada: wrote ""notes"", and more"\n"c"\t"Cy"\n',
+    "series.csv": ',0\na,"Ada: wrote ""notes"", and more"\nb,\n,\nc,Cy\n',
+    "reversed.csv": 'description,id\n"Ada: wrote ""notes"", and more",a\nCy,c\n',
+    "labels.tsv": 'id\tname\tkind\na\tAda: wrote "notes", and more\tperson\nc\tCy\tperson\n',
+    "abstracts.tsv": 'id\ttitle\tyear\tabstract\na\tAda\t1843\twrote "notes", and more\nc\tCy\t\t\n',
     "nodes.csv": 'id,name,description\na,Ada,"wrote ""notes"", and more"\nb,,\nc,Cy,\n',
     "nodes.jsonl": '{"id": "a", "description": "Ada: wrote \\"notes\\", and more"}\n{"id": "c", "description": "Cy"}\n',
     "graph.nt": f'<a> {RDFS}label> "Adda"@de .\n<a> {RDFS}label> "Ada"@en .\n<a> <knows> <b> .\n'
@@ -54,6 +61,25 @@ def test_every_source_gives_the_same_texts(file):
     Path(file).write_text(FILES[file])
     texts = {name: text for name, text, _ in read_descriptions(Path(file), DataConfig())}
     assert texts == {"a": 'Ada: wrote "notes", and more', "c": "Cy"}
+
+
+@pytest.mark.parametrize("columns", [["id", "description"], ["id", "kind", "description"]])
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_a_description_may_have_several_lines(columns, delimiter):
+    texts = {"007": 'A spy.\nHe says "no",\toften.', "name": "name", "c": '"Cy" for short'}
+    frame = pd.DataFrame({"id": texts.keys(), "kind": "person", "description": texts.values()})
+    frame[columns].to_csv("texts", sep=delimiter, index=False)
+    assert {name: text for name, text, _ in read_descriptions(Path("texts"), DataConfig())} == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("a,Ada\nb,Bo, who sings\nc,Cy\n", "line 2.*double quotes"), ("id,name,bio\na,Ada,wrote\n", "`description`")],
+)
+def test_no_part_of_a_description_is_dropped(content, cause):
+    Path("texts").write_text(content)
+    with pytest.raises(kgtrain.InputError, match=cause):
+        read_descriptions(Path("texts"), DataConfig())
 
 
 def test_the_run_answers_without_the_encoder_or_the_texts(cli, work, monkeypatch):
@@ -92,6 +118,27 @@ def test_new_entities_bring_text_and_other_weights_are_refused(cli, work):
         assert model.similar(text=texts["paper::401"], top=1)["description"].to_pylist() == [texts["paper::401"]]
 
 
+def test_a_new_text_replaces_the_old_one_and_a_blank_one_is_refused(work):
+    model, text = kgtrain.load(work / "run"), {"paper::301": text_of("paper::5")}
+    changes = kgtrain.load_config(None, [f"data.text={write_tsv('new.tsv', text.items())}", *ON_CPU])
+    kgtrain.update(work / "run", None, "grown", changes, freeze="all")
+    in_memory, stored = (
+        each.predict("paper::301", "filed on") for each in (model.extended(text=text), kgtrain.load("grown"))
+    )
+    assert stored["tail"][0].as_py() == "shelf::5"
+    assert in_memory["score"].to_pylist() == pytest.approx(stored["score"].to_pylist(), abs=0.01)
+    for ask in (lambda: model.similar(text=[" "]), lambda: model.extended(text={"new": ""})):
+        with pytest.raises(kgtrain.InputError, match="blank"):
+            ask()
+
+
+def test_a_frozen_update_learns_a_new_kind_of_features(cli, work):
+    given = f"data.features={write_tsv('vectors.tsv', [(name, *vector_of(name)[:12]) for name in NAMES])}"
+    result = cli("update", work / "run", given, "--freeze", "all", *ON_CPU, "--out", "run", "--json")
+    assert [each["width"] for each in result.json["rerank"]["features"]["sets"]] == [12, 32]
+    assert kgtrain.load("run").predict("paper::301", "filed on", top=1)["tail"].to_pylist() == ["shelf::1"]
+
+
 def test_shuffled_descriptions_gain_nothing(cli, work):
     write_tsv("text.tsv", zip(NAMES, map(text_of, np.random.default_rng(0).permutation(NAMES).tolist()), strict=True))
     given = "data.text=text.tsv", f"text.model={work}/encoder", "rerank.longest=2"
@@ -124,6 +171,16 @@ def test_no_code_is_run_and_no_pickle_is_loaded(work):
         with pytest.raises(kgtrain.InputError, match=cause):
             TextEncoder(str(folder), CPU)
     assert not Path("ran").exists()
+
+
+def test_an_incomplete_encoder_is_refused(work):
+    cut, wordless = (Path(shutil.copytree(work / "encoder", name)) for name in ("cut", "wordless"))
+    (cut / "model.safetensors").write_bytes((cut / "model.safetensors").read_bytes()[:999])
+    for file in wordless.glob("tokenizer*"):
+        file.unlink()
+    for folder, cause in ((cut, "cannot be loaded"), (wordless, "no vocabulary"), (Path("gone"), "no such folder")):
+        with pytest.raises(kgtrain.InputError, match=cause):
+            TextEncoder(str(folder.absolute()), CPU)
 
 
 def test_words_tell_that_one_text_names_another_entity():

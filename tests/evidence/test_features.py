@@ -13,8 +13,9 @@ from text_support import library_triples, topic_of, vector_of
 
 import kgtrain
 from kgtrain.config.schema import DataConfig
-from kgtrain.data.features import with_features
-from kgtrain.kg.graph import KnowledgeGraph, names_array
+from kgtrain.data.features import joined_sets, with_features
+from kgtrain.kg.features import FeatureSet
+from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, names_array
 from kgtrain.runs.folder import RunFolder
 
 SHORT = "rerank.longest=2", "eval.every=0"
@@ -118,6 +119,32 @@ def test_update_and_extended_take_the_features_of_new_entities(cli, work):
     assert "paper::401" in lists[0]["head"].to_pylist()
     with pytest.raises(kgtrain.InputError, match="16 or 12 finite numbers"):
         in_memory.extended(features={"paper::500": [1, 2]})
+
+
+def test_each_new_vector_joins_the_set_of_its_type_where_two_have_its_width():
+    types = EntityTypes.of(names_array(list("abba")))
+    sets = [FeatureSet.in_order(np.arange(4) == n, np.full((1, 2), n + 1, np.float32)) for n in range(2)]
+    new = FeatureSet.in_order(np.arange(4) >= 2, np.array([[3, 3], [4, 4]], np.float32))
+    joined = joined_sets(sets, [new], types)
+    assert [each.of(np.arange(4))[:, 0].tolist() for each in joined] == [[1, 0, 0, 4], [0, 2, 3, 0]]
+    with pytest.raises(kgtrain.InputError, match="no type tells"):
+        joined_sets(sets, [new], None)
+
+
+def test_extended_takes_numbers_as_names_and_only_mappings(work):
+    model = kgtrain.load(work / "run")
+    assert best(model.extended(features={7: vector_of("paper::7")}, types={7: "paper"}), "7") == "shelf::7"
+    with pytest.raises(kgtrain.InputError, match="features goes by name"):
+        model.extended(features=np.ones((2, 16)))
+
+
+def test_a_run_without_the_features_can_join_an_ensemble_and_a_warm_start_says_that_it_lacks_them(cli, work):
+    command = "train", "--data", work / "data", "--init-from", work / "run", "train.steps=4", *ON_CPU, "--out", "plain"
+    assert "set data.features" in cli(*command).err
+    cli("ensemble", work / "run", "plain", "--out", "joined")
+    graph = RunFolder.open("joined").graph()
+    assert [each.has.sum() for each in graph.features] == [len(PAPERS), len(SHELVES)]
+    assert "untrained" in cli("predict", "joined", "--head", "paper::300", status=2).err
 
 
 def test_an_update_may_bring_features_alone_but_none_of_a_removed_entity(cli, work):
