@@ -15,7 +15,7 @@ from kgtrain.inference.explaining import with_evidence
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.inference.scoring import scored_triples
 from kgtrain.kg.duplicates import occur_in
-from kgtrain.kg.graph import ROLES, SPLITS, KnowledgeGraph
+from kgtrain.kg.graph import HEAD, ROLES, SPLITS, TAIL, KnowledgeGraph
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.labels import Labels
 from kgtrain.kg.learned import Learned
@@ -168,7 +168,10 @@ def predictions(run: LoadedRun, ranker: Ranker, question: Question, labels: Labe
             chances = run.probabilities(ranker, side, triples, hits.scores)
             table = table.append_column("probability", pa.array(chances, from_pandas=True))
         if members:
-            table = table.append_column("agreement", pa.array(question.agreement(search, hits, of_members)))
+            # The members cannot judge an entity that has only features, since its rows are random.
+            lacks_row = ~run.trained.entities[triples[:, [HEAD, TAIL]]].all(1)
+            shares = question.agreement(search, hits, of_members)
+            table = table.append_column("agreement", pa.array(shares, mask=lacks_row))
         yield with_evidence(table, graph, run.explainer, triples, search.head_side) if question.evidence else table
     if search.types and not count:
         log.warning("no triple is left that has the types of its relation. --untyped ranks all types.")

@@ -47,7 +47,6 @@ class TrainingRequest(NamedTuple):
         if not isinstance(config, Config):
             raise InputError(f"config must be a kgtrain.Config, not a {type(config).__name__}. Pass triples as data.")
         config = config.updated(with_absolute_paths(config.flat(given_only=True)))
-        reranks = reranks or config.data.has_features
         if data is None:
             return cls(config, None, reranks)
         if isinstance(data, str | os.PathLike):

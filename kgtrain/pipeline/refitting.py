@@ -18,7 +18,7 @@ from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.inference.loaded_run import LoadedRun
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.graph import KnowledgeGraph
-from kgtrain.kg.learned import hashed_without
+from kgtrain.kg.learned import Learned, hashed_without
 from kgtrain.pipeline.calibrating import fit_calibration
 from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import TrainingRequest
@@ -77,11 +77,18 @@ def with_attachments(results: dict[str, Any], request: TrainingRequest) -> dict[
     folder = RunFolder.open(results["run"])
     stale = [name for name, entry in folder.manifest.attachments.items() if entry.model is None]
     due = [attachment for attachment in (_to_keep(folder.config()) if stale else []) if attachment.name in stale]
-    if request.reranks or RERANKER in due or folder.manifest.feature_encoders:
+    if request.reranks or RERANKER in due or _can_use_features(folder):
         results = with_reranker(results, request.config)
     if CALIBRATION in due:
         _calibrate_again(results["run"])
     return results
+
+
+def _can_use_features(folder: RunFolder) -> bool:
+    """A run that trains on all triples stores them, for a combiner that it borrows later."""
+    if not folder.manifest.feature_encoders:
+        return False
+    return bool(folder.manifest.reranker or len(Learned(folder.graph()).held_out("valid")))
 
 
 def _calibrate_again(path: str) -> None:

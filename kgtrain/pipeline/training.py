@@ -132,9 +132,10 @@ def _train(
         has_combiner = (
             RERANKER in kept or (dry_run and plan.config.init.run) or (previous and previous.manifest.reranker)
         )
-        if request.reranks and not (plan.has_validation_triples or has_combiner):
-            cause = "features are used by the re-ranker, which" if config.data.has_features else "--rerank"
-            raise InputError(f"{cause} cannot work: {NO_VALIDATION}")
+        if not has_combiner and (request.reranks or plan.graph.features) and not plan.has_validation_triples:
+            if request.reranks:
+                raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
+            log.warning("the features are stored, but not used yet: %s", NO_VALIDATION)
         is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
             log.info("%s is finished already.", previous.path)

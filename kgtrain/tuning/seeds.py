@@ -56,7 +56,7 @@ def train_seeds(
             config = Config().updated(previous.fields["given"]).updated(config.flat(given_only=True))
         stop = StopRequest(config.train.time_limit_seconds, started)
         config, graph = _with_one_split(request._replace(config=config.updated({"train.time_limit_seconds": None})))
-        rerank = rerank or config.data.has_features
+        rerank = rerank or (config.data.has_features and (graph is None or len(graph.valid) > 0))
         if rerank and graph and not len(graph.valid):
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
         slots = _slots(config, graph, seeds)

@@ -147,6 +147,14 @@ def test_a_run_without_the_features_can_join_an_ensemble_and_a_warm_start_says_t
     assert "untrained" in cli("predict", "joined", "--head", "paper::300", status=2).err
 
 
+def test_a_run_on_all_triples_borrows_the_combiner_for_its_features(cli, work):
+    given = write_features(Path()), "data.type_separator=::", "data.split=false"
+    finished = cli("train", "--data", write_tsv("all.tsv", library_triples()), *settings(*given), "--out", "run")
+    assert "--combiner-from" in finished.err
+    cli("rerank", "run", "--combiner-from", work / "run")
+    assert [best(kgtrain.load("run"), name) for name in PAPERS[-5:]] == SHELVES[:5]
+
+
 def test_an_update_may_bring_features_alone_but_none_of_a_removed_entity(cli, work):
     gone, new = "paper::302", "paper::401"
     write_tsv("more.tsv", [(name, *vector_of(name)) for name in (gone, new)])
