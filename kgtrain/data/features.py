@@ -77,7 +77,8 @@ def _with_names(
     graph: KnowledgeGraph, names: pa.LargeStringArray, known_types: dict[str, str | None], config: DataConfig
 ) -> KnowledgeGraph:
     """With those that it lacks as entities without triples. In a graph with types, each needs one."""
-    new = pc.unique(names.filter(find_ids(names, graph.entities) < 0))
+    # An ontology labels its relations too, and those are no entities.
+    new = pc.unique(names.filter((find_ids(names, graph.entities) < 0) & (find_ids(names, graph.relations) < 0)))
     if not len(new := new.filter(~are_removed(new, graph.removed))):
         return graph
     try:

@@ -27,6 +27,7 @@ NO_VALIDATION = (
     "a re-ranker is fitted on validation triples, and this run has none. Train and re-rank a run of this graph that "
     "has some. Then take its combiner, with: kgtrain rerank THIS_RUN --combiner-from THAT_RUN"
 )
+FEATURES_UNUSED = f"the features are stored, but not used yet: {NO_VALIDATION}"
 
 
 def add_reranker(

@@ -23,7 +23,7 @@ from kgtrain.parallel.cluster.ranks import END, Ranks
 from kgtrain.pipeline import resuming
 from kgtrain.pipeline.planning import TrainingRequest, plan_run
 from kgtrain.pipeline.refitting import kept_attachments, with_attachments
-from kgtrain.pipeline.reranking import NO_VALIDATION
+from kgtrain.pipeline.reranking import FEATURES_UNUSED, NO_VALIDATION
 from kgtrain.pipeline.running import TrainingRun
 from kgtrain.report.text import describe_plan
 from kgtrain.runs.attachments import RERANKER
@@ -135,7 +135,7 @@ def _train(
         if not has_combiner and (request.reranks or plan.graph.features) and not plan.has_validation_triples:
             if request.reranks:
                 raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
-            log.warning("the features are stored, but not used yet: %s", NO_VALIDATION)
+            log.warning(FEATURES_UNUSED)
         is_extended = previous is not None and resuming.is_extended(plan, previous)
         if previous and not (is_extended or dry_run) and (results := finished_results(previous)):
             log.info("%s is finished already.", previous.path)

@@ -17,7 +17,7 @@ from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.machine import launch
 from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import Data, TrainingRequest, new_graph, plan_run
-from kgtrain.pipeline.reranking import NO_VALIDATION, with_reranker
+from kgtrain.pipeline.reranking import FEATURES_UNUSED, NO_VALIDATION, with_reranker
 from kgtrain.pipeline.training import check_machine, train_alone
 from kgtrain.ranking.evaluation import metric_names
 from kgtrain.report.text import describe_plan
@@ -57,6 +57,8 @@ def train_seeds(
         stop = StopRequest(config.train.time_limit_seconds, started)
         config, graph = _with_one_split(request._replace(config=config.updated({"train.time_limit_seconds": None})))
         rerank = rerank or (config.data.has_features and (graph is None or len(graph.valid) > 0))
+        if config.data.has_features and not rerank:
+            log.warning(FEATURES_UNUSED)
         if rerank and graph and not len(graph.valid):
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
         slots = _slots(config, graph, seeds)

@@ -14,10 +14,11 @@ from text_support import build_encoder, library_triples, text_of, vector_of
 
 import kgtrain
 from kgtrain.config.schema import DataConfig, TextConfig
+from kgtrain.data.features import with_features
 from kgtrain.data.formats.descriptions import read_descriptions
 from kgtrain.data.text_encoder import TextEncoder
 from kgtrain.evidence.words import WORD_FEATURES, WordIndex, describe_by_words
-from kgtrain.kg.graph import names_array
+from kgtrain.kg.graph import KnowledgeGraph, names_array
 
 NAMES = [*(f"paper::{n}" for n in range(303)), *(f"shelf::{n}" for n in range(12))]
 CPU = torch.device("cpu")
@@ -80,6 +81,13 @@ def test_no_part_of_a_description_is_dropped(content, cause):
     Path("texts").write_text(content)
     with pytest.raises(kgtrain.InputError, match=cause):
         read_descriptions(Path("texts"), DataConfig())
+
+
+def test_the_label_of_a_relation_makes_no_entity():
+    Path("graph.nt").write_text(FILES["graph.nt"] + f'<knows> {RDFS}label> "knows" .\n')
+    graph = KnowledgeGraph(names_array(["a", "b"]), names_array(["knows"]), np.array([[0, 0, 1]], np.int32))
+    described = with_features(graph, DataConfig(text="graph.nt"), None, may_all_be_new=False)
+    assert described.entities.to_pylist() == ["a", "b", "c"]
 
 
 def test_the_run_answers_without_the_encoder_or_the_texts(cli, work, monkeypatch):
