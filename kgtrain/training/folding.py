@@ -16,6 +16,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from kgtrain.console import progress
+from kgtrain.devices.processor import threads
 from kgtrain.evidence.optimiser import AdamW
 from kgtrain.kernels import formulas
 from kgtrain.kernels.types import MASKED, Comparator
@@ -33,6 +34,8 @@ _RATE = 0.3
 # For a dot product, a new row's length is capped at this quantile of the trained rows' lengths.
 _LONGEST = 0.75
 _EXAMPLES_AT_ONCE = 1024
+_TRIPLES_PER_THREAD = 50_000  # With fewer, threads spend longer on waiting for each other than they save.
+_LEAST_LOG_SHARE = -60.0  # Far below this, `exp` takes a slow path.
 
 
 # Gives the types of some entities, old or new.
@@ -68,9 +71,10 @@ class FoldIn:
         of_ends = hops[(triples[:, [HEAD, TAIL]] - scorer.entities + 1).clip(0)]
         if not (is_useful := of_ends.max(1) > 0).any():
             return torch.zeros(count, scorer.model.dim)
-        problem = _Problem(self, scorer, triples[is_useful], count, types_of)
-        rows = problem.first_rows(of_ends[is_useful])
-        return (problem.refined(rows) if is_refined else rows).cpu()
+        with threads(min(torch.get_num_threads(), 1 + len(triples) // _TRIPLES_PER_THREAD)):
+            problem = _Problem(self, scorer, triples[is_useful], count, types_of)
+            rows = problem.first_rows(of_ends[is_useful])
+            return (problem.refined(rows) if is_refined else rows).cpu()
 
 
 def types_after(old: ndarray, new: ndarray) -> TypesOf:
@@ -177,15 +181,18 @@ class _Problem:
         scorer, rivals, rows = self._scorer, self._fold_in.rivals, self._fold_in.rival_rows
         batch = QueryBatch(examples.positions, self._vectors(examples, table), examples.relation_row, None)
         scorer.compare_block(batch, rows, scores := rows.new_empty(1, len(examples.positions), len(rows)))
-        is_masked = self._answers[examples.positions, None] == rivals
+        scores, answers = scores[0], self._answers[examples.positions]
+        own = np.searchsorted(rivals, answers).clip(max=len(rivals) - 1)
+        has_own = np.flatnonzero(rivals[own] == answers)
+        scores[scorer.tensor(has_own), scorer.tensor(own[has_own])] = MASKED
         if self._types:
-            is_masked |= self._types[0][examples.positions, None] != self._types[1]
-        scores = scores[0].masked_fill_(scorer.tensor(is_masked), MASKED)
-        log_totals, shares = scores.logsumexp(1, keepdim=True), scores.softmax(1).cumsum_(1)
-        places = (torch.arange(count, device=scorer.device) + 0.5).expand(len(scores), -1) / count
-        drawn = torch.searchsorted(shares, places.contiguous()).clamp_(max=len(rows) - 1)
+            scores.masked_fill_(scorer.tensor(self._types[0][examples.positions, None] != self._types[1]), MASKED)
+        best = scores.amax(1, keepdim=True)
+        sums = (scores - best).clamp_(min=_LEAST_LOG_SHARE).exp_().cumsum_(1)
+        places = (torch.arange(count, device=scorer.device) + 0.5) / count * sums[:, -1:]
+        drawn, log_totals = torch.searchsorted(sums, places).clamp_(max=len(rows) - 1), best + sums[:, -1:].log()
         # Where every rival is masked, the total is too, and the negatives get no weight.
-        drawn_scores = scores.gather(1, drawn).masked_fill_(log_totals < MASKED / 2, 0)
+        drawn_scores = scores.gather(1, drawn).masked_fill_(best < MASKED / 2, 0)
         return _Negatives(drawn, log_totals - drawn_scores + math.log(self._fold_in.entities_per_rival / count))
 
     def _add_gradients(self, examples: _Examples, negatives: _Negatives, table: Tensor, grads: Tensor) -> None:
