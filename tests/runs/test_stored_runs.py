@@ -21,7 +21,7 @@ def contents(folder):
 
 @pytest.fixture
 def _validation_filtered_by_all_splits(monkeypatch):
-    """The release let test triples into the filter and the candidates of validation. Only that differs in its ranks."""
+    """Up to format 2, test triples were in the filter and the candidates of validation. Nothing else differs."""
     task = Evaluation.task.func
 
     def as_for_test_triples(evaluation):
@@ -36,12 +36,13 @@ def _validation_filtered_by_all_splits(monkeypatch):
 
 def test_every_stored_run_has_its_answers():
     assert sorted(path.name for path in STORED.glob("*format-?")) == NAMES
-    assert len(NAMES) >= 10
+    assert len(NAMES) >= 12
 
 
-@pytest.mark.usefixtures("_validation_filtered_by_all_splits")
 @pytest.mark.parametrize("name", NAMES)
-def test_it_answers_as_it_did_and_is_left_as_it_was(name):
+def test_it_answers_as_it_did_and_is_left_as_it_was(name, request):
+    if name.endswith(("1", "2")):
+        request.getfixturevalue("_validation_filtered_by_all_splits")
     before = contents(shutil.copytree(STORED / name, "run"))
     found, expected = answers("run"), json.loads((STORED / f"{name}.json").read_text())
     assert found.keys() == expected.keys()

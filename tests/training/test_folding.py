@@ -40,7 +40,7 @@ def test_every_model_places_a_new_entity_and_keeps_its_old_rows(name):
     """Users like, see and buy the things of their own group. The new one has bought nothing yet."""
     relations, pairs = ("likes", "sees", "buys"), list(product(range(4), repeat=2))
     triples = [(f"u{group}::{a}", each, f"t{group}::{b}") for group in range(8) for a, b in pairs for each in relations]
-    train(write_splits("data", triples, held_out=0), "run", f"model.name={name}", "train.steps=300")
+    train(write_splits("data", triples, held_out=0), "run", f"model.name={name}", "train.steps=300", "model.dim=32")
     given = [("new", "likes", "t3::0"), ("new", "sees", "t3::1")]
     assert kgtrain.update("run", given, "grown", kgtrain.load_config(None, ON_CPU), freeze="all")["steps"] == 0
     before, after = saved("run"), saved("grown")
