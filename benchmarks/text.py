@@ -42,6 +42,11 @@ def fb15k_237() -> None:
     _with_text("fb15k-237", "fb15k-237", "--data", data("fb15k-237"))
 
 
+def fb15k_237_large() -> None:
+    """`configs/fb15k-237-text.yaml`, which has wider rows and a larger encoder."""
+    _with_text("fb15k-237-text", "fb15k-237", *config("fb15k-237-text", "fb15k-237"))
+
+
 def text_alone() -> None:
     """`wn18rr-unseen`: its new entities have a description, and no triple is given for them."""
     _with_text("its own split", "wn18rr", "--data", data("inductive/wn18rr-unseen") / "train.txt")
@@ -49,4 +54,4 @@ def text_alone() -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, wn18rr, wn18rr_large, fb15k_237, text_alone)
+    main(__doc__, wn18rr, wn18rr_large, fb15k_237, fb15k_237_large, text_alone)
