@@ -202,7 +202,9 @@ class _TunedKernels(Kernels):
 
     def adagrad_span(self, weights, accumulators, gradients, span, lr):
         def update(weights, accumulators, span, lr, *parts):
-            own = MergedGradients(*(part[slice(*span.tolist())] for part in parts))
+            # The span is read once, as a kernel reads it. With a planted fault, a worker may overwrite it meanwhile.
+            entries = slice(*span.tolist())
+            own = MergedGradients(*(part[entries] for part in parts))
             Kernels.adagrad(self, weights, accumulators, own, lr)
 
         launch(update, weights, accumulators, span, lr, *gradients)

@@ -11,6 +11,7 @@ from kgtrain.devices.cards import Card
 from kgtrain.devices.choosing import GPU_RANKING_BYTES
 from kgtrain.evidence.fitting import _capacities
 from kgtrain.evidence.limits import MiningLimits
+from kgtrain.evidence.reranker import FittedReranker
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, names_array
 from kgtrain.models import MODELS
 from kgtrain.training import costs
@@ -95,6 +96,6 @@ def test_every_setting_that_is_listed_as_chosen_has_a_rule():
     ruled |= set(chosen(graph, None, loss__name="hinge").flat(given_only=True))
     limits = MiningLimits.of(RerankConfig(), graph)
     ruled |= {f"rerank.{name}" for name, value in limits._asdict().items() if value is not None}
-    ruled |= {"rerank.hidden"} if _capacities(100, None, limits) else set()
+    ruled |= {"rerank.hidden"} if _capacities(100, None, FittedReranker(limits, {}, None, {})) else set()
     listed = {key for key in tagged(Tag.AUTOMATIC) if not key.startswith(("data.", "parallel."))}
     assert listed <= ruled
