@@ -119,8 +119,8 @@ class Update(WarmStart):
         changed = counts["added"] + len(self._run.graph.train) - counts["kept"]
         share = min(1, max(_LEAST_SHARE_OF_EPOCHS, _EPOCHS_PER_CHANGED_SHARE * changed / len(graph.train)))
         epochs = float(f"{fresh_epochs * share:.2g}")
-        # A part of an epoch would miss some of the new triples. So it is a whole one, over fewer of the old.
-        rehearsal = {"init.old_triples": counts["kept"], "init.rehearsed": epochs} if epochs < 1 else {}
+        # A part of an epoch would miss some of the new triples. So a short one takes fewer of the old triples.
+        rehearsal = {"init.old_triples": counts["kept"], "init.rehearsed": epochs} if epochs < 0.5 else {}
         settings = settings.updated({"train.epochs": max(1.0, epochs), **rehearsal})
         has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
         if share < SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
