@@ -56,3 +56,15 @@ def test_an_index_beside_other_columns():
     with pytest.raises(InputError, match=r"ambiguous.*data\.columns"):
         read(frame)
     assert read(frame, "data.columns=drug,relation,tail") == [("a", "r", "b")]
+
+
+@pytest.mark.parametrize("heads", [["a", "b", "c"], pd.RangeIndex(5, 8)])
+@pytest.mark.parametrize("more", [{}, {"source": ["db1", "db2", "db1"]}])
+def test_an_index_named_head_wins_over_a_column_of_sources(heads, more):
+    frame = pd.DataFrame({"relation": "r", "tail": [*"xyz"], **more}, index=heads).rename_axis("head")
+    frame.to_parquet("frame.parquet")
+    assert (
+        read(frame)
+        == read("frame.parquet")
+        == [(str(head), "r", tail) for head, tail in zip(heads, "xyz", strict=True)]
+    )

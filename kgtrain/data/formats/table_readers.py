@@ -34,7 +34,7 @@ from kgtrain.data.formats.text import (
     opened,
 )
 from kgtrain.errors import InputError
-from kgtrain.kg.graph import names_array
+from kgtrain.kg.graph import ROLES, names_array
 
 BATCH_ROWS = 2**17
 
@@ -183,25 +183,32 @@ def _pandas_index(schema: pa.Schema) -> list[Any]:
     return (schema.pandas_metadata or {}).get("index_columns", [])
 
 
+def _named_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """The levels of an index that are consecutive numbers. pandas stores those in its metadata alone."""
+    levels = (level for level in _pandas_index(schema) if isinstance(level, dict) and level["name"] is not None)
+    ranges = {str(level["name"]): range(level["start"], level["stop"], level["step"]) for level in levels}
+    return {name: numbers for name, numbers in ranges.items() if len(numbers) == rows and name not in schema.names}
+
+
+def _with_index(index: list[str], others: list[str], chooser: ColumnChooser) -> list[str]:
+    """The columns to choose among. A named index is one too, unless the others make a whole row without it."""
+    if len(others) < chooser.least_fields:
+        return [*index, *others]
+    every, roles = [*others, *index], chooser.known_roles(others)
+    has_best_name = any(column >= len(others) for role in ROLES for column in best_matches(every, role))
+    is_wanted = chooser.known_roles(every) > roles or (roles and (has_best_name or not best_matches(others, "head")))
+    return every if is_wanted or {*index} & {*chooser.named_columns} else others
+
+
 def _with_wanted_index(table: pa.Table, chooser: ColumnChooser) -> pa.Table:
-    """An index that has a name is a column like any other, unless the others make a whole row without it."""
-    levels = _pandas_index(table.schema)
-    rest = table.drop_columns([level for level in levels if level in table.column_names])
-    named = {}
-    for level in levels:
-        if isinstance(level, dict):
-            numbers = np.arange(level["start"], level["stop"], level["step"])
-            if level["name"] is not None and len(numbers) == len(table):
-                named[str(level["name"])] = pa.array(numbers)
-        elif level in table.column_names and not is_index(level):
-            named[level] = table[level]
-    roles, roles_with_index = chooser.known_roles(rest.column_names), chooser.known_roles([*named, *rest.column_names])
-    if rest.num_columns < chooser.least_fields:
-        return pa.table([*named.values(), *rest.columns], names=[*named, *rest.column_names])
-    is_head_named = best_matches(rest.column_names, "head")
-    if roles_with_index > roles or (roles and not is_head_named) or named.keys() & set(chooser.named_columns):
-        return pa.table([*rest.columns, *named.values()], names=[*rest.column_names, *named])
-    return rest
+    levels = [level for level in _pandas_index(table.schema) if level in table.column_names]
+    named = {name: pa.array(numbers) for name, numbers in _named_ranges(table.schema, len(table)).items()}
+    named |= {level: table[level] for level in levels if not is_index(level)}
+    rest = table.drop_columns(levels)
+    if (names := _with_index(list(named), rest.column_names, chooser)) == rest.column_names:
+        return rest
+    is_first = rest.num_columns < chooser.least_fields
+    return pa.table([*named.values(), *rest.columns] if is_first else [*rest.columns, *named.values()], names=names)
 
 
 class _TypedTable:
@@ -275,14 +282,17 @@ def _read_parquet(stream: BufferedReader, report: FileReport, chooser: ColumnCho
         if len(stored) == chooser.least_fields:  # A frame's index is then one of the ends, and pandas stores it last.
             index = _pandas_index(file.schema_arrow)
             stored.sort(key=lambda name: is_index(name) or name not in index)
+        ranges = _named_ranges(file.schema_arrow, file.metadata.num_rows)
         partitions = {name: value for name, value in _partitions(report.path).items() if name not in stored}
         if len(stored) >= 3 and not known_roles(stored):
             partitions = {}  # The columns go by their positions, which one more would make ambiguous.
-        names = [*stored, *partitions]
+        names, start = _with_index(list(ranges), [*stored, *partitions], chooser), 0
         chosen = _TypedTable(TableHeader.of(names, report.path), report, chooser)
         wanted = {position: names[position] for position in chosen.positions}
         for batch in file.iter_batches(BATCH_ROWS, columns=[name for name in wanted.values() if name in stored]):
             columns = {name: repeated(value, len(batch)) for name, value in partitions.items()}
+            rows = slice(start, start := start + len(batch))
+            columns |= {name: pa.array(numbers[rows]) for name, numbers in ranges.items()}
             columns |= dict(zip(batch.column_names, batch.columns, strict=True))
             yield chosen.checked({position: columns[name] for position, name in wanted.items()})
     except (pa.ArrowException, OSError) as error:
