@@ -42,8 +42,8 @@ OF_FEATURES = (
 )
 _SCORE, _LIKENESS, _BOTH, _SUGGESTED, _OF_ANCHOR = range(5)
 _OF_CANDIDATE, _WORDS = _OF_ANCHOR + len(NEEDING_THE_ANCHORS_EDGES), len(OF_FEATURES) - len(WORD_FEATURES)
-# Of an entity with more neighbours than this, an even sample is compared.
-_MOST_COMPARED = 16
+# Of an entity with more neighbours than this, an even sample is compared, or summed.
+_MOST_COMPARED, _MOST_SUMMED = 16, 256
 # What a text that names the other entity adds to a cosine, when candidates are chosen.
 _MENTIONED = float32(0.12)
 # An entity's mark during one search: a text names it, or it is a known answer.
@@ -77,7 +77,7 @@ class QueryKey(NamedTuple):
     """A query in the space of the keys. Its cosine with one, times the sharpness, is that entity's score."""
 
     values: ndarray  # (K,) int8
-    scale: float  # 0 if the anchor has no features
+    scale: float  # 0 if neither the anchor nor its answers have features
     sharpness: float
 
 
@@ -98,11 +98,16 @@ class FeatureEvidence:
         """The ascending ids of the cold entities that have features."""
         return np.flatnonzero(self.is_cold & (self.keys.scales > 0))
 
-    def query_keys(self, queries: Queries) -> list[QueryKey]:
+    def query_keys(self, adjacency: Adjacency, queries: Queries) -> list[QueryKey]:
+        """An anchor without features asks for what is like its known answers."""
+        steps, is_present = steps_of(queries), self.keys.scales[queries.anchors] > 0
         with threads(1) if len(queries.anchors) == 1 else nullcontext():
             inputs = self._network.inputs(self.graph.features, queries.anchors)
-            vectors, sharpness = self._network.queries(inputs, torch.from_numpy(steps_of(queries)))
-            values, scales = Keys.of(vectors, self.keys.scales[queries.anchors] > 0)
+            vectors, sharpness = self._network.queries(inputs, torch.from_numpy(steps))
+            for row in np.flatnonzero(~is_present):
+                query = int(queries.anchors[row]), int(steps[row])
+                is_present[row] = _sum_answers(adjacency, self.keys, query, vectors.numpy()[row])
+            values, scales = Keys.of(vectors, is_present)
         return list(map(QueryKey, values, scales.tolist(), sharpness.tolist()))
 
     def suggest(
@@ -144,6 +149,19 @@ def _cosine(key: ndarray, scale: float, keys: KeyTable, entity: int) -> float32:
     for k in range(len(key)):
         total = int32(total + int32(key[k]) * int32(other[k]))
     return float32(total) * float32(scale) * keys.scales[entity]
+
+
+@kernel
+def _sum_answers(graph: Adjacency, keys: KeyTable, query: tuple[int, int], out: ndarray) -> bool:
+    """Write the (K,) sum of the keys of a query's known answers, and say whether any has one."""
+    (first, stop), out[:] = edges_by(graph, query[0], query[1]), 0
+    summed = min(stop - first, _MOST_SUMMED)
+    for number in range(summed):
+        answer = graph.neighbours[first + spread_position(number, summed, stop - first, 0)]
+        key = _key(keys, answer)
+        for k in range(len(out)):
+            out[k] += keys.scales[answer] * key[k]
+    return bool(out.any())
 
 
 @kernel

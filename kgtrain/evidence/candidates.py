@@ -83,7 +83,7 @@ class CandidateFinder:
             for hits in best_of_each(scorer, queries.take(which), BY_VECTORS, self.adjacency.answers, types):
                 cells = which[hits.queries], hits.ranks - 1
                 entities[cells], features[(*cells, _SCORE)] = hits.candidates, hits.scores
-        keys = by_features.query_keys(queries) if by_features else []
+        keys = by_features.query_keys(self.adjacency, queries) if by_features else []
 
         def describe(start: int) -> None:
             for row in range(start, min(len(entities), start + _QUERIES_PER_TASK)):

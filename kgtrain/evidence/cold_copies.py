@@ -1,6 +1,6 @@
 """Teaching a combiner about cold entities, with copies of its examples in which some entities have lost their triples.
 
-Real cold candidates are of no use for that. A split of kgtrain's never makes one an answer, and in a published split
+Real cold candidates help only after a split by time. A random split never makes one an answer, and in a published split
 one is there only because it is an answer. In the copies, being cold says nothing about being the answer.
 """
 

@@ -136,11 +136,12 @@ def _untrained(graph: KnowledgeGraph, entities: ndarray, generator: torch.Genera
 
 
 def fit_network(graph: KnowledgeGraph, effort: float, deadline: float) -> FeatureNetwork | None:
-    """By a softmax over the batch's own answers and uniform draws. None if no triple has features at both ends."""
+    """By a softmax over the batch's own answers and uniform draws. None if no entity has features and a triple."""
     has = has_features(graph.features, slice(None))
     triples = np.concatenate([piece[has[piece[:, [HEAD, TAIL]]].all(1)] for piece in pieces(graph.train)])
-    if not len(triples):
-        return None
+    if not len(triples):  # Items may have features where users have none. Their keys still say which are alike.
+        entities = np.flatnonzero(has & (graph.degrees > 0))
+        return _untrained(graph, entities, torch.Generator().manual_seed(0)) if len(entities) else None
     degrees = np.bincount(triples[:, [HEAD, TAIL]].ravel(), minlength=len(has))
     entities, generator, draws = np.flatnonzero(degrees), torch.Generator().manual_seed(0), np.random.default_rng(0)
     batch, drawn = (min(most, max(_NARROWEST, len(triples) // 16)) for most in (_BATCH, _DRAWN))

@@ -20,7 +20,7 @@ from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.mining import Miner
 from kgtrain.evidence.reranker import FittedReranker, folds_of, member_scores, shortlists_of
 from kgtrain.evidence.rules import Rules
-from kgtrain.kg.graph import KnowledgeGraph, Ties, no_triples
+from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph, Ties, no_triples
 from kgtrain.kg.known import KnownAnswers, Queries
 from kgtrain.kg.learned import Learned
 from kgtrain.kg.splitting import units_of
@@ -35,8 +35,9 @@ _TRIPLES_PER_EFFORT, _MOST_TRIPLES, _LEAST_TRIPLES = 20_000, 40_000, 200
 _PRODUCTS_PER_EFFORT = 1e12
 _TRIPLES_AT_ONCE = 512
 _LARGE_GAIN = 0.025
-# Features are kept if their gain is this many standard errors.
-_ERRORS_FOR_FEATURES = 2
+# Features are kept if their gain in MRR is this many standard errors. New entities take first places from old ones, so
+# they can fill the top ten with answers while the MRR barely rises. Hits@10 then has to show it, by the second number.
+_ERRORS_FOR_FEATURES, _ERRORS_IN_HITS = 2, 3
 # Each stage ends by this share of the time limit.
 _RULES_BY, _CANDIDATES_BY, _COMBINERS_BY = 0.45, 0.7, 0.88
 
@@ -101,7 +102,7 @@ def with_combiner(
         capacities = _capacities(len(held_out.examples.queries), hidden, untrained)
         best, tried = _best_combiner(held_out, capacities, clock.deadline(_COMBINERS_BY))
         ranks = held_out.ranks_by(best)
-        measured = held_out.gain(ranks.reranked, ranks.vectors)
+        measured = held_out.gain(1 / ranks.reranked, 1 / ranks.vectors)
         measured |= metrics(ranks.reranked) | {"vectors": metrics(ranks.vectors)}
         summary = untrained.summary | {"hidden": best and best.outer.shape[1], "tried": tried, "valid": measured}
         is_better = is_more_than_luck(measured["gain"], measured["standard_error"])
@@ -118,8 +119,11 @@ def with_combiner(
     if network := fit_network(graph, reranker.limits.effort, second_clock.deadline(_RULES_BY)):
         described, held_out, ranks = fitted(with_network(reranker, network, graph), triples, second_clock)
         # A time limit may have left fewer triples for the second.
-        verdict |= held_out.gain(ranks.reranked, without.reranked[np.isin(without.triples, ranks.triples)])
-        if described.combiner and verdict["gain"] > _ERRORS_FOR_FEATURES * verdict["standard_error"]:
+        after, before = ranks.reranked, without.reranked[np.isin(without.triples, ranks.triples)]
+        verdict |= held_out.gain(1 / after, 1 / before)
+        hits = held_out.gain(after <= 10, before <= 10)
+        errors = 0 if hits["gain"] > _ERRORS_IN_HITS * hits["standard_error"] else _ERRORS_FOR_FEATURES
+        if described.combiner and verdict["gain"] > errors * verdict["standard_error"]:
             return described._replace(summary=described.summary | {"features": verdict | {"used": True}})
     return plain._replace(summary=plain.summary | {"features": verdict})
 
@@ -196,10 +200,14 @@ class _HeldOut:
         deadline: float,
     ) -> None:
         self._scorer, self._adjacency = scorer, finder.adjacency
+        # In a split that never makes a cold entity an answer, listing those could only count against the features.
+        self._lists_cold = bool((graph.degrees[triples[:, [HEAD, TAIL]]] == 0).any())
         self.triples = triples = self._find_candidates(triples, finder, scorer, deadline)
         queries, answers = Queries.both_sides(triples)
         rows = self._rows(queries)
         entities = np.where(self._candidates.ties[rows], -1, self._candidates.entities[rows])
+        if graph.pending is None:  # Only the future shows how likely a cold entity is. See `cold_copies`.
+            entities[graph.degrees[entities] == 0] = -1
         listed, places = np.nonzero(entities == answers[:, None])
         known = KnownAnswers.find(queries, [graph.valid], len(graph.entities))
         is_known = known.contains(listed[:, None], entities[listed].clip(0))
@@ -225,7 +233,7 @@ class _HeldOut:
             while count < len(triples) and not (count and time.monotonic() >= deadline):
                 wanted = np.unique(positions.reshape(2, -1)[:, count : count + _TRIPLES_AT_ONCE])
                 if len(wanted := wanted[~is_done[wanted]]):
-                    found = finder.find(scorer, distinct.take(wanted), lists_cold=False)
+                    found = finder.find(scorer, distinct.take(wanted), lists_cold=self._lists_cold)
                     for stored, new in zip(self._candidates, found, strict=True):
                         stored[wanted] = new
                 is_done[wanted], count = True, min(len(triples), count + _TRIPLES_AT_ONCE)
@@ -265,9 +273,9 @@ class _HeldOut:
             ranks = evaluation.ranks_from(evaluation.count_ahead(reranker.out_of_fold()))
         return Ranks(ranks, before, evaluation.positions[evaluation.triple_of_query])
 
-    def gain(self, ranks: ndarray, before: ndarray) -> dict[str, Any]:
-        """In MRR, between two rankings of its queries."""
-        evaluation, gains = self._evaluation, 1 / ranks - 1 / before
+    def gain(self, after: ndarray, before: ndarray) -> dict[str, Any]:
+        """Between two (n,) measures of its queries, such as their reciprocal ranks."""
+        evaluation, gains = self._evaluation, after.astype(float) - before
         # The two queries of a triple are correlated, and so are triples that were held out together.
         clusters = evaluation.triple_of_query
         if ties := evaluation.graph.split_ties:

@@ -57,6 +57,8 @@ def add_reranker(
             # Where nothing was trained, the rules and the rows are still those that the combiner was fitted to.
             fitted = earlier if run.config.train.epochs == 0 else _with_new_rules(earlier, run, clock)
             fitted = with_network(fitted, fitted.network, run.graph) if fitted.network else fitted
+            if run.graph.pending is not None:  # Its gain was measured on an earlier window.
+                fitted = fitted._replace(summary=fitted.summary | {"valid": None})
         elif combiner_from is None:
             fitted = _fitted(run, settings, clock)
             fitted = fitted._replace(summary=fitted.summary | {"given": given})
@@ -72,10 +74,12 @@ def add_reranker(
     fitted = fitted._replace(summary=fitted.summary | {"across_queries": True})
     RERANKER.save(folder, run.fingerprint, fitted.as_arrays())
     if run.graph.features and not fitted.network:
-        measured = "features" in fitted.summary
-        cause = (
-            "do not help on held-out validation triples" if measured else "are new to the combiner that is carried over"
-        )
+        if "features" not in fitted.summary:
+            cause = "are new to the combiner that is carried over"
+        elif "gain" in fitted.summary["features"]:
+            cause = "do not help on held-out validation triples"
+        else:
+            cause = "belong to no entity of a training triple"
         log.warning("the features %s, so they are left out.", cause)
     if not fitted.combiner:
         log.warning(

@@ -166,9 +166,11 @@ class Evaluation:
     def candidates(self) -> np.ndarray | None:
         """The ascending ids of the entities that may compete, before types and samples. None for all."""
         graph, competes = self.graph, np.ones(len(self.graph.entities), bool)
-        if self.is_validation and len(graph.train):  # An entity that only test triples have must not compete.
+        if self.is_validation and len(graph.train):  # An entity that only test triples bring must not compete.
             competes = graph.degrees > 0
             competes[graph.valid[:, [HEAD, TAIL]]] = True
+            for features in graph.features:
+                competes |= features.has
         for ids in (self.protocol.among, self.protocol.pool):
             if ids is not None:
                 competes &= np.isin(np.arange(len(competes)), ids)

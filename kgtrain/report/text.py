@@ -110,7 +110,7 @@ def describe_learned(result: dict[str, Any]) -> Iterator[str]:
         queries = counted(later["queries_left_out"], "query that starts from one is", "queries that start from one are")
         yield (
             f"only later: {counted(later['entities'], 'entity', 'entities')} that training never saw; {queries} "
-            f"left out, and {counted(later['answers'], 'answer is', 'answers are')} ranked by an untrained row"
+            f"left out, and {counted(later['answers'], 'answer is', 'answers are')} ranked without a trained row"
         )
     if (apart := result.get("without_twins")) and (twins := result["queries"] - apart["queries"]):
         rest = f"MRR {apart['mrr']:.4f} on {counted(apart['queries'], 'query', 'queries')}" if apart["queries"] else ""
@@ -311,7 +311,7 @@ def describe_reranker(result: dict[str, Any]) -> str:
         ]
     if features := result.get("features"):
         measured = "a gain of {gain:+.4f} over paths alone, with a standard error of {standard_error:.4f}"
-        outcome = measured.format_map(features) if "gain" in features else "no triple has them at both ends"
+        outcome = measured.format_map(features) if "gain" in features else "no entity in a training triple has any"
         lines.append(f"  the features are {'used' if features['used'] else 'left out'}: {outcome}")
     if not result["used"]:
         lines.append("  That does not clearly beat the vectors, so their order is kept. `explain` uses the rules.")
