@@ -18,6 +18,10 @@ class InputError(KgtrainError, ValueError):
     exit_status = 2
 
 
+class NoTriplesError(InputError):
+    """An input that could be read, and is empty."""
+
+
 class RunError(KgtrainError, RuntimeError):
     """The input was acceptable, but the work failed."""
 

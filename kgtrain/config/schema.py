@@ -234,8 +234,10 @@ class InitConfig(Section):
     graph: bool = setting(False, "Keep that run's graph too, and add the input to it. `kgtrain update` sets it.")
     removes: bool = setting(False, "The update takes something out. `--remove` and `--remove-entities` set it.")
     afresh: bool = setting(False, "The update keeps no row, and trains as a fresh run does. `--afresh` sets it.")
-    old_triples: Natural = setting(0, "How many training triples precede the new ones. A small update sets it.")
-    rehearsed: Annotated[float, Field(gt=0, le=1)] = setting(1.0, "The share of those that it trains on again.")
+    old_triples: Natural = setting(0, "How many training triples precede the new ones. An update sets it.")
+    rehearsed: Annotated[float, Field(gt=0, le=1)] = setting(
+        1.0, "The share of those that an update of one epoch trains on again."
+    )
     vectors: Text | None = setting(None, "A file of named entity vectors. `--init-vectors` sets it.", Tag.PATH)
     freeze: Annotated[Literal["none", "entities", "relations", "all"], Keyword] = setting(
         "none", "Which of the rows that were taken over never change. `--freeze` sets it."
@@ -508,6 +510,11 @@ class Config(Section):
         """The settings by dotted key: all of them, or only those that were set."""
         sections = self.model_dump(mode="json", exclude_unset=given_only)
         return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+
+    @property
+    def rehearsed_share(self) -> float:
+        """Of an update's old triples, those that it trains on. One that is given more time takes all."""
+        return self.init.rehearsed if self.train.epochs == 1 else 1.0
 
     def settings_tagged(self, tag: Tag) -> dict[str, Any]:
         """The settings that have this tag, by dotted key."""

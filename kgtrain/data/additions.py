@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import KEYS, DataConfig, tagged
@@ -15,9 +17,11 @@ from kgtrain.data.formats.table import joined
 from kgtrain.data.formats.triples import RDF_FORMATS, Triples
 from kgtrain.data.lookup import has_typed_names
 from kgtrain.data.reading import Reading, read_graph
-from kgtrain.errors import InputError
+from kgtrain.data.respelling import example_of, respelled
+from kgtrain.errors import InputError, NoTriplesError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
+from kgtrain.kg.editing import renamed
 from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, find_ids, names_array, no_triples, pieces
 
 
@@ -26,14 +30,53 @@ def has_input(config: DataConfig, triples: Mapping[str, Triples] | None) -> bool
 
 
 def read_additions(
-    old: KnowledgeGraph, config: DataConfig, triples: Mapping[str, Triples] | None, given: Collection[str]
+    old: KnowledgeGraph,
+    config: DataConfig,
+    triples: Mapping[str, Triples] | None,
+    given: Collection[str],
+    *,
+    may_be_empty: bool,
 ) -> KnowledgeGraph:
     """The input, unsplit and without its table of nodes, which need not list the old entities again.
 
     `given` has the keys of the settings that the user gave for this input. The others are the run's.
     """
-    if not has_input(config, triples):
-        return KnowledgeGraph(names_array([]), names_array([]), no_triples())
+    try:
+        if has_input(config, triples):
+            new = _read(old, config, triples, given)
+            names, change = spellings_of(old, new, config)
+            if change:
+                log.warning("the input spells names otherwise than the run, such as %s. They get the run's.", change)
+            return renamed(new, *names) if change else new
+    except NoTriplesError:
+        if not may_be_empty:
+            raise
+        log.warning("the input holds no triples.")
+    return KnowledgeGraph(names_array([]), names_array([]), no_triples())
+
+
+def digest_of_details(additions: KnowledgeGraph) -> str:
+    """Of the input's weights and times. The grown graph cannot always tell what those were."""
+    return "".join(additions.digests.get(part, "")[:16] for part in ("weights", "times"))
+
+
+def spellings_of(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> tuple[list[pa.Array], str | None]:
+    """The input's entities and relations as the run spells them, and an example of a change if there is one."""
+    all_names, change = [], None
+    for names, known, columns in (
+        (new.entities, old.entities, (HEAD, TAIL)),
+        (new.relations, old.relations, (RELATION,)),
+    ):
+        all_names.append(
+            respelled(names, partial(find_ids, names=known), (new.train[:, each] for each in columns), config)
+        )
+        change = change or (None if all_names[-1].equals(names) else example_of(names, all_names[-1]))
+    return all_names, change
+
+
+def _read(
+    old: KnowledgeGraph, config: DataConfig, triples: Mapping[str, Triples] | None, given: Collection[str]
+) -> KnowledgeGraph:
     defaults = {key.removeprefix("data."): KEYS[key].default for key in tagged(Tag.ENTITY_DETAILS)}
     config = config.model_copy(update=defaults | {"split": None})
     if config.header is False and "data.header" not in given:

@@ -106,13 +106,16 @@ def _grown(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> Grow
 
 
 def known_at_once(old: KnowledgeGraph, new: KnowledgeGraph) -> KnowledgeGraph:
-    """The input without the times of its new entities' triples. The window would hold those out."""
-    if new.times is None:
+    """The input with its new entities' triples dated back to the end of training. The window would hold them out."""
+    if new.times is None or old.times is None or old.pending is None or old.times.dtype != new.times.dtype:
         return new
     new, rows = rejoined(new), find_ids(new.entities, old.entities)
     assert new.times is not None
     has_new = (np.append(old.degrees, 0)[rows] == 0)[new.train[:, [HEAD, TAIL]]].any(1)
-    return replace(new, times=np.where(has_new, no_times(1, new.times.dtype), new.times))
+    times = np.where(has_new, np.minimum(new.times, np.fmax.reduce(old.times)), new.times)
+    if count := int((times < new.times).sum()):
+        log.info("Known at once, and so never held out, as they have a new entity: %s.", counted(count, "triple"))
+    return replace(new, times=times)
 
 
 def without_unreachable(graph: KnowledgeGraph, is_trained: np.ndarray) -> tuple[KnowledgeGraph, list[str]]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.console import counted, log, printable
+from kgtrain.console import counted, log, printable, quietly
 from kgtrain.data.formats.edges import NamedTriples
 from kgtrain.data.formats.fields import PADDING
 from kgtrain.data.formats.layouts import TYPE_MARK, has_optional_types, without_types
@@ -179,6 +179,26 @@ class NameLookup:
             del report.detected["names"]
         note_reading([report])
         return columns, batches
+
+    def readings(self, triples: Triples, config: DataConfig) -> list[tuple[DataConfig, list[pa.LargeStringArray]]]:
+        """Each way that works of three: the run's `config`, the same for bare lines, and plain triples."""
+        bare = config.model_copy(update={"header": None, "skip": 0, "time": None, "weight": None, "truth": None})
+        readings, problems = [], []
+        for dialect in (config, bare, DataConfig()):
+            try:
+                with quietly():
+                    readings.append((dialect, self.names_in(triples, dialect)[0]))
+            except InputError as problem:
+                problems.append(problem)
+        if not readings:
+            raise problems[0]
+        return readings
+
+    def unknown_share(self, columns: Sequence[pa.LargeStringArray]) -> float:
+        """Of the triples with these heads, relations and tails, those that have a name which the graph lacks."""
+        heads, relations, tails = columns
+        ids = self.entity_ids(heads), find_ids(relations, self._graph.relations), self.entity_ids(tails)
+        return float((np.min(ids, axis=0) < 0).mean()) if len(heads) else 1.0
 
     def triples(self, triples: Triples, config: DataConfig, **purpose: bool) -> FoundTriples:
         """The triples of a file, a table or a list, in their order, less those with an unknown name."""

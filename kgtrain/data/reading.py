@@ -21,7 +21,7 @@ from kgtrain.data.misreadings import check_header, check_relations, warn_of_unkn
 from kgtrain.data.numbering import Inputs, Numbered
 from kgtrain.data.ogb import read_ogb, split_folder
 from kgtrain.data.sources import MapFiles, expand, find_sources
-from kgtrain.errors import InputError, check_choice
+from kgtrain.errors import InputError, NoTriplesError, check_choice
 from kgtrain.kg.duplicates import find_repeats, first_equal, merge_repeats
 from kgtrain.kg.graph import SPLITS, KnowledgeGraph, TimedTriples
 from kgtrain.kg.timeline import earliest
@@ -70,7 +70,7 @@ def read_graph(config: DataConfig, given: Mapping[str, Triples] | None = None, *
     check_truth_is_found(every_report, config)
     duplicates, weights = _merge_duplicates(numbered, config)
     if not len(splits["train"]):
-        raise InputError(f"{every_report[0].path} holds no triples. A line has a head, a relation and a tail.")
+        raise NoTriplesError(f"{every_report[0].path} holds no triples. A line has a head, a relation and a tail.")
     for report in (report for report in every_report if not report.triples):
         log.warning("%s holds no triples.", report.path)
     if given and any(pc.index(names, "").as_py() >= 0 for names in found_names):

@@ -1,7 +1,7 @@
 """What an update takes out of a graph: reading it, and taking it out."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from kgtrain.config.schema import DataConfig
-from kgtrain.console import counted, listed, log, quietly
+from kgtrain.console import counted, listed, log
 from kgtrain.data.formats.lists import read_lines
+from kgtrain.data.formats.spreadsheets import unguarded
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup, close_matches
 from kgtrain.errors import InputError
@@ -48,13 +49,15 @@ class Remover:
 
     def __init__(self, removal: Removal, old: KnowledgeGraph, config: DataConfig) -> None:
         self._old, self._listed = old, _read_names(removal.entities).unique()
-        ids = NameLookup(old).ids("entity", self._listed)  # It finds an entity by its label too.
+        # A lookup finds an entity by its label too. A name that has gone already must not then mean another one.
+        ids, is_open = np.full(len(self._listed), -1), ~are_removed(self._listed, old.removed)
+        ids[is_open] = NameLookup(old).ids("entity", self._listed.filter(is_open))
         self._is_in_old = ids >= 0
         self.names = pa.concat_arrays([self._listed, old.entities.take(ids[self._is_in_old])]).unique()
         self._asked = self._facts = _as_graph(old, _read_triples(removal.triples, old, config))
         if len(self._asked.train):
             twins = Twins.of(*old.splits.values(), share=_SAME_FACTS).mutual
-            self._facts = replace(self._asked, train=twins.completed(self._asked.train))
+            self._facts = replace(self._asked, train=twins.completed(self._asked.train)[0])
 
     def taken_from(self, graph: KnowledgeGraph) -> KnowledgeGraph:
         graph = self._without_facts(graph)
@@ -86,6 +89,8 @@ class Remover:
         lost = asked.train[~(is_in_old | _has(additions, asked))]
         if len(lost):
             log.warning("%s to remove not found, such as %s.", counted(len(lost), "triple"), _words(asked, lost))
+        if by_label := int((self._is_in_old & (find_ids(unguarded(self._listed), old.entities) < 0)).sum()):
+            log.warning("%s removed by label, as no entity has such a name.", counted(by_label, "entity", "entities"))
         is_known = self._is_in_old | are_removed(self._listed, old.removed)
         if unknown := self._listed.filter(~is_known & (find_ids(self._listed, additions.entities) < 0)).to_pylist():
             close = close_matches(unknown[0], old.entities)
@@ -173,20 +178,4 @@ def _best_reading(source: Triples, old: KnowledgeGraph, config: DataConfig) -> C
         is_found = _has(old, _as_graph(old, columns))
         return int(is_found.sum()), -len(is_found)
 
-    readings, problems = [], []
-    for dialect in _dialects(config):
-        try:
-            with quietly():
-                readings.append(NameLookup(old).names_in(source, dialect)[0])
-        except InputError as problem:
-            problems.append(problem)
-    if not readings:
-        raise problems[0]
-    return max(readings, key=fit)
-
-
-def _dialects(config: DataConfig) -> Iterator[DataConfig]:
-    """The run's, the same for bare lines without times and weights, and plain triples."""
-    yield config
-    yield config.model_copy(update={"header": None, "skip": 0, "time": None, "weight": None, "truth": None})
-    yield DataConfig()
+    return max((columns for _, columns in NameLookup(old).readings(source, config)), key=fit)

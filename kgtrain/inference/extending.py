@@ -23,6 +23,7 @@ from kgtrain.data.features import joined_sets, with_encoded
 from kgtrain.data.formats.layouts import TYPE_MARK
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import has_typed_names
+from kgtrain.data.respelling import respelled
 from kgtrain.errors import InputError, check_choice
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.by_features import KeyTable
@@ -33,8 +34,9 @@ from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.inference.similar import check_texts, encoder_of
 from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.features import FeatureSet
-from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, find_ids, names_array
+from kgtrain.kg.graph import HEAD, RELATION, ROLES, TAIL, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.index import ExtendedIndex, GraphScan
+from kgtrain.kg.removed import are_removed
 from kgtrain.kg.routes import NO_ROUTE, hops_from_known
 from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.kg.twins import Twins
@@ -70,6 +72,17 @@ class Described(NamedTuple):
     values: ndarray  # (n, width) float32
     texts: pa.LargeStringArray | None = None  # (n,) if they are encoded texts
 
+    @classmethod
+    def latest_of(cls, parts: Sequence["Described"]) -> "Described":
+        """For each entity, what the last of the parts says."""
+        entities, values = (
+            np.concatenate([each.entities for each in parts]),
+            np.concatenate([each.values for each in parts]),
+        )
+        last = len(entities) - 1 - np.unique(entities[::-1], return_index=True)[1]
+        texts = None if parts[0].texts is None else pa.concat_arrays([each.texts for each in parts]).take(last)
+        return cls(entities[last], values[last], texts)
+
     def as_set(self, entities: int) -> FeatureSet:
         rows = np.full(entities, -1)
         rows[self.entities] = np.arange(len(self.entities))
@@ -86,10 +99,28 @@ class Extension(NamedTuple):
     rows: Tensor  # (k, dim)
     described: Sequence[Described]
 
+    def followed_by(self, later: "Extension") -> "Extension":
+        """Both as one. So a model that is extended again and again has no chain of others behind it."""
+        order = np.argsort(folded := np.append(self.folded, later.folded))
+        kinds: dict[tuple[bool, int], list[Described]] = defaultdict(list)
+        for each in (*self.described, *later.described):
+            kinds[each.texts is None, each.values.shape[1]].append(each)
+        return Extension(
+            np.concatenate([self.triples, later.triples]),
+            pa.concat_arrays([self.names, later.names]),
+            None if self.types is None or later.types is None else np.append(self.types, later.types),
+            folded[order],
+            torch.cat([self.rows, later.rows])[order],
+            list(map(Described.latest_of, kinds.values())),
+        )
+
 
 class ExtendedRun(LoadedRun):
     def __init__(self, base: LoadedRun, extension: Extension) -> None:
-        self._base, self._extension = base, extension
+        if isinstance(base, ExtendedRun):
+            extension, base = base._extension.followed_by(extension), base._base
+        self._base: LoadedRun = base
+        self._extension: Extension = extension
         self.config, self.device, self.manifest, self.name = base.config, base.device, base.manifest, base.name
         self.stored_reranker, self.stored_calibration = base.stored_reranker, base.stored_calibration
         self.is_asked_once, self._notes = False, base._notes
@@ -187,7 +218,7 @@ class ExtendedRun(LoadedRun):
 
 def extended(run: LoadedRun, triples: Triples, reading: DataConfig, details: Details) -> ExtendedRun:
     described_names = names_array(list({**details.features, **details.texts}))
-    ids, names = _numbered(run, triples, reading, described_names)
+    ids, weights, names = _numbered(run, triples, reading, described_names)
     known = len(run.graph.entities)
     # Fold-in needs the entities without rows numbered from `known`. They include old ones that were never trained.
     ends = ids[:, [HEAD, TAIL]]
@@ -197,13 +228,15 @@ def extended(run: LoadedRun, triples: Triples, reading: DataConfig, details: Det
     has_route = hops_from_known(renumbered, known, len(new)) != NO_ROUTE
     if not has_route.all():
         is_kept = ~np.isin(ids[:, HEAD], new[~has_route])
-        return extended(run, _reachable(run, ids, is_kept, names, new[~has_route]), DataConfig(), details)
+        rest = _reachable(run, ids, is_kept, names, new[~has_route])
+        rest = rest if weights is None else rest.append_column("weight", pa.array(weights[is_kept]))
+        return extended(run, rest if len(rest) else (), DataConfig(), details)
     new_types, types_of = _types_of(run, ids, names, details.types), None
     if run.graph.types is not None and new_types is not None and run.config.eval.typed:
         of_folded = types_after(run.graph.types.ids, new_types)(new)
         types_of = types_after(run.graph.types.ids, of_folded)
     with computing_on(run.device):
-        rows = run.fold_in.rows(run.vectors.scorer, renumbered, len(new), types_of)
+        rows = run.fold_in.rows(run.vectors.scorer, renumbered, len(new), types_of, weights)
     grown = ExtendedRun(run, Extension(ids, names, new_types, new, rows, list(_described(run, names, details))))
     widths = [each.width for each in run.graph.features if not each.encoder]
     if details.features and len(set(widths)) < len(widths):
@@ -239,29 +272,46 @@ def _described(run: LoadedRun, new_names: pa.LargeStringArray, details: Details)
 
 def _numbered(
     run: LoadedRun, triples: Triples, reading: DataConfig, described: pa.LargeStringArray
-) -> tuple[ndarray, pa.LargeStringArray]:
-    """The (n, 3) distinct triples that the run does not train on, and the new names in them or among `described`."""
+) -> tuple[ndarray, ndarray | None, pa.LargeStringArray]:
+    """The (n, 3) distinct triples that the run does not train on, any (n,) weights, and the new names.
+
+    Those are in the triples or among `described`.
+    """
     lookup, known = run.query_lookup(), len(run.graph.entities)
-    heads, relations, tails = lookup.names_in(triples, reading)[0]
-    ends = pa.concat_arrays([heads, tails, described])
-    if pc.index(ends, "").as_py() >= 0:
-        raise InputError("an entity has an empty name. Mend or remove it.")
+    (heads, relations, tails), batches = lookup.names_in(triples, reading)
+    ends, columns = pa.concat_arrays([heads, tails]), np.arange(2 * len(heads)).reshape(2, -1)
+    ends = pa.concat_arrays([respelled(ends, run.index.named, columns, run.config.data), described])
     of_relations, of_ends = lookup.ids("relation", relations), run.index.named(ends)
     lookup.check("A new relation has to be trained, with `kgtrain update`.")
     fresh = ends.filter(of_ends < 0).dictionary_encode()
+    _check_new_names(run, fresh.dictionary)
     of_ends[of_ends < 0] = known + fresh.indices.to_numpy()
-    ids = np.unique(
-        np.stack([of_ends[: len(heads)], of_relations, of_ends[len(heads) : 2 * len(heads)]], axis=1), axis=0
+    ids, positions = np.unique(
+        np.stack([of_ends[columns[0]], of_relations, of_ends[columns[1]]], axis=1), axis=0, return_inverse=True
     )
+    is_added = np.ones(len(ids), bool)
     if len(old := np.flatnonzero(ids[:, [HEAD, TAIL]].max(1) < known)):
-        trained_on = run.index.touching("train", ids[old, HEAD])
-        ids = np.delete(ids, old[occur_in(ids[old], trained_on)], axis=0)
-    return ids.astype(np.int32), fresh.dictionary
+        is_added[old] = ~occur_in(ids[old], run.index.touching("train", ids[old, HEAD]))
+    given = [batch.weights for batch in batches if batch.weights is not None]
+    weights = np.bincount(positions.ravel(), np.concatenate(given)).astype(np.float32)[is_added] if given else None
+    return ids[is_added].astype(np.int32), weights, fresh.dictionary
+
+
+def _check_new_names(run: LoadedRun, names: pa.LargeStringArray) -> None:
+    if pc.index(names, "").as_py() >= 0:
+        raise InputError("an entity has an empty name. Mend or remove it.")
+    if removed := names.filter(are_removed(names, run.graph.removed)).to_pylist():
+        raise InputError(f"{removed[0]!r} was removed from this run for good. Leave it out.")
+    if len(names) and run.graph.labels is not None and len(owners := run.index.labelled(names)):
+        log.warning(
+            "the new entity %r is named like the label of an old one. To mean that, write its id, %r.",
+            *(run.graph.labels[owners[0]].as_py(), run.graph.entities[owners[0]].as_py()),
+        )
 
 
 def _reachable(
     run: LoadedRun, triples: ndarray, is_kept: ndarray, names: pa.LargeStringArray, unreachable: ndarray
-) -> list[tuple[str, str, str]]:
+) -> pa.Table:
     """The triples to keep, by name."""
     graph = run.graph
 
@@ -272,7 +322,9 @@ def _reachable(
         "%s no route to a known one, and no row: %s.",
         *(counted(len(unreachable), "entity has", "entities have"), listed(list(map(named, unreachable.tolist())))),
     )
-    return [(named(head), graph.relations[each].as_py(), named(tail)) for head, each, tail in triples[is_kept].tolist()]
+    heads, relations, tails = triples[is_kept].T
+    heads, tails = (names_array(list(map(named, ends.tolist()))) for ends in (heads, tails))
+    return pa.table([heads, graph.relations.take(relations), tails], names=ROLES)
 
 
 def _types_of(run: LoadedRun, triples: ndarray, names: pa.LargeStringArray, given: Mapping[str, str]) -> ndarray | None:

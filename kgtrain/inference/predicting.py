@@ -69,7 +69,7 @@ class Question:
         graph, ids, nonsense = run.graph, self._given_ids(run, ranker), run.nonsense(ranker)
         anchor, candidate = ("tail", "head") if self.ask == "head" else ("head", "tail")
         relations, types = ids.get("relation", np.flatnonzero(run.trained.relations)), None
-        excluded = Excluded.read(self.exclude, run.lookup(self.skip_unknown))
+        excluded = Excluded.read(self.exclude, run.lookup(self.skip_unknown), run.config.data)
         anchors = (
             ids[anchor]
             if anchor in ids

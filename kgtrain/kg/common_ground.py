@@ -9,7 +9,7 @@ import numpy as np
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import find_repeats, merge_repeats, starts_with
 from kgtrain.kg.graph import SPLITS, KnowledgeGraph, no_triples
-from kgtrain.kg.learned import inheriting
+from kgtrain.kg.learned import inheriting, without_twins_given_away
 
 
 class CommonGround(NamedTuple):
@@ -40,7 +40,7 @@ def common_ground(graphs: Sequence[KnowledgeGraph]) -> list[CommonGround]:
             theirs = theirs.compress((theirs >= 0).all(1), axis=0)
             triples = theirs if starts_with(theirs, triples) else np.concatenate([triples, theirs])
         splits[split] = merge_repeats(triples, None, find_repeats(triples))[0]
-    grounds = []
+    grounds, ties = [], next((graph.split_ties for graph in graphs if graph.split_ties), None)
     for graph, from_first, back in zip(graphs, alignments, to_first, strict=True):
         train, valid, test = map(from_first.translate, splits.values())
         # An entity that the first graph lacks never competes, so any type will do for it.
@@ -48,7 +48,8 @@ def common_ground(graphs: Sequence[KnowledgeGraph]) -> list[CommonGround]:
         shared = replace(graph, train=train, valid=valid, test=test, weights=None, times=None, types=types)
         if any(other.pending is None for other in graphs):  # All are asked the same queries.
             shared = replace(shared, pending=None)
-        shared = replace(inheriting(shared, graphs), unknown_origin=graph.unknown_origin)
+        shared = without_twins_given_away(replace(inheriting(shared, graphs), split_ties=ties))
+        shared = replace(shared, unknown_origin=graph.unknown_origin, split_ties=graph.split_ties)
         entities = np.sort(from_first.entities[has_entity])
         grounds.append(CommonGround(shared, None if len(entities) == len(graph.entities) else entities))
     return grounds

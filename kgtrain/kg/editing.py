@@ -23,6 +23,20 @@ def with_relations_first(graph: KnowledgeGraph, relations: pa.Array) -> Knowledg
     return replace(_translated(graph, Alignment(np.arange(len(graph.entities)), ids)), relations=names)
 
 
+def renamed(graph: KnowledgeGraph, entities: pa.Array, relations: pa.Array) -> KnowledgeGraph:
+    """An input that has no features yet, under other names. Those that are now equal become one."""
+    encoded = [names.dictionary_encode() for names in (entities, relations)]
+    ids = Alignment(*(each.indices.to_numpy() for each in encoded))
+    firsts = np.unique(ids.entities, return_index=True)[1]
+    return replace(
+        _translated(graph, ids),
+        entities=encoded[0].dictionary,
+        relations=encoded[1].dictionary,
+        types=graph.types and graph.types._replace(ids=graph.types.ids[firsts]),
+        labels=None if graph.labels is None else graph.labels.take(firsts),
+    )
+
+
 def with_triples(graph: KnowledgeGraph, keeps: Callable[[np.ndarray], np.ndarray]) -> KnowledgeGraph:
     """With only some triples. `keeps` gives an (n,) mask for any (n, 3) of the graph's."""
     is_kept = {split: keeps(triples) for split, triples in graph.splits.items()}

@@ -86,6 +86,14 @@ def inheriting(graph: KnowledgeGraph, sources: Iterable[KnowledgeGraph]) -> Know
     return graph
 
 
+def without_twins_given_away(graph: KnowledgeGraph) -> KnowledgeGraph:
+    """A split of ours must give nothing away. So a held-out triple that is known under a twin counts as learned."""
+    if graph.split_ties is None:
+        return graph
+    held_out = np.concatenate([graph.valid, graph.test])
+    return with_inherited(graph, hashed(graph, held_out[Learned(graph).has_twin_of(held_out)]))
+
+
 def forgetting(graph: KnowledgeGraph, entities: pa.LargeStringArray) -> KnowledgeGraph:
     """Without the inherited triples of removed entities. No later graph has those, so no metric could count them."""
     if graph.inherited is None or not len(entities):

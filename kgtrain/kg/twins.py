@@ -2,11 +2,12 @@
 
 Two relations are *twins* when most triples of one are also triples of the other, in the same or in the opposite
 direction. So a symmetric relation is its own twin, and a small relation is the twin of a large one that contains it.
+A relation is also the twin of a few that together reverse it, as `son of` and `daughter of` do `mother of`.
 Two triples are twins when they join the same entities by twin relations, in those relations' direction.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -20,6 +21,8 @@ from kgtrain.kg.known import positions_in, sorted_distinct, spans
 
 # Copies that have each lost a fifth of their triples still pass this, with room for the error of a sample.
 _TWIN_SHARE = 0.6
+# Several relations reverse one together if each has the first share of its triples, and all of them the second.
+_PART_SHARE, _JOINT_SHARE = 0.1, 0.9
 # Fewer shared triples than this are a coincidence, however small the relation is.
 _LEAST_SHARED = 3
 # Each relation is judged by a sample of its triples. Many relations share `_ALL_SAMPLES`, down to the smallest size.
@@ -33,6 +36,7 @@ class Twins:
     """The twin relations of a graph. All triples are (n, 3) ids of that graph, none of them negative."""
 
     implications: ndarray  # ascending, as `_links` packs them: from a relation to one that has most of its triples
+    parts: ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the same, to those that reverse it together
 
     @classmethod
     def of(cls, *parts: ndarray, share: float = _TWIN_SHARE) -> Self:
@@ -44,15 +48,21 @@ class Twins:
             for which, _, others in _same_ends(sample, part):
                 found += [sorted_distinct(each) for each in _ways(sample[which], others, which)]
         ways = sorted_distinct(np.concatenate(found))
-        links, shared = np.unique(_relinked(ways, sample[ways >> 32, RELATION]), return_counts=True)
-        sizes = np.bincount(sample[:, RELATION])[links >> 32]
-        return cls(links[shared >= np.maximum(_LEAST_SHARED, share * sizes)])
+        owners, sizes = ways >> 32, np.bincount(sample[:, RELATION])
+        links, link_of, shared = np.unique(
+            _relinked(ways, sample[owners, RELATION]), return_inverse=True, return_counts=True
+        )
+        relations, _, is_opposite = _unpacked(links)
+        is_part = (is_opposite == 1) & (shared >= np.maximum(_LEAST_SHARED, _PART_SHARE * sizes[relations]))
+        covered = np.bincount(sample[sorted_distinct(owners[is_part[link_of]]), RELATION], minlength=len(sizes))
+        is_part &= (covered >= _JOINT_SHARE * sizes)[relations]
+        return cls(links[shared >= np.maximum(_LEAST_SHARED, share * sizes[relations])], links[is_part])
 
     @cached_property
     def links(self) -> ndarray:
-        """The same in both orders."""
-        relations, others, is_opposite = _unpacked(self.implications)
-        return np.union1d(self.implications, _links(others, relations, is_opposite))
+        """Both kinds, in both orders."""
+        relations, others, is_opposite = _unpacked(forward := np.append(self.implications, self.parts))
+        return np.union1d(forward, _links(others, relations, is_opposite))
 
     @property
     def mutual(self) -> "Twins":
@@ -60,15 +70,20 @@ class Twins:
         relations, others, is_opposite = _unpacked(self.implications)
         return Twins(np.intersect1d(self.implications, _links(others, relations, is_opposite)))
 
-    def completed(self, triples: ndarray) -> ndarray:
-        """The distinct (n, 3) triples, with the twins that the graph would nearly always store beside them."""
+    def completed(self, triples: ndarray) -> tuple[ndarray, ndarray]:
+        """The distinct triples, with the twins that the graph would nearly always store beside them.
+
+        Gives those (m, 3), and for each the position of the triple that it comes from.
+        """
         starts, stops = (
             np.searchsorted(self.implications >> 32, triples[:, RELATION], end) for end in ("left", "right")
         )
         _, others, is_opposite = _unpacked(self.implications[spans(starts, stops)])
         twins = triples.repeat(stops - starts, axis=0)
         twins[:, RELATION] = others
-        return np.unique(np.concatenate([triples, np.where(is_opposite[:, None], twins[:, ::-1], twins)]), axis=0)
+        twins, positions = np.where(is_opposite[:, None], twins[:, ::-1], twins), np.arange(len(triples))
+        distinct, firsts = np.unique(np.concatenate([triples, twins]), axis=0, return_index=True)
+        return distinct, np.append(positions, positions.repeat(stops - starts))[firsts]
 
     def __bool__(self) -> bool:
         return bool(len(self.links))

@@ -65,6 +65,7 @@ class PlannedRun(NamedTuple):
     plan: Plan
     inheritance: Inheritance | None = None
     fresh_epochs: float | None = None  # of the run from which all warm starts before this one descend
+    input_digest: str | None = None
 
 
 def plan_run(request: TrainingRequest, previous: RunFolder | None, out: Path | None, ranks: int) -> PlannedRun:
@@ -82,7 +83,9 @@ def plan_run(request: TrainingRequest, previous: RunFolder | None, out: Path | N
     else:
         settings, graph = new_graph(request, warm_start)
     plan = make_plan(settings.updated({"parallel.ranks": ranks}), graph)
-    return PlannedRun(plan, warm_start.match(plan), warm_start.fresh_epochs) if warm_start else PlannedRun(plan)
+    if not warm_start:
+        return PlannedRun(plan)
+    return PlannedRun(plan, warm_start.match(plan), warm_start.fresh_epochs, warm_start.input_digest)
 
 
 def new_graph(request: TrainingRequest, warm_start: WarmStart | None = None) -> tuple[Config, KnowledgeGraph]:

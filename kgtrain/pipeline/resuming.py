@@ -7,7 +7,7 @@ from kgtrain.config.files import with_absolute_paths
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import log
-from kgtrain.data.additions import read_additions
+from kgtrain.data.additions import digest_of_details, read_additions
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import holds_all
 from kgtrain.data.loading import load_graph
@@ -68,10 +68,7 @@ def resumed_graph(
     if triples is None and not loaded and not any(key.startswith("data.") for key in given.flat(given_only=True)):
         return stored.in_memory()
     if settings.init.graph:
-        additions = read_additions(stored, data, triples, run.manifest.given | given.flat(given_only=True))
-        additions = kept_out(remover.taken_from(additions) if remover else additions, stored.removed)[0]
-        if not holds_all(stored, additions, data, needs_routes=settings.init.freeze == "all"):
-            raise InputError(f"cannot resume {run.path}: the input has changed, and holds new triples. {_REMEDY}")
+        _check_update(given, triples, settings, run, stored, remover)
         return stored.in_memory()
     graph = kept_out(loaded or load_graph(data, settings.train.seed, triples), stored.removed)[0]
     graph = with_relations_first(graph, stored.relations) if settings.init.is_transfer else graph
@@ -99,6 +96,29 @@ def resumed_graph(
     if changed := [part for part, digest in run.manifest.digests.items() if graph.digests.get(part) != digest]:
         raise InputError(f"cannot resume {run.path}: the data has changed, in {', '.join(changed)}. {_REMEDY}")
     return graph
+
+
+def _check_update(
+    given: Config,
+    triples: Mapping[str, Triples] | None,
+    settings: Config,
+    run: RunFolder,
+    stored: KnowledgeGraph,
+    remover: Remover | None,
+) -> None:
+    """That the run's graph has all that the input would bring to it."""
+    data, changed = settings.data, f"cannot resume {run.path}: the input has changed"
+    additions = read_additions(
+        stored, data, triples, run.manifest.given | given.flat(given_only=True), may_be_empty=True
+    )
+    is_same_in_details = run.manifest.input_digest in (None, digest_of_details(additions))
+    additions = kept_out(remover.taken_from(additions) if remover else additions, stored.removed)[0]
+    if not holds_all(stored, additions, data, needs_routes=settings.init.freeze == "all"):
+        raise InputError(f"{changed}, and holds new triples. {_REMEDY}")
+    if len(additions.train) and not is_same_in_details:
+        raise InputError(f"{changed}, in its weights or times. {_REMEDY}")
+    if data.has_features and described(stored, settings).digests != run.manifest.digests:
+        raise InputError(f"{changed}, in its features or texts. {_REMEDY}")
 
 
 def is_extended(plan: Plan, run: RunFolder) -> bool:

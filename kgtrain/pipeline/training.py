@@ -125,7 +125,7 @@ def _train(
         if (previous := claim.previous) and {*agents} & {*previous.manifest.agents}:
             launched = _first_launch(previous, config)
         stop = StopRequest(config.train.time_limit_seconds, time.monotonic() - (time.time() - launched))
-        plan, inheritance, fresh_epochs = plan_run(
+        plan, inheritance, fresh_epochs, input_digest = plan_run(
             request._replace(is_dry=dry_run), previous, out, ranks.size if ranks else config.parallel.ranks
         )
         kept = kept_attachments(plan.config, plan.graph) if inheritance and not dry_run else {}
@@ -162,7 +162,9 @@ def _train(
             resume_run(folder, plan.config, **fields, launched=launched)
         else:
             ancestry = {"fresh_epochs": fresh_epochs, "untrained": inheritance and inheritance.trained.untrained}
-            start_run(folder, plan.config, plan.graph, **fields, launched=launched, **ancestry)
+            start_run(
+                folder, plan.config, plan.graph, **fields, launched=launched, input_digest=input_digest, **ancestry
+            )
         for attachment, arrays in kept.items():
             attachment.save(folder, None, arrays)
         log.info("Run folder: %s", folder.path)

@@ -38,6 +38,7 @@ class Manifest(BaseModel, frozen=True):
     earlier_settings: dict[str, Any] | None = None  # while a resumed run replaces its config.yaml
     total_steps: int = 0
     digests: dict[str, str] = {}  # of each part of the graph
+    input_digest: str | None = None  # of the weights and times in an update's input
     results_crc32: int | None = None
     frozen_crc32: dict[str, int] | None = None
     agents: list[str] = []  # the torchrun agents that launched it

@@ -36,6 +36,7 @@ _LONGEST = 0.75
 _EXAMPLES_AT_ONCE = 1024
 _TRIPLES_PER_THREAD = 50_000  # With fewer, threads spend longer on waiting for each other than they save.
 _LEAST_LOG_SHARE = -60.0  # Far below this, `exp` takes a slow path.
+_LEAST_WEIGHT = 1e-6  # An entity whose triples all weigh nothing still needs a row.
 
 
 # Gives the types of some entities, old or new.
@@ -56,23 +57,31 @@ class FoldIn:
         self._members = [FoldIn(member, is_trained, twins) for member in scorer.members]
 
     def rows(
-        self, scorer: Scorer, triples: ndarray, count: int, types_of: TypesOf | None, *, is_refined: bool = True
+        self,
+        scorer: Scorer,
+        triples: ndarray,
+        count: int,
+        types_of: TypesOf | None,
+        weights: ndarray | None = None,
+        *,
+        is_refined: bool = True,
     ) -> Tensor:
         """(count, dim) on the host, for the entities whose ids follow the scorer's. One without a route gets zeros.
 
-        `triples` are (n, 3). With `types_of`, an answer only competes with entities of its own type.
+        `triples` are (n, 3), and `weights` (n,). With `types_of`, an answer only competes within its own type.
         """
         if self._members:
             pairs = zip(self._members, scorer.members, strict=True)
-            return torch.cat([each.rows(member, triples, count, types_of) for each, member in pairs], dim=1)
+            return torch.cat([each.rows(member, triples, count, types_of, weights) for each, member in pairs], dim=1)
         # The model has learned from a graph that stores some facts twice, and expects the same of a new entity.
-        triples = self._twins.completed(triples)
+        triples, sources = self._twins.completed(triples)
+        weights = np.ones(len(triples), np.float32) if weights is None else weights[sources]
         hops = np.append(0, hops_from_known(triples, scorer.entities, count))
         of_ends = hops[(triples[:, [HEAD, TAIL]] - scorer.entities + 1).clip(0)]
         if not (is_useful := of_ends.max(1) > 0).any():
             return torch.zeros(count, scorer.model.dim)
         with threads(min(torch.get_num_threads(), 1 + len(triples) // _TRIPLES_PER_THREAD)):
-            problem = _Problem(self, scorer, triples[is_useful], count, types_of)
+            problem = _Problem(self, scorer, triples[is_useful], weights[is_useful], count, types_of)
             rows = problem.first_rows(of_ends[is_useful])
             return (problem.refined(rows) if is_refined else rows).cpu()
 
@@ -89,6 +98,7 @@ class _Examples(NamedTuple):
     positions: ndarray  # (n,) among all examples
     anchors: Tensor  # (n,)
     answers: Tensor  # (n,)
+    weights: Tensor  # (n,)
     head_side: Tensor  # (1, n)
     operands: Tensor  # as `Model.query` takes them
     relation_row: int
@@ -102,9 +112,12 @@ class _Negatives(NamedTuple):
 class _Problem:
     """Its table has the triples' known entities, and then the new ones. Example i + n is triple i's head query."""
 
-    def __init__(self, fold_in: FoldIn, scorer: Scorer, triples: ndarray, count: int, types_of: TypesOf | None) -> None:
+    def __init__(
+        self, fold_in: FoldIn, scorer: Scorer, triples: ndarray, weights: ndarray, count: int, types_of: TypesOf | None
+    ) -> None:
         self._fold_in, self._scorer, self._model, self._count = fold_in, scorer, scorer.model, count
         self._queries, self._answers = Queries.both_sides(triples)
+        self._weights = np.tile(weights.clip(_LEAST_WEIGHT), 2)
         self._known = np.unique(self._answers[self._answers < scorer.entities])
         self._known_rows = scorer.rows(ENTITY, self._known)
         self._types = (types_of(self._answers), types_of(fold_in.rivals)) if types_of else None
@@ -120,12 +133,13 @@ class _Problem:
             for examples in self._examples(wave):
                 # A projected query is in the space of its relation, so there the neighbour itself is the best guess.
                 guesses = table[examples.anchors] if self._scorer.projects else self._vectors(examples, table)
-                table.index_add_(0, examples.answers, guesses)
-            reached, counts = map(self._scorer.tensor, np.unique(self._local(self._answers[wave]), return_counts=True))
+                table.index_add_(0, examples.answers, guesses * examples.weights[:, None])
+            distinct, positions = np.unique(self._local(self._answers[wave]), return_inverse=True)
+            reached, totals = map(self._scorer.tensor, (distinct, np.bincount(positions, self._weights[wave])))
             if self._model.comparator is Comparator.DOT:
                 table[reached] = torch.nn.functional.normalize(table[reached], eps=1e-30) * self._fold_in.norm
             else:
-                table[reached] /= counts[:, None]
+                table[reached] /= totals[:, None].float()
         return table[len(self._known) :]
 
     def refined(self, rows: Tensor) -> Tensor:
@@ -166,7 +180,10 @@ class _Problem:
                 queries, answers = self._queries.take(positions[part]), self._answers[positions[part]]
                 ids = (scorer.tensor(self._local(entities)) for entities in (queries.anchors, answers))
                 sides, operands = scorer.tensor(queries.head_side)[None], scorer.operands(relation_rows[part]).float()
-                yield _Examples(positions[part], next(ids), next(ids), sides, operands, int(relation_rows[start]))
+                weights = scorer.tensor(self._weights[positions[part]])
+                yield _Examples(
+                    positions[part], next(ids), next(ids), weights, sides, operands, int(relation_rows[start])
+                )
 
     def _vectors(self, examples: _Examples, table: Tensor) -> Tensor:
         """(n, width) their queries."""
@@ -206,6 +223,6 @@ class _Problem:
         def loss(rows: Tensor) -> Tensor:
             queries = self._query(examples, rows[:count])
             gaps = compared(queries, rivals) + negatives.log_weights - compared(queries, rows[count:])
-            return torch.nn.functional.softplus(gaps.logsumexp(1)).sum()
+            return torch.nn.functional.softplus(gaps.logsumexp(1)) @ examples.weights
 
         grads.index_add_(0, ids, formulas.differentiate(loss, table[ids])[1]()[0])

@@ -218,8 +218,13 @@ def _folded(plan: Plan, run: OldRun, alignment: Alignment) -> Folded:
     """For the new entities that the old run's relations link to an old one."""
     graph, known, is_new = plan.graph, len(run.graph.entities), alignment.entities < 0
     new = np.flatnonzero(is_new)
-    triples = np.concatenate([piece[is_new[piece[:, [HEAD, TAIL]]].any(1)] for piece in pieces(graph.train)])
-    triples = triples[alignment.relations[triples[:, RELATION]] >= 0]
+    is_useful = np.concatenate(
+        [
+            is_new[piece[:, [HEAD, TAIL]]].any(1) & (alignment.relations[piece[:, RELATION]] >= 0)
+            for piece in pieces(graph.train)
+        ]
+    )
+    triples, weights = graph.train[is_useful], None if graph.weights is None else graph.weights[is_useful]
     ids = alignment._replace(entities=np.where(is_new, known + is_new.cumsum() - 1, alignment.entities))
     has_route = hops_from_known(translated := ids.translate(triples), known, len(new)) != NO_ROUTE
     if not has_route.any():
@@ -232,7 +237,7 @@ def _folded(plan: Plan, run: OldRun, alignment: Alignment) -> Folded:
         )
     is_refined = not plan.total_steps or len(triples) <= _MOST_TRIPLES_TO_REFINE
     with threads(usable_cores()):
-        rows = fold_in.rows(scorer, translated, len(new), types_of, is_refined=is_refined)
+        rows = fold_in.rows(scorer, translated, len(new), types_of, weights, is_refined=is_refined)
     return Folded(new[has_route], rows[torch.from_numpy(has_route)])
 
 

@@ -53,6 +53,14 @@ class OldRun(NamedTuple):
         attached, trained = list(folder.manifest.attachments), trained_rows(folder.manifest, config, graph)
         return cls(config, graph, is_imported, epochs, weights, accumulators, attached, trained)
 
+    @property
+    def unlearned(self) -> int:
+        """How many of its last training triples came while its entities' rows were frozen."""
+        init = self.config.init
+        return (
+            len(self.graph.train) - init.old_triples if init.old_triples and init.freeze in ("entities", "all") else 0
+        )
+
 
 def _fresh_epochs(folder: RunFolder, config: Config, graph: KnowledgeGraph) -> float:
     train = config.train

@@ -22,7 +22,7 @@ _LARGEST_OWN_SHARE = 0.2
 def rehearsed_triples(graph: KnowledgeGraph, config: Config) -> np.ndarray | None:
     """The ascending positions of the triples that a small update trains on, or None where a run takes all."""
     old, total = min(config.init.old_triples, len(graph.train)), len(graph.train)
-    if (count := math.ceil(config.init.rehearsed * old)) == old:
+    if (count := math.ceil(config.rehearsed_share * old)) == old:
         return None
     random = np.random.default_rng([config.train.seed, total])  # Each night's update rehearses others.
     return np.append(np.flatnonzero(random.permutation(old) < count), np.arange(old, total))

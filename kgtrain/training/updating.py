@@ -10,7 +10,7 @@ import numpy as np
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import counted, listed, log
-from kgtrain.data.additions import has_input, read_additions
+from kgtrain.data.additions import digest_of_details, has_input, read_additions
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.growing import grow, known_at_once, without_unreachable
 from kgtrain.data.removals import Removal, Remover
@@ -76,19 +76,22 @@ class Update(WarmStart):
                 "this update takes something out, and no run stores what. Repeat it with `kgtrain update`, and "
                 "--remove or --remove-entities."
             )
-        brings_something = has_input(settings.data, triples) or settings.data.has_features
-        if not (brings_something or settings.init.removes or self._is_afresh):
+        has_other_work = settings.data.has_features or settings.init.removes or self._is_afresh
+        if not (has_other_work or has_input(settings.data, triples)):
             raise InputError(
                 "there is nothing to update. Give new triples, features, --remove, --remove-entities or --afresh."
             )
         old, is_frozen = self._run.graph, settings.init.freeze == "all"
-        additions = self._kept_out(read_additions(old, settings.data, triples, self._given_keys))
+        additions = read_additions(old, settings.data, triples, self._given_keys, may_be_empty=has_other_work)
+        self.input_digest, additions = digest_of_details(additions), self._kept_out(additions)
         if self._removal.is_given:
             old, additions = self._without_removal(additions, settings)
         graph, counts = grow(old, known_at_once(old, additions) if is_frozen else additions, settings.data)
         graph, self._changes["triples"] = replace(graph, removed=old.removed), counts
         if not settings.eval.among and old.shortlist is not None:
             graph = replace(graph, shortlist=np.array(old.shortlist))
+        # The triples that frozen rows have not learned stay new, until an update trains those rows.
+        settings = settings.updated({"init.old_triples": max(0, counts["kept"] - self._run.unlearned)})
         has_length = {"train.epochs", "train.steps"} & self._given_keys
         if is_frozen:
             trained = self._run.trained.taken_over(Alignment.between(old, self._run.graph))
@@ -105,6 +108,8 @@ class Update(WarmStart):
         remover = Remover(self._removal, self._run.graph, settings.data)
         check_some_are_left(rest := remover.taken_from(self._run.graph))
         self._changes["removed"], self._removed_names = remover.report(additions, rest), remover.names
+        if rest.texts is not None and self._changes["removed"]["entities"]:
+            log.warning("the other entities keep their descriptions, even one that mentions a removed entity.")
         additions, counts = kept_out(additions, rest.removed)
         earlier = self._changes.get("kept_out", {})
         self._changes["kept_out"] = {key: count + earlier.get(key, 0) for key, count in counts.items()}
@@ -116,12 +121,13 @@ class Update(WarmStart):
             return settings
         if self._is_afresh:
             return settings.updated({"train.epochs": fresh_epochs})
-        changed = counts["added"] + len(self._run.graph.train) - counts["kept"]
+        changed = counts["added"] + self._run.unlearned + len(self._run.graph.train) - counts["kept"]
         share = min(1, max(_LEAST_SHARE_OF_EPOCHS, _EPOCHS_PER_CHANGED_SHARE * changed / len(graph.train)))
         epochs = float(f"{fresh_epochs * share:.2g}")
         # A part of an epoch would miss some of the new triples. So a short one takes fewer of the old triples.
-        rehearsal = {"init.old_triples": counts["kept"], "init.rehearsed": epochs} if epochs < 0.5 else {}
-        settings = settings.updated({"train.epochs": max(1.0, epochs), **rehearsal})
+        settings = settings.updated(
+            {"train.epochs": max(1.0, epochs), "init.rehearsed": epochs if epochs < 0.5 else 1.0}
+        )
         has_given_period = "every" in settings.eval.model_fields_set or settings.eval.every_steps
         if share < SHARE_OF_EPOCHS and len(graph.valid) and not (has_given_period or settings.train.patience):
             # So short a run is best at its end, where it is ranked anyway.
@@ -153,7 +159,7 @@ def _fading(plan: Plan, run: OldRun) -> Fading:
     """Without it, each update would take smaller steps than the one before, from rows that fit the old triples best."""
     if not run.fresh_epochs or plan.config.init.freeze != "none":  # A frozen row would never make up for it.
         return Fading()
-    model, epochs = plan.model, plan.config.init.rehearsed * plan.total_steps / plan.steps_per_epoch
+    model, epochs = plan.model, plan.config.rehearsed_share * plan.total_steps / plan.steps_per_epoch
     sums, rows = (1 / (1 + rate * epochs / run.fresh_epochs) for rate in (_FORGETTING, _SHRINKING))
     # Smaller factors leave the order of plain products as it is, and one epoch lets every row grow back.
     is_plain_product = model.comparator is Comparator.DOT and not (model.encoder or model.has_matrix_relations)

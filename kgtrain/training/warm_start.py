@@ -12,6 +12,7 @@ import pyarrow as pa
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import listed, log
+from kgtrain.data.additions import spellings_of
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
@@ -22,7 +23,7 @@ from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.kept_split import split_like
-from kgtrain.kg.learned import Learned, hashed, inheriting, with_inherited
+from kgtrain.kg.learned import hashed, inheriting, with_inherited, without_twins_given_away
 from kgtrain.kg.removed import check_some_are_left, kept_out
 from kgtrain.runs.attachments import RERANKER
 from kgtrain.runs.folder import RunFolder
@@ -64,6 +65,7 @@ class WarmStart:
         self._vectors_file, self._is_removing = init.vectors, init.removes
         self._given_keys = set(given.flat(given_only=True))
         self._changes: dict[str, Any] = {}  # what was done to the graph, as its results say
+        self.input_digest: str | None = None  # of an update
 
     @property
     def fresh_epochs(self) -> float | None:
@@ -130,6 +132,11 @@ class WarmStart:
             settings, data = settings.updated(by_time), given.updated(by_time).data
         graph = self._kept_out(load_graph(data, given.train.seed, triples, old_split))
         check_some_are_left(graph)
+        if change := spellings_of(old.graph, graph, data)[1]:
+            raise InputError(
+                f"the input spells names otherwise than {given.init.run}, such as {change}, so their rows would be "
+                "lost. Write them alike. For numbers that really differ, set data.ids=false."
+            )
         return self._keep_question(given, *self._keep_descriptions(settings, graph))
 
     def _kept_out(self, graph: KnowledgeGraph) -> KnowledgeGraph:
@@ -217,12 +224,7 @@ class WarmStart:
             now = Alignment.between(old, graph).translate(validated)
             is_safe = occur_in(now, graph.valid) | occur_in(now, graph.train)
             graph = with_inherited(graph, hashed(old, validated[~is_safe]))
-        graph = inheriting(graph, [old])
-        if graph.split_ties is None:
-            return graph
-        # A split of ours must give nothing away, so a triple that the old run knew under a twin counts as learned.
-        held_out = np.concatenate([graph.valid, graph.test])
-        return with_inherited(graph, hashed(graph, held_out[Learned(graph).has_twin_of(held_out)]))
+        return without_twins_given_away(inheriting(graph, [old]))
 
     def match(self, plan: Plan) -> Inheritance:
         """Find the old row, if any, of each row of the planned run."""

@@ -108,12 +108,17 @@ def test_update_and_extended_take_the_features_of_new_entities(cli, work):
         command = "update", work / "run", write_tsv("new.tsv", triples), "data.features=more.tsv", *flags, *ON_CPU
         cli(*command, "--out", out := f"grown-{len(flags)}", "--resume")
         cli(*command, "--out", out, "--resume")
+    write_tsv("more.tsv", [(name, *vector_of(PAPERS[0])) for name in new])
+    assert "in its features" in cli(*command, "--out", out, "--resume", status=2).err
     assert stored("grown-2") == stored(work / "run")
     in_memory = kgtrain.load(work / "run").extended(triples, features={name: vector_of(name) for name in new})
     for model in (kgtrain.load("grown-1"), kgtrain.load("grown-2"), in_memory):
         assert [best(model, name) for name in (*new, "paper::302")] == [
             f"shelf::{topic_of(name)}" for name in (*new, "::2")
         ]
+    twice = kgtrain.load(work / "run").extended(triples, features=dict.fromkeys(new, vector_of(PAPERS[0])))
+    twice = twice.extended(features={name: vector_of(name) for name in new})
+    assert twice.predict(new, "filed on") == in_memory.predict(new, "filed on")
     lists = [each.predict(None, "filed on", "shelf::5") for each in (in_memory, kgtrain.load("grown-2"))]
     assert lists[0]["head"] == lists[1]["head"]
     assert "paper::401" in lists[0]["head"].to_pylist()

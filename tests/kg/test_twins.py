@@ -22,6 +22,8 @@ def array(triples):
 
 
 BASE = noise(0, 200)
+PARENTS = BASE + noise(1, 200)
+FAMILY = PARENTS + [(child, 2 + number // 2 % 2, parent) for number, (parent, _, child) in enumerate(PARENTS)]
 LOOPS = [(entity, 0, entity) for entity in range(50)]
 
 
@@ -36,6 +38,8 @@ LOOPS = [(entity, 0, entity) for entity in range(50)]
         pytest.param(BASE[40:] + copied(BASE[:-40], 1), [(0, 1, False)], id="noisy"),
         pytest.param(BASE + copied(BASE[:80], 1) + noise(1, 120), [], id="partial"),
         pytest.param(BASE + noise(0, 20_000) + copied(BASE[:4], 1), [(0, 1, False)], id="contained"),
+        pytest.param(FAMILY, [(0, 2, True), (0, 3, True), (1, 2, True), (1, 3, True)], id="reversed together"),
+        pytest.param(FAMILY[:400] + FAMILY[400::2] + noise(2, 200) + noise(3, 200), [], id="half reversed together"),
         pytest.param(BASE + copied(BASE[:2], 1), [], id="coincidence"),
         pytest.param(BASE + copied(BASE[:1], 1) * 5000 + noise(1, 9), [], id="one triple again and again"),
     ],
@@ -61,9 +65,14 @@ def test_triples_are_tied_as_a_search_over_sets_ties_them(seed, monkeypatch):
         return {*copied([triple], relation, opposite=opposite)} - {triple}
 
     links = defaultdict(set)
-    for relation, other, opposite in np.ndindex(7, 7, 2):
+    for relation in range(7):
         members = [triple for triple in facts if triple[1] == relation]
-        if sum(bool(image(triple, other, opposite) & facts) for triple in members) >= max(3, 0.6 * len(members)):
+        shared = {way: {each for each in members if image(each, *way) & facts} for way in np.ndindex(7, 2)}
+        ways = [way for way in shared if len(shared[way]) >= max(3, 0.6 * len(members))]
+        parts = [way for way in shared if way[1] and len(shared[way]) >= max(3, 0.1 * len(members))]
+        if len(set().union(*map(shared.get, parts))) >= 0.9 * len(members):
+            ways += parts
+        for other, opposite in ways:
             links[relation].add((other, opposite))
             links[other].add((relation, opposite))
 

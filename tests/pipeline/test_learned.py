@@ -218,3 +218,18 @@ def test_an_ensemble_takes_a_run_only_once(cli, small_data):
     train(small_data, "b", "train.seed=1")
     assert "the same run" in cli("ensemble", "a", "b", "./a/", "--out", "x", status=2).err
     assert not Path("x").exists()
+
+
+def test_another_runs_twins_give_nothing_away_in_an_ensemble_or_a_comparison():
+    pairs = np.random.default_rng(0).integers(150, size=(1500, 2))
+    both = [triple for a, b in pairs for triple in ((f"e{a}", "to", f"e{b}"), (f"e{b}", "from", f"e{a}"))]
+    both = np.random.default_rng(1).permutation(sorted({*both})).tolist()
+    long = "train.steps=600", "model.dim=64", "eval.every=0"
+    train(write_tsv("all.tsv", both), "ours", *long)
+    held_out = [triple for split in ("valid", "test") for triple in named("ours")[split] if triple[1] == "to"]
+    rest = [triple for triple in both if tuple(triple) not in held_out]
+    assert train(folder("given", train=rest, test=held_out), "theirs", *long)["test"]["mrr"] > 0.3
+    # The other run has learned each test triple of the first, as it is or reversed.
+    assert kgtrain.ensemble(["ours", "theirs"], "both")["test"] is None
+    with pytest.raises(kgtrain.InputError, match="learned"):
+        kgtrain.compare(["ours", "theirs"])

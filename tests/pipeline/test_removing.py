@@ -217,3 +217,17 @@ def test_a_stopped_removal_resumes_without_its_files(cli, work):
     assert (result["init"]["removed"]["entities"], result["steps"]) == (1, 30)
     assert false_triples("stopped") == false_triples(work / "old")[1:]
     assert not files_with_traces("stopped", work / "old")
+
+
+def test_a_name_that_has_gone_never_means_the_entity_with_that_label(cli):
+    triples = [(f"{300 + user}", "likes", f"film {user * n % 9}") for user in range(9) for n in range(1, 5)]
+    write_tsv("nodes.tsv", [("id", "label"), ("film 5", "300"), ("film 6", "Up")])
+    train(write_tsv("all.tsv", triples), "old", "data.nodes=nodes.tsv", "data.split=false", "train.steps=2")
+    erased = "--remove-entities", write_tsv("erased.txt", [["300"], ["Up"]]), "--resume", *ON_CPU
+    assert "1 entity removed by label" in cli("update", "old", *erased, "--out", "first").err
+    cli("update", "old", *erased, "--out", "first")
+    cli("update", "first", *erased, "--out", "second")
+    model = kgtrain.load("second")
+    assert {*kgtrain.load("old").entities} - {*model.entities} == {"300", "film 6"}
+    with pytest.raises(kgtrain.InputError, match="removed from this run for good"):
+        model.extended([("300", "likes", "film 1")])

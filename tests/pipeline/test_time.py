@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from reading_support import named
-from support import read_tsv, settings, write_tsv
+from support import ON_CPU, read_tsv, settings, write_tsv
 
+import kgtrain
 from kgtrain import InputError, load_config
 from kgtrain.data.loading import load_graph
 from kgtrain.runs.folder import RunFolder
@@ -183,3 +184,36 @@ def test_damaged_times_are_refused(cli):
     cli("train", "--data", file_of(events()), "--out", "run", "data.time=day", *QUICK)
     np.save("run/graph/pending_times.npy", np.load("run/graph/pending_times.npy")[::-1])
     assert "checksum of pending" in cli("eval", "run", status=2).err
+
+
+def test_a_frozen_update_dates_a_new_entitys_triples_back_and_later_ones_still_need_times(cli):
+    cli("train", "--data", file_of(events()), "data.time=day", *QUICK, "--out", "old")
+    write_tsv("new.tsv", [HEADER, ("newcomer", "buys", "i1", 100)])
+    assert "Known at once" in cli("update", "old", "new.tsv", "--freeze", "all", "--out", "frozen", *ON_CPU).err
+    graph = RunFolder.open("frozen").graph()
+    assert dict(zip(named(graph, "train"), graph.times, strict=True))["newcomer", "buys", "i1"] == 89
+    write_tsv("timeless.tsv", [("newcomer", "buys", "i2")])
+    assert "have times" in cli("update", "frozen", "timeless.tsv", "--out", "refused", status=2).err
+
+
+def test_a_resumed_update_notices_a_corrected_time(cli):
+    cli("train", "--data", file_of(events()), "data.time=day", *QUICK, "--out", "old")
+    for day, status in ((100, 0), (100, 0), (10, 2), (1000, 2)):
+        write_tsv("new.tsv", [HEADER, ("newcomer", "buys", "i1", day)])
+        finished = cli("update", "old", "new.tsv", "--out", "new", "--resume", *ON_CPU, status=status)
+        assert ("in its weights or times" in finished.err) == bool(status)
+
+
+def test_the_runs_own_kind_of_file_is_excluded_and_may_be_empty_beside_a_removal(cli):
+    rows = [("user", "item", "day"), *((user, item, day) for user, _, item, day in events())]
+    cli("train", "--data", write_tsv("all.tsv", rows), "data.relation=buys", "data.time=day", *QUICK, "--out", "old")
+    model = kgtrain.load("old")
+    best = model.predict("u1", "buys", top=4)["tail"].to_pylist()
+    for lines in ([rows[0], ("u1", best[0], 7)], [("u1", best[0])], [("u1", "buys", best[0])], [best[:1]]):
+        assert model.predict("u1", "buys", top=3, exclude=write_tsv("hide.tsv", lines))["tail"].to_pylist() == best[1:]
+    for number, lines in enumerate(([], rows[:1])):
+        command = "update", "old", write_tsv("quiet.tsv", lines), "--out", f"new-{number}", "--resume", *ON_CPU
+        assert "holds no triples" in cli(*command, status=2).err
+        for _ in range(2):
+            cli(*command, "--remove-entities", write_tsv("erased.txt", [["u1"]]))
+        assert "u1" not in kgtrain.load(f"new-{number}").entities

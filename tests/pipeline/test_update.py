@@ -215,6 +215,22 @@ def test_an_update_of_less_than_an_epoch_trains_on_every_new_triple_and_some_old
     assert (growth > 1.0001 * growth.min()).sum() == pytest.approx(1000 * 4 * 3 * 20 / 1020, abs=10)
 
 
+def test_triples_that_came_while_the_rows_were_frozen_stay_new_and_a_longer_update_takes_all():
+    def updated(run, triples, out, *overrides, **options):
+        config = kgtrain.load_config(None, [*ON_CPU, *overrides])
+        return kgtrain.update(run, triples, out, config, **options)["steps"]
+
+    triples = planted_triples()
+    given = "data.split=false", "model.dim=8", "train.batch_size=16", "train.epochs=2", *ON_CPU
+    kgtrain.train(kgtrain.load_config(None, given), "old", data=triples[:1140])
+    at_once = updated("old", triples[1140:], "at-once")
+    assert updated("old", triples[1140:1170], "frozen", "init.freeze=all") == 0
+    assert updated("frozen", triples[1170:1199], "frozen-again", "init.freeze=all") == 0
+    assert updated("frozen-again", triples[1199:], "thawed") == at_once < 2 * 1200 / 16 / 2
+    assert_same_model("thawed", "at-once")
+    assert updated("old", triples[1140:], "at-once", "train.epochs=2", resume=True) == 2 * 2 * 1200 / 16
+
+
 def test_surprises_are_named(cli, old, small_data):
     write_tsv("new.tsv", NEW)
     assert "adds no triple" in cli("update", "old", small_data, "--out", "b", *ON_CPU).err

@@ -1,6 +1,7 @@
 """Fold-in, through `extended`, `update --freeze all` and `eval --fold-in`."""
 
 import shutil
+import sys
 from itertools import product
 
 import numpy as np
@@ -153,3 +154,25 @@ def test_trust_is_measured_by_the_triples_given_and_is_at_chance_on_noise(cli, p
     noise = np.unique(np.random.default_rng(0).integers([200, 3, 200], size=(2000, 3)), axis=0)
     train(write_splits("noise", np.random.default_rng(0).permutation(noise).tolist(), 150), "noisy", "train.steps=400")
     assert all(row["mrr"] < 0.06 for row in cli("eval", "noisy", "--fold-in", "--json").json["fold_in"])
+
+
+@pytest.mark.parametrize("name", ["complex", "transe_l2"])
+def test_the_heavier_triple_places_a_new_entity(name):
+    weighted = [("head", "relation", "tail", "weight"), *((*triple, 1) for triple in planted_triples())]
+    train(write_tsv("old.tsv", weighted), "old", f"model.name={name}", "train.steps=100", "eval.every=0")
+    pulls = [("x", "g4::0", 50), ("x", "g9::0", 0.01), ("y", "g4::0", 0.01), ("y", "g9::0", 50)]
+    write_tsv("new.tsv", [weighted[0], *((head, "r0", tail, weight) for head, tail, weight in pulls), (*ISLAND[0], 1)])
+    kgtrain.update("old", "new.tsv", "new", kgtrain.load_config(None, [*ON_CPU, "init.freeze=all"]))
+    alone = kgtrain.load("old").extended([("x", "r0", "g4::0"), ("y", "r0", "g9::0")]).entity_vectors(["x", "y"])
+    for model in (kgtrain.load("new"), kgtrain.load("old").extended("new.tsv")):
+        errors = np.linalg.norm(model.entity_vectors(["x", "y"]) - alone, axis=1)
+        assert errors.max() < 0.2 * np.linalg.norm(alone[0] - alone[1])
+
+
+def test_a_model_can_be_extended_again_and_again(planted):
+    model = first = kgtrain.load(planted).extended(GIVEN)
+    for number in range(sys.getrecursionlimit() // 2):
+        model = model.extended([(f"visitor {number}", "r0", "new")] if number % 50 == 0 else [])
+    assert groups(model.predict("visitor 100", "r1", top=3)) == {"g4"}
+    np.testing.assert_array_equal(model.entity_vectors("new"), first.entity_vectors("new"))
+    assert "visitor 0" not in first.entities
