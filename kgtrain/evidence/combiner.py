@@ -16,14 +16,14 @@ from torch import Tensor
 from kgtrain.console import progress
 from kgtrain.devices.processor import threads
 from kgtrain.evidence.columns import COLUMNS
+from kgtrain.evidence.combiner_loss import BatchWeights, add_gradients
 from kgtrain.evidence.optimiser import AdamW
-from kgtrain.machine import usable_cores
+from kgtrain.kernels import Kernels, select_kernels
 
 FOLDS = 5
 _BATCH, _RATE, _DECAY, _LEAST_UPDATES, _WARM_UP_UPDATES = 64, 0.01, 0.01, 100, 20
 _FEW_ANSWERS = 1000
-# The loss is the generalised cross-entropy (1 - p^q) / q, with this power q. Like the reciprocal rank, it levels off
-# for an answer that is far down its list. Where answers are few, it levels off later, because each has to count.
+# The power in `combiner_loss`. Where answers are few, the loss levels off later, because each has to count.
 _LOSS_POWER, _LOSS_POWER_WITH_FEW = 0.3, 0.1
 # Fitting starts from an even mix of the sources, which few triples cannot lead far astray.
 _INITIAL_WEIGHTS = {
@@ -40,8 +40,6 @@ _INITIAL_WEIGHTS_WITH_FEW = _INITIAL_WEIGHTS | {
 # A relation's own weights learn at this share of the rate.
 _STEP_SHARE = 0.3
 MASKED_SCORE = -1e9
-# An update is small, so threads often wait for each other. On a busy machine, a short fit loses by having them.
-_UPDATES_PER_THREAD, _MOST_THREADS = 1000, 4
 
 
 class Capacity(NamedTuple):
@@ -76,9 +74,12 @@ class Combiner(NamedTuple):
     step_biases: Tensor  # (rows, M * H)
     outer: Tensor  # (M, H)
 
+    def rows_of(self, steps: Tensor) -> Tensor:
+        return torch.where(steps + 1 < len(self.step_linear), steps + 1, 0)
+
     def scores(self, features: Tensor, steps: Tensor) -> Tensor:
         """(n, C, M) for (n, C, F) features and (n,) steps."""
-        rows = torch.where(steps + 1 < len(self.step_linear), steps + 1, 0)
+        rows = self.rows_of(steps)
         inputs = (features.to(self.means.dtype) - self.means) / self.deviations
         scores = inputs @ (self.linear + _STEP_SHARE * self.step_linear[rows])
         if not self.outer.shape[1]:
@@ -115,25 +116,54 @@ def _untrained(examples: CombinerExamples, hidden: int, generator: torch.Generat
     )
 
 
+def gradients(
+    combiner: Combiner, examples: CombinerExamples, batch: ndarray, power: float, kernels: Kernels
+) -> list[Tensor]:
+    """Of `combiner[2:]`, for the answers at the (n,) positions `batch`."""
+    queries, buffers, (members, hidden) = examples.queries[batch], kernels.buffers, combiner.outer.shape
+    (places, features), rows = examples.features.shape[1:], combiner.rows_of(torch.from_numpy(examples.steps[queries]))
+    inputs = buffers.get("inputs", len(batch), places, features).copy_(torch.from_numpy(examples.features[queries]))
+    flat = inputs.sub_(combiner.means).div_(combiner.deviations).view(1, -1, features)
+    units, of_inner = buffers.get("units", 1, flat.shape[1], members * hidden), torch.empty_like(combiner.inner)
+    if hidden:
+        kernels.matmul(flat, combiner.inner[None], units)
+    weights = BatchWeights(
+        (combiner.linear + _STEP_SHARE * combiner.step_linear[rows]).mT.contiguous().numpy(),
+        (combiner.biases + combiner.step_biases[rows]).view(len(batch), members, hidden).numpy(),
+        combiner.outer.numpy(),
+    )
+    grads, answers = (
+        BatchWeights(*map(np.zeros_like, weights)),
+        (examples.places[batch], examples.competes[batch], examples.folds[batch]),
+    )
+    by_member = units.view(len(batch), places, members, hidden).numpy()
+    add_gradients(inputs.numpy(), by_member, weights, answers, power, buffers.array("shares", places), grads)
+    if hidden:
+        kernels.matmul(flat.mT, units, of_inner[None])
+    of_linear, of_biases, of_outer = map(torch.from_numpy, grads)
+    of_linear, of_biases = of_linear.mT.contiguous(), of_biases.flatten(1)
+    of_step_linear = torch.zeros_like(combiner.step_linear).index_add_(0, rows, of_linear, alpha=_STEP_SHARE)
+    of_step_biases = torch.zeros_like(combiner.step_biases).index_add_(0, rows, of_biases)
+    return [of_linear.sum(0), of_step_linear, of_inner, of_biases.sum(0), of_step_biases, of_outer]
+
+
 def fit_combiner(examples: CombinerExamples, capacity: Capacity, deadline: float) -> Combiner:
     """All members learn side by side from the same batches. The rate falls to 0 by the last update or the deadline."""
     generator, started = torch.Generator().manual_seed(0), time.monotonic()
     combiner = _untrained(examples, capacity.hidden, generator)
-    optimiser = AdamW(combiner[2:] if capacity.hidden else [combiner.linear], _DECAY)
-    features, steps, queries, places, competes, folds = map(torch.from_numpy, examples)
-    power = _LOSS_POWER_WITH_FEW if examples.are_few else _LOSS_POWER
-    total = max(_LEAST_UPDATES, math.ceil(capacity.epochs * len(queries) / _BATCH))
-    cores = min(usable_cores(), _MOST_THREADS, 1 + total // _UPDATES_PER_THREAD)
-    with progress("fitting the combiner", total, " steps", delay=1) as bar, torch.enable_grad(), threads(cores):
+    # A linear combiner treats all relations alike, so only its first weights are fitted.
+    fitted = slice(None if capacity.hidden else 1)
+    optimiser, count = AdamW([each.detach() for each in combiner[2:][fitted]], _DECAY), len(examples.queries)
+    power, kernels = _LOSS_POWER_WITH_FEW if examples.are_few else _LOSS_POWER, select_kernels(torch.device("cpu"))
+    total = max(_LEAST_UPDATES, math.ceil(capacity.epochs * count / _BATCH))
+    # An update is so small that threads would mostly wait for each other.
+    with progress("fitting the combiner", total, " steps", delay=1) as bar, threads(1):
         for number in range(total):
             done = max(number / total, (time.monotonic() - started) / max(1e-9, deadline - started))
             if done >= 1:
                 break
             rate = _RATE * min(1, (number + 1) / _WARM_UP_UPDATES) * (1 - done)
-            batch = torch.randint(len(queries), (_BATCH,), generator=generator)
-            scores = combiner.scores(features[queries[batch]], steps[queries[batch]]).mT
-            scores = scores.masked_fill(~competes[batch, None], MASKED_SCORE).log_softmax(2)
-            losses = -torch.expm1(power * scores[torch.arange(_BATCH), :, places[batch]]) / power
-            optimiser.step((losses * (folds[batch, None] != torch.arange(FOLDS))).mean(), rate)
+            batch = torch.randint(count, (_BATCH,), generator=generator).numpy()
+            optimiser.apply(gradients(combiner, examples, batch, power, kernels)[fitted], rate)
             bar.update()
-    return Combiner(*(each.detach() for each in combiner))
+    return combiner

@@ -36,7 +36,7 @@ _PRODUCTS_PER_EFFORT = 1e12
 _TRIPLES_AT_ONCE = 512
 _LARGE_GAIN = 0.025
 # Features are kept if their gain in MRR is this many standard errors. New entities take first places from old ones, so
-# they can fill the top ten with answers while the MRR barely rises. Hits@10 then has to show it, by the second number.
+# the MRR may barely rise. It is then enough that such answers reach the top ten, by the second number.
 _ERRORS_FOR_FEATURES, _ERRORS_IN_HITS = 2, 3
 # Each stage ends by this share of the time limit.
 _RULES_BY, _CANDIDATES_BY, _COMBINERS_BY = 0.45, 0.7, 0.88
@@ -121,7 +121,7 @@ def with_combiner(
         # A time limit may have left fewer triples for the second.
         after, before = ranks.reranked, without.reranked[np.isin(without.triples, ranks.triples)]
         verdict |= held_out.gain(1 / after, 1 / before)
-        hits = held_out.gain(after <= 10, before <= 10)
+        hits = held_out.gain(*(held_out.has_cold_answer & (each <= 10) for each in (after, before)))
         errors = 0 if hits["gain"] > _ERRORS_IN_HITS * hits["standard_error"] else _ERRORS_FOR_FEATURES
         if described.combiner and verdict["gain"] > errors * verdict["standard_error"]:
             return described._replace(summary=described.summary | {"features": verdict | {"used": True}})
@@ -218,6 +218,7 @@ class _HeldOut:
             self.examples = with_cold_copies(self.examples)
             self._candidates = self._candidates._replace(features=self.examples.features[: len(self._steps)])
         self._evaluation = Evaluation(graph, triples, "valid", protocol)
+        self.has_cold_answer = graph.degrees[self._evaluation.answers] == 0
 
     def _find_candidates(self, triples: ndarray, finder: CandidateFinder, scorer: Scorer, deadline: float) -> ndarray:
         """Gives the triples that there was time for."""

@@ -102,8 +102,10 @@ def test_workers_share_the_work_and_their_number_may_change(small_data):
     result = train(small_data, "run", *length, *pool, resume=True)
     assert result["examples"] == 10 * 2 * 1080
     assert result["test"]["mrr"] > 0.9
-    for worker in events("run", "progress")[-1]["workers"]:
-        assert worker["examples_per_second"] > 0
+    # One worker may take all the steps of a short round.
+    reports = [event["workers"] for event in events("run", "progress")]
+    assert all(any(workers[number]["examples_per_second"] > 0 for workers in reports) for number in range(2))
+    for worker in reports[-1]:
         assert worker["blocked_seconds"] >= 0
         assert 0 <= worker["staleness"] <= 2
 
