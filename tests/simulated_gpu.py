@@ -354,6 +354,9 @@ class Simulator:
 
 if "SIMULATED_UNCHECKED" in os.environ and (first_run := sys.modules.get("kgtrain.checking.first_run")):
     first_run._problem = lambda *_: None
+if scratch := sys.modules.get("kgtrain.checking.scratch"):
+    # A simulated graph keeps all temporaries of its steps, which would be gigabytes with a trial's usual batches.
+    scratch.RECIPE["train.batch_size"] = 256
 ACCELERATOR = Simulator()
 torch.autograd.set_multithreading_enabled(False)
 _Factories().__enter__()
