@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from kgtrain.config.schema import Config
+from kgtrain.config.schema import Config, DataConfig
 from kgtrain.console import counted, log
 from kgtrain.data.formats.triples import Triples
 from kgtrain.errors import InputError, check_choice
@@ -131,7 +131,8 @@ class TrainedModel:
         `text`, and its type where its triples do not tell that. An entity with features or text needs no triple.
         """
         details = Details.of(features=features, text=text, types=types)
-        return TrainedModel(extended(self._run, triples, (reading or Config()).data, details))
+        data = reading.data if reading else DataConfig(weight=self._run.config.data.weight)
+        return TrainedModel(extended(self._run, triples, data, details))
 
     def evaluate(self, split: str = "test", *, ranks: PathLike | None = None, **options: Any) -> dict[str, Any]:
         """Rank a split, or else `triples`, and give what `kgtrain eval --json` prints. The keywords are its flags.

@@ -53,9 +53,8 @@ class Calibration(NamedTuple):
 
     @property
     def given_base_rate(self) -> float | None:
-        """The user's. An older calibration has only the one that it used, which by default was 0.5 for random ones."""
-        was_default = self.summary["negatives"] == "sampled" and self.summary["base_rate"] == 0.5
-        return self.summary.get("given_base_rate", None if was_default else self.summary["base_rate"])
+        """The user's. An older calibration has only the one that it used, and keeps that meaning."""
+        return self.summary.get("given_base_rate", self.summary["base_rate"])
 
     def of_ranker(self, ranker: Ranker) -> "Calibration":
         """Without the maps of other rankers."""

@@ -6,6 +6,7 @@ Every scalar is read as text and converted by the schema. YAML's own rules would
 import glob
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +151,7 @@ def _read_bytes(path: Path) -> bytes:
     return raw
 
 
+@lru_cache(maxsize=8)  # A command reads its run's settings several times.
 def _compose(path: Path, text: bytes) -> yaml.Node | None:
     try:
         depth = 0

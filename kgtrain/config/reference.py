@@ -16,7 +16,8 @@ def _keywords(annotation: Any) -> Iterator[str]:
 
 
 def _row(key: str, field: FieldInfo) -> str:
-    default = "unset" if field.default in (None, ()) else f"`{str(field.default).lower()}`"
+    value = str(field.default).lower() if isinstance(field.default, bool) else field.default
+    default = "unset" if field.default in (None, ()) else f"`{value}`"
     description, keywords = field.description or "", [f"`{word}`" for word in _keywords(field.annotation)]
     if not all(word in description for word in keywords):
         description += f" One of {', '.join(keywords)}."

@@ -1,11 +1,11 @@
 """Reading the input of an update. It is another file than the run's, though the run's settings are its defaults."""
 
+import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import KEYS, DataConfig, tagged
@@ -17,7 +17,7 @@ from kgtrain.data.formats.table import joined
 from kgtrain.data.formats.triples import RDF_FORMATS, Triples
 from kgtrain.data.lookup import has_typed_names
 from kgtrain.data.reading import Reading, read_graph
-from kgtrain.data.respelling import example_of, respelled
+from kgtrain.data.respelling import are_entities_of, check_numbers_of, without_guards
 from kgtrain.errors import InputError, NoTriplesError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
@@ -44,10 +44,10 @@ def read_additions(
     try:
         if has_input(config, triples):
             new = _read(old, config, triples, given)
-            names, change = spellings_of(old, new, config)
-            if change:
-                log.warning("the input spells names otherwise than the run, such as %s. They get the run's.", change)
-            return renamed(new, *names) if change else new
+            check_numbers_of(new, old, config)
+            entities = without_guards(new.entities, partial(are_entities_of, old))
+            relations = without_guards(new.relations, lambda names: find_ids(names, old.relations) >= 0)
+            return new if (entities, relations) == (new.entities, new.relations) else renamed(new, entities, relations)
     except NoTriplesError:
         if not may_be_empty:
             raise
@@ -56,22 +56,9 @@ def read_additions(
 
 
 def digest_of_details(additions: KnowledgeGraph) -> str:
-    """Of the input's weights and times. The grown graph cannot always tell what those were."""
-    return "".join(additions.digests.get(part, "")[:16] for part in ("weights", "times"))
-
-
-def spellings_of(old: KnowledgeGraph, new: KnowledgeGraph, config: DataConfig) -> tuple[list[pa.Array], str | None]:
-    """The input's entities and relations as the run spells them, and an example of a change if there is one."""
-    all_names, change = [], None
-    for names, known, columns in (
-        (new.entities, old.entities, (HEAD, TAIL)),
-        (new.relations, old.relations, (RELATION,)),
-    ):
-        all_names.append(
-            respelled(names, partial(find_ids, names=known), (new.train[:, each] for each in columns), config)
-        )
-        change = change or (None if all_names[-1].equals(names) else example_of(names, all_names[-1]))
-    return all_names, change
+    """Of the input's weights and times, in any order. The grown graph cannot always tell what those were."""
+    details = (np.sort(each) for each in (additions.weights, additions.times) if each is not None)
+    return hashlib.sha256(b"".join(each.tobytes() for each in details)).hexdigest()
 
 
 def _read(

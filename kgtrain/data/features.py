@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from kgtrain.data.formats.descriptions import read_descriptions
 from kgtrain.data.formats.layouts import TYPE_MARK
 from kgtrain.data.formats.vectors import read_vectors
 from kgtrain.data.lookup import has_typed_names
+from kgtrain.data.respelling import are_entities_of, check_numbers
 from kgtrain.data.text_encoder import TextEncoder
 from kgtrain.errors import InputError
 from kgtrain.kg.features import FeatureSet
@@ -33,6 +35,7 @@ def with_features(
     described, texts, types = _descriptions(graph, config)
     by_file = dict(zip(config.features, names, strict=True)) | ({config.text: described} if config.text else {})
     for file, each in by_file.items():
+        check_numbers(each, partial(are_entities_of, graph), config)
         if not may_all_be_new and not (find_ids(each, graph.entities) >= 0).any():
             raise InputError(
                 f"no name in {file} is that of an entity: it has {each[0].as_py()!r:.60}, and the triples have "

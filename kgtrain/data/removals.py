@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,7 @@ from kgtrain.data.formats.lists import read_lines
 from kgtrain.data.formats.spreadsheets import unguarded
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import NameLookup, close_matches
+from kgtrain.data.respelling import are_entities_of, check_numbers, check_numbers_of
 from kgtrain.errors import InputError
 from kgtrain.files import PathLike, rereadable
 from kgtrain.kg.alignment import Alignment
@@ -49,6 +51,7 @@ class Remover:
 
     def __init__(self, removal: Removal, old: KnowledgeGraph, config: DataConfig) -> None:
         self._old, self._listed = old, _read_names(removal.entities).unique()
+        check_numbers(self._listed, partial(are_entities_of, old), config)
         # A lookup finds an entity by its label too. A name that has gone already must not then mean another one.
         ids, is_open = np.full(len(self._listed), -1), ~are_removed(self._listed, old.removed)
         ids[is_open] = NameLookup(old).ids("entity", self._listed.filter(is_open))
@@ -56,6 +59,7 @@ class Remover:
         self.names = pa.concat_arrays([self._listed, old.entities.take(ids[self._is_in_old])]).unique()
         self._asked = self._facts = _as_graph(old, _read_triples(removal.triples, old, config))
         if len(self._asked.train):
+            check_numbers_of(self._asked, old, config)
             twins = Twins.of(*old.splits.values(), share=_SAME_FACTS).mutual
             self._facts = replace(self._asked, train=twins.completed(self._asked.train)[0])
 

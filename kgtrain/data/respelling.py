@@ -1,43 +1,58 @@
-"""Names that a further input spells otherwise than the run has them: `12.0` for `12`, or with a spreadsheet's guard."""
+"""Names that a further input spells otherwise than the run: with a spreadsheet's guard, or as `12.0` for `12`."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from kgtrain.config.schema import DataConfig
+from kgtrain.data.formats.layouts import TYPE_MARK
 from kgtrain.data.formats.spreadsheets import unguarded
 from kgtrain.data.formats.table import joined
+from kgtrain.errors import InputError
+from kgtrain.kg.graph import HEAD, RELATION, TAIL, KnowledgeGraph, find_ids
+from kgtrain.kg.removed import are_removed
 
-# Gives the run's id of each name, or -1.
-Finder = Callable[[pa.LargeStringArray], np.ndarray]
+# Gives an (n,) mask of those names that a run has, or has removed.
+AreKnown = Callable[[pa.LargeStringArray], np.ndarray]
+_WHOLE_NUMBER = rf"^(.*{TYPE_MARK})?-?\d+(\.0)?$"
 
 
-def respelled(
-    names: pa.LargeStringArray, find: Finder, columns: Iterable[np.ndarray], config: DataConfig
-) -> pa.LargeStringArray:
-    """The names as the run spells them. One that it has as it stands never changes.
+def are_entities_of(graph: KnowledgeGraph, names: pa.LargeStringArray) -> np.ndarray:
+    return (find_ids(names, graph.entities) >= 0) | are_removed(names, graph.removed)
 
-    `columns` are those of the input, as positions among the names.
+
+def without_guards(names: pa.LargeStringArray, are_known: AreKnown) -> pa.LargeStringArray:
+    """Columns that were cut from results have lost their header, and kept their guards."""
+    if (bare := unguarded(names)).equals(names):
+        return names
+    return pc.if_else(~are_known(names) & are_known(bare), bare, names)
+
+
+def check_numbers(
+    names: pa.LargeStringArray, are_known: AreKnown, config: DataConfig, columns: Iterable[np.ndarray] | None = None
+) -> None:
+    """Refuse a column of whole numbers in which a new name is a known one but for a `.0`, as pandas writes it.
+
+    Among other text, `2.0` is a version or a title. `columns` has positions among the names, which else are one column.
     """
-    if not (is_new := find(names) < 0).any():
-        return names
-    if not (bare := unguarded(names)).equals(names):
-        names = pc.if_else(is_new & (find(bare) >= 0), bare, names)
-    # Among other text, a name such as `2.0` is a version or a title.
-    is_number = pc.match_substring_regex(names, r"^-?\d+(\.0)?$").to_numpy(zero_copy_only=False)
-    if config.ids is False or not (is_new & is_number).any() or not any(is_number[each].all() for each in columns):
-        return names
-    is_float = pc.ends_with(names, ".0").to_numpy(zero_copy_only=False)
-    others = pc.if_else(is_float, pc.utf8_slice_codeunits(names, 0, -2), joined(names, ".0"))
-    is_matched = is_new & is_number & (find(others) >= 0)
-    # Where floats stand for the run's whole numbers, those of its new entities are whole numbers too.
-    is_matched |= is_new & is_number & is_float & (is_matched & is_float).any()
-    return pc.if_else(is_matched, others, names)
+    is_number = pc.match_substring_regex(names, _WHOLE_NUMBER).to_numpy(zero_copy_only=False)
+    if config.ids is False or not is_number.any():
+        return
+    for column in [np.arange(len(names))] if columns is None else columns:
+        if is_number[column].all() and len(new := (each := names.take(np.unique(column))).filter(~are_known(each))):
+            others = pc.if_else(pc.ends_with(new, ".0"), pc.utf8_slice_codeunits(new, 0, -2), joined(new, ".0"))
+            if len(clashes := np.flatnonzero(are_known(others))):
+                raise InputError(
+                    f"the input has {new[clashes[0]].as_py()!r} where the run has {others[clashes[0]].as_py()!r}. "
+                    "Write the ids alike. In pandas, astype('Int64') keeps whole numbers whole. If these really "
+                    "differ, set data.ids=false."
+                )
 
 
-def example_of(names: pa.LargeStringArray, changed: pa.LargeStringArray) -> str:
-    """The first name that was respelled, in words."""
-    first = pc.index(pc.not_equal(names, changed), True).as_py()
-    return f"{names[first].as_py()!r:.60} for {changed[first].as_py()!r:.60}"
+def check_numbers_of(new: KnowledgeGraph, old: KnowledgeGraph, config: DataConfig) -> None:
+    """For the entities and the relations of a whole input."""
+    check_numbers(new.entities, partial(are_entities_of, old), config, (new.train[:, end] for end in (HEAD, TAIL)))
+    check_numbers(new.relations, lambda names: find_ids(names, old.relations) >= 0, config, [new.train[:, RELATION]])

@@ -131,6 +131,7 @@ def _on_the_same_queries(
 ) -> list[Evaluation]:
     """Every run gets the same triples, in order, less those that any has learned. So their ranks pair up."""
     _check_drawn_candidates(runs, options)
+    _check_recorded_leaks(names, runs, options)
     grounds = common_ground([run.graph_as_learned(options.rerank) for run in runs])
     evaluations = [
         prepare(run, options, ids, ground) for run, ids, ground in zip(runs, translated, grounds, strict=True)
@@ -149,6 +150,16 @@ def _check_drawn_candidates(runs: list[LoadedRun], options: EvalOptions) -> None
         raise InputError(
             "the runs number their entities differently, so they would meet different candidates. Rank against all "
             "entities, or name the candidates with --among."
+        )
+
+
+def _check_recorded_leaks(names: list[str], runs: list[LoadedRun], options: EvalOptions) -> None:
+    """An older warm start knows how many held-out triples it has learned, but not which, so none can be left out."""
+    counts = [run.manifest.leaked.get(options.split, 0) for run in runs]
+    if options.triples is None and (most := max(counts)) > min(counts):
+        raise InputError(
+            f"{names[counts.index(most)]} started from a run that had learned {most:,} of its {options.split} triples, "
+            "so its metrics are too high. Repeat that warm start, which then leaves them out."
         )
 
 

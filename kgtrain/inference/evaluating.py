@@ -72,8 +72,7 @@ def prepare(run: LoadedRun, options: EvalOptions, triples: np.ndarray, ground: C
     if not options.candidate_files:
         protocol = replace(_protocol(run, options, lookup), pool=ground.entities)
         wants_all = options.everything or options.at or options.fold_in or options.raw or options.typed is not None
-        is_own = not wants_all and split != "given" and np.array_equal(triples, run.graph.splits[split])
-        if is_own and (lists := own_lists(run.graph, split, protocol)):
+        if not wants_all and (lists := own_lists(run.graph, split, triples, protocol)):
             return GivenCandidates(ground.graph, triples, split, protocol, lists)
         return Evaluation(ground.graph, triples, split, protocol)
     narrowing = options.sample, options.sample_candidates, options.typed, options.relation, options.side

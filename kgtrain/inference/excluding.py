@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from kgtrain.config.schema import DataConfig
 from kgtrain.data.formats.lists import read_lines, read_names
-from kgtrain.data.formats.triples import Triples
+from kgtrain.data.formats.triples import Triples, read_triples
 from kgtrain.data.lookup import NameLookup
 from kgtrain.errors import InputError
 from kgtrain.files import rereadable
-from kgtrain.kg.graph import names_array, no_triples
+from kgtrain.kg.graph import ROLES, names_array, no_triples
 
 # A file, a table, or a list of entities' names, of triples and of `Path`s.
 Exclusions: TypeAlias = Triples | Iterable[str | Sequence[str] | os.PathLike[str]]
@@ -58,10 +58,29 @@ def _ids(source: Any, lookup: NameLookup, config: DataConfig) -> Iterator[np.nda
 
 def _triples(source: Triples, lookup: NameLookup, config: DataConfig) -> np.ndarray:
     """They come from the same system as the run's, or from kgtrain's own results. The graph's names decide."""
-    dialect, _ = min(
-        lookup.readings(source, config), key=lambda each: (lookup.unknown_share(each[1]), -len(each[1][0]))
+    readings = [
+        (lookup.unknown_share(columns), -len(columns[0]), dialect, columns)
+        for dialect, columns in lookup.readings(source, config)
+    ]
+    (*fit, dialect, columns), (*plain_fit, plain, plain_columns) = (
+        min(readings, key=lambda each: each[:2]),
+        readings[-1],
     )
+    if fit == plain_fit and columns != plain_columns and plain == DataConfig():  # The run may read columns backwards.
+        if not _names_the_roles(source):
+            raise InputError(
+                "the triples to exclude make sense both as plain triples and as the run's input was read. "
+                "Give them the header head, relation, tail."
+            )
+        dialect = plain
     return lookup.triples(source, dialect).ids
+
+
+def _names_the_roles(source: Triples) -> bool:
+    """A list of triples has their order by definition."""
+    batches, report = read_triples(source, DataConfig())
+    next(iter(batches), None)
+    return isinstance(source, list) or {*ROLES} <= {*(report.detected.get("header") or ())}
 
 
 def _of_file(path: Path, lookup: NameLookup, config: DataConfig) -> np.ndarray:
@@ -70,12 +89,17 @@ def _of_file(path: Path, lookup: NameLookup, config: DataConfig) -> np.ndarray:
         lines = [line for _, line in islice(read_lines(path), _SAMPLE_LINES)]
     if lines == []:
         return no_triples()
-    if lines and _are_entities(lines, lookup, fields=2 if config.relation else 3):
+    if lines and _are_entities(lines, lookup, may_be_pairs=bool(config.relation)):
         return lookup.listed(read_names(path))
     return _triples(path, lookup, config)
 
 
-def _are_entities(lines: list[str], lookup: NameLookup, fields: int) -> bool:
+def _are_entities(lines: list[str], lookup: NameLookup, *, may_be_pairs: bool) -> bool:
     """`New York City` has the shape of a triple, so the graph's names decide first."""
-    has_enough_fields = any(line.count(delimiter) + 1 >= fields for line in lines[:2] for delimiter in _DELIMITERS)
-    return not has_enough_fields or bool((lookup.entity_ids(names_array(lines)) >= 0).any())
+
+    def has_entity(names: list[str]) -> bool:
+        return bool((lookup.entity_ids(names_array(names)) >= 0).any())
+
+    rows = [line.split(delimiter) for line in lines[:2] for delimiter in _DELIMITERS]
+    has_edge = any(len(row) >= 3 or (may_be_pairs and len(row) == 2 and has_entity(row)) for row in rows)
+    return not has_edge or has_entity(lines)

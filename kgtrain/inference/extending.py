@@ -23,7 +23,7 @@ from kgtrain.data.features import joined_sets, with_encoded
 from kgtrain.data.formats.layouts import TYPE_MARK
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.lookup import has_typed_names
-from kgtrain.data.respelling import respelled
+from kgtrain.data.respelling import check_numbers, without_guards
 from kgtrain.errors import InputError, check_choice
 from kgtrain.evidence.adjacency import Adjacency
 from kgtrain.evidence.by_features import KeyTable
@@ -280,7 +280,12 @@ def _numbered(
     lookup, known = run.query_lookup(), len(run.graph.entities)
     (heads, relations, tails), batches = lookup.names_in(triples, reading)
     ends, columns = pa.concat_arrays([heads, tails]), np.arange(2 * len(heads)).reshape(2, -1)
-    ends = pa.concat_arrays([respelled(ends, run.index.named, columns, run.config.data), described])
+
+    def are_known(names: pa.LargeStringArray) -> ndarray:
+        return (run.index.named(names) >= 0) | are_removed(names, run.graph.removed)
+
+    check_numbers(ends, are_known, run.config.data if reading.ids is None else reading, columns)
+    ends = pa.concat_arrays([without_guards(ends, are_known), described])
     of_relations, of_ends = lookup.ids("relation", relations), run.index.named(ends)
     lookup.check("A new relation has to be trained, with `kgtrain update`.")
     fresh = ends.filter(of_ends < 0).dictionary_encode()

@@ -77,7 +77,18 @@ def units_of(triples: np.ndarray, ties: Ties, twins: Twins) -> np.ndarray:
     return first_equal(np.sort(triples[:, [HEAD, TAIL]], axis=1)) if ties == "pairs" else twins.groups(triples)
 
 
-def is_same_but_for_split(graph: KnowledgeGraph, other: KnowledgeGraph) -> bool:
+def with_split_of(graph: KnowledgeGraph, stored: KnowledgeGraph) -> KnowledgeGraph:
+    """A warm start or another version may have held out other triples of the same input. A run keeps those."""
+    is_changed = any(graph.digests[split] != stored.digests[split] for split in graph.splits)
+    if graph.split_seed is None or not is_changed or not _is_same_but_for_split(graph, stored):
+        return graph
+    kept = stored.in_memory()
+    return replace(
+        graph, train=kept.train, valid=kept.valid, test=kept.test, weights=kept.weights, split_ties=kept.split_ties
+    )
+
+
+def _is_same_but_for_split(graph: KnowledgeGraph, other: KnowledgeGraph) -> bool:
     """Whether they have the same names and the same triples in all, with the same weights where both train on one."""
     if not (graph.entities.equals(other.entities) and graph.relations.equals(other.relations)):
         return False

@@ -76,6 +76,11 @@ def _check_member(name: str, member: LoadedRun, first_name: str, first: Knowledg
         raise InputError(f"--out {out} would change {name}. Choose another folder.")
     if member.manifest.members:
         raise InputError(f"{name} is an ensemble itself. Give the runs that it was made of.")
+    if leaked := sum(member.manifest.leaked.values()):
+        raise InputError(
+            f"{name} started from a run that had learned {leaked:,} of its held-out triples, so the ensemble's metrics "
+            "would be too high. Repeat that warm start, which then leaves them out."
+        )
     alignment = Alignment.between(first, graph)
     if first.features:  # An entity that has only features has no trained row in any member.
         in_triples = np.concatenate([first.valid, first.test])[:, [HEAD, TAIL]]

@@ -15,7 +15,7 @@ from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.parallel.backend import Arrays, Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.pipeline.finishing import ranked
-from kgtrain.ranking.evaluation import Evaluation, Protocol
+from kgtrain.ranking.evaluation import Protocol
 from kgtrain.ranking.given import evaluation_of
 from kgtrain.ranking.lists import TopLists
 from kgtrain.ranking.ranker import CountsAhead
@@ -77,22 +77,24 @@ def fit(
             fill_tables(place.tables, plan.initial_blocks)
         if not plan.total_steps:
             return FitResult(state, True, False)
-        evaluation, metric = _validation(plan) if plan.steps_per_validation else None, plan.config.eval.metric
-        lists = TopLists.for_metric(evaluation, TrainedRows.of(plan.graph), metric) if evaluation else None
+        metrics_of = validator(plan) if plan.steps_per_validation else None
 
         def validate(poll: Poll) -> tuple[dict[str, Any], bool]:
-            assert evaluation is not None
+            assert metrics_of is not None
             with place.whole_model() as model:
-                metrics = ranked(TrainingRanker(place, model, poll), evaluation, lists)
+                metrics = metrics_of(TrainingRanker(place, model, poll))
                 return metrics, bool(on_validation(Validation(state.step, metrics, model)))
 
         with place.start_workers(frozen or {}) as (workers, others):
             processes = {"main": os.getpid(), **others}
             journal.log("start", step=state.step, total_steps=plan.total_steps, processes=processes)
-            loop = Loop(plan, workers, validate if evaluation else None, journal, stop or StopRequest(), state)
+            loop = Loop(plan, workers, validate if metrics_of else None, journal, stop or StopRequest(), state)
             return FitResult(state, loop.run(), loop.stopped_early)
 
 
-def _validation(plan: Plan) -> Evaluation:
-    protocol = Protocol.of_run(plan.config.eval, plan.graph, plan.config.eval.sample)
-    return evaluation_of(plan.graph, "valid", protocol, plan.config.eval.metric)
+def validator(plan: Plan) -> Callable[[TrainingRanker], dict[str, Any]]:
+    """Gives the metrics by which the best model is chosen."""
+    protocol, metric = Protocol.of_run(plan.config.eval, plan.graph, plan.config.eval.sample), plan.config.eval.metric
+    evaluation = evaluation_of(plan.graph, "valid", protocol, metric)
+    lists = TopLists.for_metric(evaluation, TrainedRows.of(plan.graph), metric)
+    return lambda ranker: ranked(ranker, evaluation, lists)

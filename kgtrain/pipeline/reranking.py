@@ -24,8 +24,8 @@ from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
 
 NO_VALIDATION = (
-    "a re-ranker is fitted on validation triples, and this run has none. Train and re-rank a run of this graph that "
-    "has some. Then take its combiner, with: kgtrain rerank THIS_RUN --combiner-from THAT_RUN"
+    "a re-ranker is fitted on validation triples, and this run has none that it has not learned. Train and re-rank a "
+    "run of this graph that has some. Then take its combiner, with: kgtrain rerank THIS_RUN --combiner-from THAT_RUN"
 )
 FEATURES_UNUSED = f"the features are stored, but not used yet: {NO_VALIDATION}"
 
@@ -43,8 +43,7 @@ def add_reranker(
 
     With `carries_over`, the combiner that the folder has is kept, unless other settings are given.
     """
-    changes = {key: value for key, value in config.flat(given_only=True).items() if key.startswith("rerank.")}
-    stored = RERANKER.read_even_if_stale(folder)
+    changes, stored = _changes(config), RERANKER.read_even_if_stale(folder)
     earlier = FittedReranker.from_arrays(stored.arrays) if stored.arrays else None
     given = (_given_settings(earlier, run) if earlier else {}) | changes
     settings = run.config.updated(given).rerank
@@ -96,7 +95,7 @@ def with_reranker(results: dict[str, Any], config: Config) -> dict[str, Any]:
     started = time.monotonic()
     with attaching(results["run"]) as folder:
         run = LoadedRun.read(folder, first_device(folder.config()))
-        if (fitted := run.sound_reranker) and not config.rerank.model_fields_set:
+        if (fitted := run.sound_reranker) and _changes(config).items() <= _given_settings(fitted, run).items():
             summary = fitted.as_json()
         else:
             carries_over = run.config.init.is_transfer or run.config.train.epochs == 0
@@ -119,6 +118,10 @@ def _with_summary(results: dict[str, Any], summary: dict[str, Any]) -> dict[str,
     held_out = {split: results[split] for split in ("valid", "test") if results[split]}
     of_vectors = results["rerank"]["vectors"] if "rerank" in results else held_out
     return results | of_vectors | {"rerank": summary | {"vectors": of_vectors}}
+
+
+def _changes(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.flat(given_only=True).items() if key.startswith("rerank.")}
 
 
 def _given_settings(fitted: FittedReranker, run: LoadedRun) -> dict[str, Any]:

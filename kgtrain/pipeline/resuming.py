@@ -16,7 +16,7 @@ from kgtrain.errors import InputError
 from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import KnowledgeGraph
 from kgtrain.kg.removed import kept_out
-from kgtrain.kg.splitting import is_same_but_for_split
+from kgtrain.kg.splitting import with_split_of
 from kgtrain.pipeline.describing import described
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.recovery import ResumePoint, find_resume_point
@@ -73,12 +73,8 @@ def resumed_graph(
     graph = kept_out(loaded or load_graph(data, settings.train.seed, triples), stored.removed)[0]
     graph = with_relations_first(graph, stored.relations) if settings.init.is_transfer else graph
     saved, now = run.config().flat(), settings.flat()
-    is_split_alike = graph.split_seed is not None and all(saved[key] == now[key] for key in tagged(Tag.SPLIT))
-    is_changed = any(graph.digests[split] != run.manifest.digests[split] for split in graph.splits)
-    if is_changed and is_split_alike and is_same_but_for_split(graph, stored):
-        # A warm start or another version of kgtrain may have held out other triples, and the run keeps its split.
-        kept = stored.in_memory()
-        graph = replace(graph, train=kept.train, valid=kept.valid, test=kept.test, weights=kept.weights)
+    if all(saved[key] == now[key] for key in tagged(Tag.SPLIT)):
+        graph = with_split_of(graph, stored)
     # A warm start may have taken the types and the labels from its source.
     types = stored.types if graph.types is None else graph.types
     has_new_labels = graph.labels is not None and data.nodes

@@ -16,12 +16,13 @@ from kgtrain.parallel.backend import Backend
 from kgtrain.parallel.backends import open_backend
 from kgtrain.parallel.cluster.ranks import Ranks
 from kgtrain.pipeline.finishing import finish, with_comparison, with_fold_in_trust
-from kgtrain.pipeline.fitting import TrainingRanker, Validation, fit
+from kgtrain.pipeline.fitting import TrainingRanker, Validation, fit, validator
 from kgtrain.pipeline.planning import EventHook
 from kgtrain.ranking.evaluation import followed_value
 from kgtrain.runs.arrays import write_arrays
 from kgtrain.runs.folder import RunFolder
 from kgtrain.runs.integrity import DamagedRunError
+from kgtrain.runs.migration import was_validated_otherwise
 from kgtrain.runs.recovery import ResumePoint
 from kgtrain.runs.snapshots import Snapshot, Snapshots, arrays_of, best_models, checkpoints, fill_rows, origins
 from kgtrain.runs.starting import drop_replaced_run
@@ -123,11 +124,22 @@ class TrainingRun(Journal):
         if not checkpoint:
             return None
         Snapshots.discard(paths[: paths.index(checkpoint.path)])  # The later ones are damaged.
+        best_anew = self._validate_best_anew()
         for name, target in arrays_of(self._backend.tables).items():
             fill_rows(target, map(torch.from_numpy, checkpoint.blocks(name)))
-        state = Progress(**checkpoint.state).continued(self.plan)
+        state = replace(Progress(**checkpoint.state).continued(self.plan), **best_anew)
         log.info("Resuming from step %s.", f"{state.step:,}")
         return replace(state, validated_step=-1, best_mrr=-1.0, validations_since_best=0) if lost_best else state
+
+    def _validate_best_anew(self) -> dict[str, Any]:
+        """If an earlier release ranked it otherwise, no later model could fairly beat it. Gives what that changes."""
+        best = best_models(self.folder).newest()
+        if not (best and self.plan.steps_per_validation and was_validated_otherwise(best.state)):
+            return {}
+        with self._backend.whole_model(best) as model:
+            metrics = validator(self.plan)(TrainingRanker(self._backend, model))
+            self._save_best(Validation(best.state["step"], metrics, model))
+        return {"best_mrr": followed_value(metrics)}
 
     def _inherit(self) -> Progress | None:
         """All that is taken over is saved at once, so that the run never needs its source again."""
@@ -146,12 +158,17 @@ class TrainingRun(Journal):
 
     def _keep_if_best(self, validation: Validation) -> None:
         # After a kill, the best model on disk can be newer than the checkpoint, so the comparison is with the disk.
-        (step, metrics, model), saved = validation, best_models(self.folder).newest()
-        if saved is None or followed_value(metrics) > followed_value(saved.state["valid"]):
-            valid = {name: value for name, value in metrics.items() if name != "seconds"}
-            best_models(self.folder).save(partial(write_arrays, model), {"step": step, "valid": valid})
-            self._saved_step = step
+        saved = best_models(self.folder).newest()
+        if saved is None or followed_value(validation.metrics) > followed_value(saved.state["valid"]):
+            self._save_best(validation)
+            self._saved_step = validation.step
             drop_replaced_run(self.folder)
+
+    def _save_best(self, validation: Validation) -> None:
+        valid = {name: value for name, value in validation.metrics.items() if name != "seconds"}
+        best_models(self.folder).save(
+            partial(write_arrays, validation.model), {"step": validation.step, "valid": valid}
+        )
 
     def _finish(self, results: dict[str, Any]) -> dict[str, Any]:
         """The last checkpoint is saved, so the best model can take its place in the tables."""

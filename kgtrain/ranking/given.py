@@ -8,6 +8,7 @@ import numpy as np
 
 from kgtrain.data.lookup import CandidateLists
 from kgtrain.errors import InputError
+from kgtrain.kg.duplicates import first_equal
 from kgtrain.kg.graph import GivenLists, KnowledgeGraph
 from kgtrain.kg.known import spans
 from kgtrain.ranking.baselines import Popularity
@@ -65,21 +66,26 @@ class GivenCandidates(Evaluation):
         return super()._describe_protocol() | {"candidates": "given", "entities": most}
 
 
-def own_lists(graph: KnowledgeGraph, split: str, protocol: Protocol) -> dict[str, CandidateLists]:
-    """By side, the candidates that came with a split's triples. None if the protocol asks for others."""
+def own_lists(graph: KnowledgeGraph, split: str, triples: np.ndarray, protocol: Protocol) -> dict[str, CandidateLists]:
+    """By side, the candidates that came with these triples of a split. None if the protocol asks for others."""
     sides = ("tail", "head") if protocol.side == "both" else (protocol.side,)
     found = {side: graph.given_lists[name] for side in sides if (name := f"{split}_{side}") in graph.given_lists}
     if protocol.among is not None or protocol.sample_candidates or len(found) < len(sides):
         return {}
     if any(each.ids.ndim != 2 or GivenLists.of(each.ids).digest != each.digest for each in found.values()):
         raise InputError(f"the run's candidates for its {split} triples are damaged. Restore its folder graph/.")
-    return {
-        side: CandidateLists(np.arange(len(ids) + 1) * ids.shape[1], ids.ravel()) for side, (ids, _) in found.items()
-    }
+    lists = {side: ids for side, (ids, _) in found.items()}
+    if not np.array_equal(triples, of_split := graph.splits[split]):  # Another run has lost some of them.
+        if ((rows := first_equal(np.concatenate([of_split, triples]))[len(of_split) :]) >= len(of_split)).any():
+            return {}
+        lists = {side: ids[rows] for side, ids in lists.items()}
+    if protocol.pool is not None:
+        lists = {side: np.where(np.isin(ids, protocol.pool), ids, -1) for side, ids in lists.items()}
+    return {side: CandidateLists(np.arange(len(ids) + 1) * ids.shape[1], ids.ravel()) for side, ids in lists.items()}
 
 
 def evaluation_of(graph: KnowledgeGraph, split: str, protocol: Protocol, metric: str) -> Evaluation:
     """Of a run's own split: against the candidates that came with it, unless its metric needs whole lists."""
-    if metric == "mrr" and (lists := own_lists(graph, split, protocol)):
+    if metric == "mrr" and (lists := own_lists(graph, split, graph.splits[split], protocol)):
         return GivenCandidates(graph, graph.splits[split], split, protocol, lists)
     return Evaluation(graph, graph.splits[split], split, protocol)

@@ -45,6 +45,7 @@ class Manifest(BaseModel, frozen=True):
     launched: float | None = None  # when they first did
     fresh_epochs: float | None = None  # of the run from which its warm starts descend
     unknown_origin: str | None = None  # a source of its rows that does not say what they have learned
+    leaked: dict[str, int] = {}  # by split, how many triples that source is known to have learned; up to format 2
     split_ties: Ties | None = None  # where kgtrain made the split
     untrained: dict[str, list[int]] | None = None  # the ids of such rows, if some rows came from other models
     feature_encoders: list[str | None] = []  # for each set of features, the fingerprint of the weights that encoded it

@@ -83,6 +83,11 @@ def current_snapshot(description: Json, run_id: str | None) -> Json:
     return description | {"crc32": checksum(description)}
 
 
+def was_validated_otherwise(state: Mapping[str, Any]) -> bool:
+    """Of a best model. Up to format 2, validation was filtered by the test triples too, which gave higher figures."""
+    return "valid" in state and "filtered_by" not in state["valid"].get("protocol", {})
+
+
 def current_event(event: Json, run_id: str | None) -> Json:
     return event if run_id or "crc32" in event else event | {"crc32": checksum([None, event])}
 

@@ -12,11 +12,11 @@ import pyarrow as pa
 from kgtrain.config.schema import Config, tagged
 from kgtrain.config.tags import Tag
 from kgtrain.console import listed, log
-from kgtrain.data.additions import spellings_of
 from kgtrain.data.entity_details import describe_entities
 from kgtrain.data.formats.triples import Triples
 from kgtrain.data.formats.vectors import read_vectors
 from kgtrain.data.loading import load_graph
+from kgtrain.data.respelling import check_numbers_of
 from kgtrain.errors import InputError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
@@ -132,11 +132,7 @@ class WarmStart:
             settings, data = settings.updated(by_time), given.updated(by_time).data
         graph = self._kept_out(load_graph(data, given.train.seed, triples, old_split))
         check_some_are_left(graph)
-        if change := spellings_of(old.graph, graph, data)[1]:
-            raise InputError(
-                f"the input spells names otherwise than {given.init.run}, such as {change}, so their rows would be "
-                "lost. Write them alike. For numbers that really differ, set data.ids=false."
-            )
+        check_numbers_of(graph, old.graph, data)
         return self._keep_question(given, *self._keep_descriptions(settings, graph))
 
     def _kept_out(self, graph: KnowledgeGraph) -> KnowledgeGraph:

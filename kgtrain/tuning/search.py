@@ -16,6 +16,7 @@ from kgtrain.devices.choosing import accelerator
 from kgtrain.errors import InputError, RunError, RunInterrupted
 from kgtrain.files import PathLike, write_text
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.splitting import with_split_of
 from kgtrain.machine import launch
 from kgtrain.models import model_class
 from kgtrain.pipeline.finishing import first_device, with_final_ranking
@@ -62,14 +63,15 @@ def tune(
         given, searched = _resumed_settings(request.config.updated(dict.fromkeys(searched)), searched, previous)
         _check(given, searched, allowance)
         graph = new_graph(request._replace(config=given))[1]
-        if previous and previous.fields["digests"] != graph.digests:
-            raise InputError(f"cannot resume {out}: the data has changed. Restore it, or choose another --out.")
+        graph = _resumed_graph(graph, previous) if previous else graph
         settings = given.updated({} if graph.split_seed is None else {"data.seed": graph.split_seed})
         gpus = gpus_of(settings)
         space = SearchSpace(settings, searched, graph, accelerator().card(gpus[0]) if gpus else None)
         slots = slots_for(defaults := space.config(space.centre, Scale()), graph, trials or 2**15)
         _check_defaults(given, defaults.updated(slots[0].settings), graph)
         group = Group.start(claim, given=given.flat(given_only=True), ranges=_as_json(searched), digests=graph.digests)
+        if not previous:
+            group.record(filtered_by=["train", "valid"])
         log.info("Searching in %s, with %s at a time.", group.path, counted(len(slots), "trial"))
         study = Study(group.path, space.distributions, settings.train.seed)
         stop = StopRequest()
@@ -91,6 +93,19 @@ def tune(
     if allowance.spent > 1.1 * allowance.seconds:
         log.warning("the budget was too short for a single trial, so the search took %.0f s.", allowance.spent)
     return result | {"seconds": allowance.spent, "busy": runner.busy_seconds / (len(slots) * allowance.spent)}
+
+
+def _resumed_graph(graph: KnowledgeGraph, previous: Group) -> KnowledgeGraph:
+    if (best := previous.fields["run"]) and RunFolder(previous.path / best).is_run():
+        graph = with_split_of(graph, RunFolder.open(previous.path / best).graph())
+    if previous.fields["digests"] != graph.digests:
+        raise InputError(f"cannot resume {previous.path}: the data has changed. Restore it, or choose another --out.")
+    if "filtered_by" not in previous.fields and len(graph.test):
+        log.warning(
+            "an earlier release began this search, and filtered its trials by the test triples too. That favours "
+            "them over the new ones. For a fair choice, start a new search."
+        )
+    return graph
 
 
 def _as_json(ranges: Ranges) -> dict[str, Any]:

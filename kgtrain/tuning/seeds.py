@@ -14,6 +14,7 @@ from kgtrain.console import log, progress, quietly
 from kgtrain.errors import InputError, RunError, RunInterrupted
 from kgtrain.files import PathLike
 from kgtrain.kg.graph import KnowledgeGraph
+from kgtrain.kg.splitting import with_split_of
 from kgtrain.machine import launch
 from kgtrain.pipeline.finishing import first_device
 from kgtrain.pipeline.planning import Data, TrainingRequest, new_graph, plan_run
@@ -61,10 +62,10 @@ def train_seeds(
             log.warning(FEATURES_UNUSED)
         if rerank and graph and not len(graph.valid):
             raise InputError(f"--rerank cannot work: {NO_VALIDATION}")
-        slots = _slots(config, graph, seeds)
         outdated = _outdated(previous, overwrite=overwrite) if previous else {}
         if resume and previous:
-            _check_resumable(request._replace(config=config, graph=graph), previous, outdated)
+            graph = _resumed_graph(request._replace(config=config, graph=graph), previous, outdated)
+        slots = _slots(config, graph, seeds)
         group = Group.start(claim, given=config.flat(given_only=True), outdated=outdated)
         if overwrite:
             group.record(run=None)
@@ -106,14 +107,15 @@ def _outdated(group: Group, *, overwrite: bool) -> dict[str, str | None]:
     return ids if overwrite else dict(ids.items() & group.fields.get("outdated", {}).items())
 
 
-def _check_resumable(request: TrainingRequest, group: Group, outdated: Collection[str]) -> None:
-    """A change that one seed would refuse must not reach those that have yet to start."""
+def _resumed_graph(request: TrainingRequest, group: Group, outdated: Collection[str]) -> KnowledgeGraph | None:
+    """Seeds that have yet to start get the split of those that have, and no change that one of those would refuse."""
     for name, folder in _started_seeds(group).items():
         if name not in outdated and folder.manifest.status != "starting":
             seeded = request.config.updated({"train.seed": folder.config().train.seed})
             with quietly():
                 plan_run(request._replace(config=seeded), folder, folder.path, 1)
-            return
+            return request.graph and with_split_of(request.graph, folder.graph())
+    return request.graph
 
 
 def _with_one_split(request: TrainingRequest) -> tuple[Config, KnowledgeGraph | None]:

@@ -68,3 +68,9 @@ def test_an_index_named_head_wins_over_a_column_of_sources(heads, more):
         == read("frame.parquet")
         == [(str(head), "r", tail) for head, tail in zip(heads, "xyz", strict=True)]
     )
+
+
+@pytest.mark.parametrize(("columns", "index"), [("drug relation disease", "id"), ("source relation target", "subject")])
+def test_named_row_numbers_in_parquet_are_no_column(columns, index):
+    pd.DataFrame([("a", "r", "b")], columns=columns.split()).rename_axis(index).to_parquet("frame.parquet")
+    assert read("frame.parquet") == [("a", "r", "b")]

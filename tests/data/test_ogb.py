@@ -13,6 +13,7 @@ from reading_support import named, reading
 from support import saved, settings
 
 from kgtrain import InputError
+from kgtrain.runs.folder import RunFolder
 
 sys.modules["outdated"] = None  # Importing ogb would otherwise ask PyPI for a newer version.
 from ogb.io import DatasetSaver  # noqa: E402
@@ -149,3 +150,13 @@ def test_splits_that_do_not_fit_their_names(changes, message):
     as_three_files(folder, splits | {"test": splits["test"] | changes})
     with pytest.raises(InputError, match=message):
         reading(folder)
+
+
+def test_the_gate_keeps_the_given_candidates_after_a_removal(cli):
+    cli("train", "--data", write_folder("biokg")[0], "--out", "run", *settings("model.name=distmult"))
+    graph = RunFolder.open("run").graph()
+    Path("erased.txt").write_text(graph.entities[graph.test[0, 0]].as_py())
+    cli("update", "run", "--remove-entities", "erased.txt", "--freeze", "all", "--out", "next", "parallel.devices=cpu")
+    old, new = cli("compare", "run", "next", "--require", "not-worse", "--json").json["runs"]
+    assert old["protocol"]["candidates"] == "given"
+    assert old["mrr"] == new["mrr"]  # No row has changed, and both meet the same candidates.

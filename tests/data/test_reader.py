@@ -255,3 +255,9 @@ def test_maps_pairs_and_vectors_take_any_delimiter(delimiter):
             read_pairs(pairs, "type")
     else:
         assert read_pairs(pairs, "type") == dict.fromkeys(names, "x")
+
+
+@pytest.mark.parametrize("weights", [("1,200", "2"), ("1.200", "0,25")])
+def test_a_weight_that_may_have_a_thousands_separator_is_refused(weights):
+    with pytest.raises(InputError, match=r"could be 1\.200 or 1200"):
+        read_bytes("head;relation;tail;weight\na;r;b;{}\nb;r;c;{}\n".format(*weights))

@@ -180,3 +180,19 @@ def test_rules_state_the_planted_one_with_true_counts_and_examples(cli, work, na
     assert overall == sorted(overall, reverse=True)[:4]
     assert best["words"] in cli("rules", work / name).out
     assert "Did you mean 'knows'" in cli("rules", work / name, "--relation", "know", status=2).err
+
+
+def test_excluded_triples_keep_their_direction_where_the_runs_columns_are_reversed():
+    pairs = [(f"u{n}", "follows", f"u{(n * step + 1) % 20}") for n in range(20) for step in (3, 7)]
+    train(write_tsv("all.tsv", pairs), "run", "data.columns=3,2,1", "data.split=false")
+    model = kgtrain.load("run")
+    first, *rest = model.predict("u1", "follows", top=4)["tail"].to_pylist()
+    triple = "u1", "follows", first
+    for hidden in (
+        [triple],
+        model.predict("u1", "follows", top=1),
+        write_tsv("a.tsv", [("head", "relation", "tail"), triple]),
+    ):
+        assert model.predict("u1", "follows", top=3, exclude=hidden)["tail"].to_pylist() == rest
+    with pytest.raises(kgtrain.InputError, match="Give them the header"):
+        model.predict("u1", "follows", exclude=write_tsv("b.tsv", [triple]))

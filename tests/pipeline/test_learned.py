@@ -145,6 +145,9 @@ def test_rows_without_a_record_are_said_to_be_of_unknown_origin(cli, small_data)
     del manifest["unknown_origin"]  # as an earlier version wrote it
     Path("warm/run.json").write_text(json.dumps(sealed(manifest)))
     assert "of unknown origin" in cli("eval", "warm").out
+    Path("warm/run.json").write_text(json.dumps(sealed(manifest | {"leaked": {"test": 7}})))
+    for command in (["compare"], ["ensemble", "--out", "refused"]):
+        assert "had learned 7 of its" in cli(*command, "old", "warm", status=2).err
 
 
 def test_the_mrr_without_twins_stands_beside_the_mrr(cli):

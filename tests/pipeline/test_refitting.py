@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT, read_tsv, train, workplace_triples, write_splits, write_tsv
+from support import ROOT, read_tsv, settings, train, workplace_triples, write_splits, write_tsv
 
 import kgtrain
 
@@ -81,3 +81,10 @@ def test_an_open_query_lists_heads_of_the_right_kind_that_lack_an_answer(work):
     housed = {head for head, relation, _ in read_tsv(work / "data/train.tsv") if relation == "lives in"}
     heads = kgtrain.load("run").predict(relation="lives in", top=15)["head"].to_pylist()
     assert all(head.startswith("p::") and head not in housed for head in heads)
+
+
+def test_repeating_a_finished_command_leaves_its_re_ranker_alone(cli, small_data):
+    command = "train", "--data", small_data, "--rerank", "rerank.longest=2", *settings(), "--out", "again", "--resume"
+    assert "Mining rules" in cli(*command).err
+    assert "Mining rules" not in cli(*command).err
+    assert "Mining rules" in cli(*command, "rerank.effort=0.5").err

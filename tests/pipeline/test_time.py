@@ -211,6 +211,12 @@ def test_the_runs_own_kind_of_file_is_excluded_and_may_be_empty_beside_a_removal
     best = model.predict("u1", "buys", top=4)["tail"].to_pylist()
     for lines in ([rows[0], ("u1", best[0], 7)], [("u1", best[0])], [("u1", "buys", best[0])], [best[:1]]):
         assert model.predict("u1", "buys", top=3, exclude=write_tsv("hide.tsv", lines))["tail"].to_pylist() == best[1:]
+    assert (
+        model.predict(
+            "u1", "buys", top=4, exclude=write_tsv("hide.tsv", [["Blade Runner"], ["Alien"]]), skip_unknown=True
+        )["tail"].to_pylist()
+        == best
+    )
     for number, lines in enumerate(([], rows[:1])):
         command = "update", "old", write_tsv("quiet.tsv", lines), "--out", f"new-{number}", "--resume", *ON_CPU
         assert "holds no triples" in cli(*command, status=2).err

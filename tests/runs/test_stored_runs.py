@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from stored_runs.answers import answers
-from support import ROOT
+from support import ROOT, events
 
 import kgtrain
 from kgtrain.ranking.evaluation import Evaluation
@@ -83,3 +83,25 @@ def test_format_1_held_a_folders_splits_out_even_when_told_not_to_split(cli, sma
     for steps in (44, 48):
         again = "--data", small_data, "--out", "run", "--resume", "data.split=false", f"train.steps={steps}"
         assert cli("train", *again, "--json").json["test"]["queries"] == 120
+
+
+def test_a_best_model_that_was_validated_otherwise_is_ranked_again_before_training_goes_on(cli):
+    shutil.copytree(STORED / "format-2", "run")
+    (description,) = Path("run/best").glob("*/snapshot.json")
+    before, fair = json.loads(description.read_text())["state"], kgtrain.load("run").evaluate("valid")["mrr"]
+    assert fair < before["valid"]["mrr"]
+    cli("train", "--out", "run", "--resume", f"train.steps={before['step'] + 4}")
+    (description,) = Path("run/best").glob("*/snapshot.json")
+    later = events("run", "validation")[-1]
+    assert json.loads(description.read_text())["state"]["valid"]["mrr"] == pytest.approx(max(fair, later["mrr"]))
+    assert later["best"] == (later["mrr"] > fair)
+
+
+def test_an_update_keeps_the_meaning_of_older_probabilities(cli):
+    shutil.copytree(STORED / "calibrated-format-2", "run")
+    old = kgtrain.load("run")
+    triples = [(old.entities[0], old.relations[0], tail) for tail in old.entities[:20]]
+    new = triples[:1]
+    kgtrain.update("run", new, "new", kgtrain.load_config(None, ["init.freeze=all", "parallel.devices=cpu"]))
+    before, after = (kgtrain.load(run).score(triples, probability=True)["probability"] for run in ("run", "new"))
+    assert after.to_pylist() == pytest.approx(before.to_pylist(), abs=0.2)

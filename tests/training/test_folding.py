@@ -158,8 +158,15 @@ def test_trust_is_measured_by_the_triples_given_and_is_at_chance_on_noise(cli, p
 
 @pytest.mark.parametrize("name", ["complex", "transe_l2"])
 def test_the_heavier_triple_places_a_new_entity(name):
-    weighted = [("head", "relation", "tail", "weight"), *((*triple, 1) for triple in planted_triples())]
-    train(write_tsv("old.tsv", weighted), "old", f"model.name={name}", "train.steps=100", "eval.every=0")
+    weighted = [("head", "relation", "tail", "stars"), *((*triple, 1) for triple in planted_triples())]
+    train(
+        write_tsv("old.tsv", weighted),
+        "old",
+        f"model.name={name}",
+        "data.weight=stars",
+        "train.steps=100",
+        "eval.every=0",
+    )
     pulls = [("x", "g4::0", 50), ("x", "g9::0", 0.01), ("y", "g4::0", 0.01), ("y", "g9::0", 50)]
     write_tsv("new.tsv", [weighted[0], *((head, "r0", tail, weight) for head, tail, weight in pulls), (*ISLAND[0], 1)])
     kgtrain.update("old", "new.tsv", "new", kgtrain.load_config(None, [*ON_CPU, "init.freeze=all"]))

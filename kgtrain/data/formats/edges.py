@@ -297,15 +297,16 @@ def _read_weights(batch: ColumnBatch, position: int) -> np.ndarray:
         weights = numbers.to_numpy(zero_copy_only=False)
         if ((weights >= 0) & (weights <= LARGEST_WEIGHT)).all():
             return weights
-    texts = enumerate(batch.text(position).to_pylist())
-    return np.array([_parse_weight(text, batch.place(row)) for row, text in texts], np.float32)
+    has_commas = pc.any(pc.match_substring(texts := batch.text(position), ",")).as_py()
+    parsed = (_parse_weight(text, batch.place(row), has_commas) for row, text in enumerate(texts.to_pylist()))
+    return np.fromiter(parsed, np.float32)
 
 
-def _parse_weight(text: str, where: str) -> float:
-    """A decimal comma is accepted where it cannot be a thousands separator."""
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+def _parse_weight(text: str, where: str, has_commas: bool) -> float:
+    """A decimal comma is accepted where it cannot be a thousands separator. Beside one, the same goes for a point."""
+    if has_commas and (parts := re.fullmatch(r"([1-9]\d{0,2})[,.](\d{3})", text)):
         raise InputError(
-            f"{where}: the weight {text!r} could be {text.replace(',', '.')} or {text.replace(',', '')}. "
+            f"{where}: the weight {text!r} could be {parts[1]}.{parts[2]} or {parts[1]}{parts[2]}. "
             "Write weights with a decimal point, or set data.weight=none."
         )
     try:

@@ -134,7 +134,9 @@ def likeliest_delimiters(
         return max(widths.values(), default=0) / max(1, len(rows(delimiter)))
 
     for delimiter in f"\t{_PUNCTUATION}":
-        has_header = is_header is not None and any(map(is_header, rows(delimiter)[:TITLE_ROWS]))
+        has_header = is_header is not None and any(
+            len(row) > 1 and is_header(row) for row in rows(delimiter)[:TITLE_ROWS]
+        )
         if has_header and (delimiter == "\t" or not share("\t", 3)):
             return [delimiter]
     if share("\t") == 1:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -199,6 +200,7 @@ def is_output_header(names: Sequence[str]) -> bool:
     return bool(re.match(OUTPUT_TRIPLES, "\t".join(names[:5])))
 
 
+@lru_cache(maxsize=4096)  # Looking for a header asks about each field many times.
 def normalized(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
@@ -230,7 +232,10 @@ def best_matches(names: Sequence[str], role: str) -> list[int]:
     """The columns that have the best-known name for a role; more than one if they tie."""
     keys = list(map(normalized, names))
     initials = [letters[ROLES.index(role)] for letters in _INITIALS if set(letters) <= set(keys)]
-    for word in (*_WELL_KNOWN[role], *initials):
+    words = *_WELL_KNOWN[role], *initials
+    if not any(key.startswith(words) for key in keys):
+        return []
+    for word in words:
         # `head_type` describes a head and is not one, while `edge_type` is the relation.
         suffixed = [word + suffix for suffix in _SUFFIXES if suffix != "type" or role == "relation"]
         for spellings in ([word], suffixed if len(word) > 1 else []):

@@ -195,9 +195,12 @@ def _with_index(index: list[str], others: list[str], chooser: ColumnChooser) -> 
     if len(others) < chooser.least_fields:
         return [*index, *others]
     every, roles = [*others, *index], chooser.known_roles(others)
-    has_best_name = any(column >= len(others) for role in ROLES for column in best_matches(every, role))
-    is_wanted = chooser.known_roles(every) > roles or (roles and (has_best_name or not best_matches(others, "head")))
-    return every if is_wanted or {*index} & {*chooser.named_columns} else others
+    is_wanted = chooser.known_roles(every) > roles or (roles and not best_matches(others, "head"))
+    return every if is_wanted or any(_is_asked_for(name, chooser) for name in index) else others
+
+
+def _is_asked_for(name: str, chooser: ColumnChooser) -> bool:
+    return name.lower() in ROLES or name in chooser.named_columns
 
 
 def _with_wanted_index(table: pa.Table, chooser: ColumnChooser) -> pa.Table:
@@ -282,7 +285,8 @@ def _read_parquet(stream: BufferedReader, report: FileReport, chooser: ColumnCho
         if len(stored) == chooser.least_fields:  # A frame's index is then one of the ends, and pandas stores it last.
             index = _pandas_index(file.schema_arrow)
             stored.sort(key=lambda name: is_index(name) or name not in index)
-        ranges = _named_ranges(file.schema_arrow, file.metadata.num_rows)
+        ranges = _named_ranges(file.schema_arrow, file.metadata.num_rows)  # Most only number the rows.
+        ranges = {name: numbers for name, numbers in ranges.items() if _is_asked_for(name, chooser)}
         partitions = {name: value for name, value in _partitions(report.path).items() if name not in stored}
         if len(stored) >= 3 and not known_roles(stored):
             partitions = {}  # The columns go by their positions, which one more would make ambiguous.
