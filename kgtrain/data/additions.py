@@ -17,7 +17,7 @@ from kgtrain.data.formats.table import joined
 from kgtrain.data.formats.triples import RDF_FORMATS, Triples
 from kgtrain.data.lookup import has_typed_names
 from kgtrain.data.reading import Reading, read_graph
-from kgtrain.data.respelling import are_entities_of, check_numbers_of, without_guards
+from kgtrain.data.respelling import are_entities_of, are_relations_of, check_numbers_of, without_guards
 from kgtrain.errors import InputError, NoTriplesError
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import occur_in
@@ -46,7 +46,7 @@ def read_additions(
             new = _read(old, config, triples, given)
             check_numbers_of(new, old, config)
             entities = without_guards(new.entities, partial(are_entities_of, old))
-            relations = without_guards(new.relations, lambda names: find_ids(names, old.relations) >= 0)
+            relations = without_guards(new.relations, partial(are_relations_of, old))
             return new if (entities, relations) == (new.entities, new.relations) else renamed(new, entities, relations)
     except NoTriplesError:
         if not may_be_empty:

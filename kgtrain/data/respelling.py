@@ -24,6 +24,10 @@ def are_entities_of(graph: KnowledgeGraph, names: pa.LargeStringArray) -> np.nda
     return (find_ids(names, graph.entities) >= 0) | are_removed(names, graph.removed)
 
 
+def are_relations_of(graph: KnowledgeGraph, names: pa.LargeStringArray) -> np.ndarray:
+    return find_ids(names, graph.relations) >= 0
+
+
 def without_guards(names: pa.LargeStringArray, are_known: AreKnown) -> pa.LargeStringArray:
     """Columns that were cut from results have lost their header, and kept their guards."""
     if (bare := unguarded(names)).equals(names):
@@ -55,4 +59,4 @@ def check_numbers(
 def check_numbers_of(new: KnowledgeGraph, old: KnowledgeGraph, config: DataConfig) -> None:
     """For the entities and the relations of a whole input."""
     check_numbers(new.entities, partial(are_entities_of, old), config, (new.train[:, end] for end in (HEAD, TAIL)))
-    check_numbers(new.relations, lambda names: find_ids(names, old.relations) >= 0, config, [new.train[:, RELATION]])
+    check_numbers(new.relations, partial(are_relations_of, old), config, [new.train[:, RELATION]])

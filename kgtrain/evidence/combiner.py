@@ -14,6 +14,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from kgtrain.console import progress
+from kgtrain.devices.choosing import CPU
 from kgtrain.devices.processor import threads
 from kgtrain.evidence.columns import COLUMNS
 from kgtrain.evidence.combiner_loss import BatchWeights, add_gradients
@@ -39,7 +40,6 @@ _INITIAL_WEIGHTS_WITH_FEW = _INITIAL_WEIGHTS | {
 }
 # A relation's own weights learn at this share of the rate.
 _STEP_SHARE = 0.3
-MASKED_SCORE = -1e9
 
 
 class Capacity(NamedTuple):
@@ -154,7 +154,7 @@ def fit_combiner(examples: CombinerExamples, capacity: Capacity, deadline: float
     # A linear combiner treats all relations alike, so only its first weights are fitted.
     fitted = slice(None if capacity.hidden else 1)
     optimiser, count = AdamW([each.detach() for each in combiner[2:][fitted]], _DECAY), len(examples.queries)
-    power, kernels = _LOSS_POWER_WITH_FEW if examples.are_few else _LOSS_POWER, select_kernels(torch.device("cpu"))
+    power, kernels = _LOSS_POWER_WITH_FEW if examples.are_few else _LOSS_POWER, select_kernels(CPU)
     total = max(_LEAST_UPDATES, math.ceil(capacity.epochs * count / _BATCH))
     # An update is so small that threads would mostly wait for each other.
     with progress("fitting the combiner", total, " steps", delay=1) as bar, threads(1):

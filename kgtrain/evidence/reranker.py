@@ -12,7 +12,7 @@ from numpy import ndarray
 from kgtrain.evidence.adjacency import steps_of
 from kgtrain.evidence.candidates import CandidateFinder, Candidates
 from kgtrain.evidence.columns import COLUMN, OF_THE_GRAPH
-from kgtrain.evidence.combiner import FOLDS, MASKED_SCORE, Combiner
+from kgtrain.evidence.combiner import FOLDS, Combiner
 from kgtrain.evidence.feature_network import FeatureNetwork, Keys
 from kgtrain.evidence.limits import MiningLimits
 from kgtrain.evidence.rules import Rules, rules_as_arrays, rules_from_arrays
@@ -26,6 +26,7 @@ from kgtrain.tables.store import row_blocks
 _QUERIES_AT_ONCE = 32
 # Scores are rounded, so that one does not depend on which other queries were asked with it.
 _DIGITS = 6
+_MASKED_SCORE = -1e9
 
 
 class FittedReranker(NamedTuple):
@@ -106,7 +107,7 @@ def shortlists_of(candidates: Candidates, rows: ndarray, scores: ndarray) -> Sho
     is_filled = entities >= 0
     ties, places = candidates.ties[rows], candidates.features[rows, :, COLUMN["vectors: rank"]].astype(np.float32)
     scores = at_vectors_places(scores, places - entities.shape[1] * (ties == IMPLIED), ties != FREE, is_filled)
-    scores = torch.from_numpy(np.where(is_filled, scores, MASKED_SCORE)).double().log_softmax(1).numpy()
+    scores = torch.from_numpy(np.where(is_filled, scores, _MASKED_SCORE)).double().log_softmax(1).numpy()
     rounded = scores[is_filled].round(_DIGITS) + 0.0  # The sum turns -0 into 0.
     return Shortlists.of(np.nonzero(is_filled)[0], entities[is_filled], rounded)
 

@@ -58,15 +58,12 @@ def _ids(source: Any, lookup: NameLookup, config: DataConfig) -> Iterator[np.nda
 
 def _triples(source: Triples, lookup: NameLookup, config: DataConfig) -> np.ndarray:
     """They come from the same system as the run's, or from kgtrain's own results. The graph's names decide."""
-    readings = [
-        (lookup.unknown_share(columns), -len(columns[0]), dialect, columns)
-        for dialect, columns in lookup.readings(source, config)
-    ]
-    (*fit, dialect, columns), (*plain_fit, plain, plain_columns) = (
-        min(readings, key=lambda each: each[:2]),
-        readings[-1],
-    )
-    if fit == plain_fit and columns != plain_columns and plain == DataConfig():  # The run may read columns backwards.
+    readings = lookup.readings(source, config)
+    misfits = [(lookup.unknown_share(columns), -len(columns[0])) for _, columns in readings]
+    dialect, columns = readings[misfits.index(min(misfits))]
+    plain, plain_columns = readings[-1]
+    # The run may read its columns backwards.
+    if plain == DataConfig() and misfits[-1] == min(misfits) and columns != plain_columns:
         if not _names_the_roles(source):
             raise InputError(
                 "the triples to exclude make sense both as plain triples and as the run's input was read. "

@@ -9,7 +9,7 @@ import numpy as np
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.duplicates import find_repeats, merge_repeats, starts_with
 from kgtrain.kg.graph import SPLITS, KnowledgeGraph, no_triples
-from kgtrain.kg.learned import inheriting, without_twins_given_away
+from kgtrain.kg.learned import inheriting
 
 
 class CommonGround(NamedTuple):
@@ -48,7 +48,7 @@ def common_ground(graphs: Sequence[KnowledgeGraph]) -> list[CommonGround]:
         shared = replace(graph, train=train, valid=valid, test=test, weights=None, times=None, types=types)
         if any(other.pending is None for other in graphs):  # All are asked the same queries.
             shared = replace(shared, pending=None)
-        shared = without_twins_given_away(replace(inheriting(shared, graphs), split_ties=ties))
+        shared = inheriting(replace(shared, split_ties=ties), graphs)
         shared = replace(shared, unknown_origin=graph.unknown_origin, split_ties=graph.split_ties)
         entities = np.sort(from_first.entities[has_entity])
         grounds.append(CommonGround(shared, None if len(entities) == len(graph.entities) else entities))

@@ -83,10 +83,10 @@ def inheriting(graph: KnowledgeGraph, sources: Iterable[KnowledgeGraph]) -> Know
             graph = with_inherited(graph, source.inherited)
         graph, lacking = with_removed(graph, source.removed), source.entities.filter(alignment.entities < 0)
         graph = forgetting(graph, lacking.filter(are_removed(lacking, graph.removed)))
-    return graph
+    return _without_twins_given_away(graph)
 
 
-def without_twins_given_away(graph: KnowledgeGraph) -> KnowledgeGraph:
+def _without_twins_given_away(graph: KnowledgeGraph) -> KnowledgeGraph:
     """A split of ours must give nothing away. So a held-out triple that is known under a twin counts as learned."""
     if graph.split_ties is None:
         return graph

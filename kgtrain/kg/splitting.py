@@ -79,8 +79,9 @@ def units_of(triples: np.ndarray, ties: Ties, twins: Twins) -> np.ndarray:
 
 def with_split_of(graph: KnowledgeGraph, stored: KnowledgeGraph) -> KnowledgeGraph:
     """A warm start or another version may have held out other triples of the same input. A run keeps those."""
-    is_changed = any(graph.digests[split] != stored.digests[split] for split in graph.splits)
-    if graph.split_seed is None or not is_changed or not _is_same_but_for_split(graph, stored):
+    if graph.split_seed is None or all(map(np.array_equal, graph.splits.values(), stored.splits.values())):
+        return graph
+    if not _is_same_but_for_split(graph, stored):
         return graph
     kept = stored.in_memory()
     return replace(

@@ -18,7 +18,7 @@ from kgtrain.inference.loaded_run import LoadedRun, computing_on
 from kgtrain.kg.alignment import Alignment
 from kgtrain.kg.graph import HEAD, TAIL, KnowledgeGraph
 from kgtrain.kg.known import Queries
-from kgtrain.kg.learned import inheriting, without_twins_given_away
+from kgtrain.kg.learned import inheriting
 from kgtrain.kg.trained_rows import TrainedRows
 from kgtrain.models.ensemble import ENSEMBLE, table_name
 from kgtrain.models.tables import ENTITY, Index, TableSpec
@@ -55,7 +55,7 @@ def write_ensemble(members: Sequence[tuple[str, LoadedRun]], claim: Claim) -> di
     first, folder = runs[0], claim.take()
     model = {"model.name": ENSEMBLE, "model.dim": sum(run.model.dim for run in runs)}
     config = Config().updated(first.config.settings_tagged(Tag.KEPT_BY_ENSEMBLE) | model)
-    graph = without_twins_given_away(inheriting(first.graph, [run.graph for run in runs[1:]]))
+    graph = inheriting(first.graph, [run.graph for run in runs[1:]])
     # A sum of scores means nothing where any member's row is random.
     trained = reduce(
         TrainedRows.intersection, (run.trained.taken_over(Alignment.between(graph, run.graph)) for run in runs)

@@ -23,7 +23,7 @@ from kgtrain.kg.duplicates import occur_in
 from kgtrain.kg.editing import with_relations_first
 from kgtrain.kg.graph import EntityTypes, KnowledgeGraph, find_ids, names_array
 from kgtrain.kg.kept_split import split_like
-from kgtrain.kg.learned import hashed, inheriting, with_inherited, without_twins_given_away
+from kgtrain.kg.learned import hashed, inheriting, with_inherited
 from kgtrain.kg.removed import check_some_are_left, kept_out
 from kgtrain.runs.attachments import RERANKER
 from kgtrain.runs.folder import RunFolder
@@ -220,7 +220,7 @@ class WarmStart:
             now = Alignment.between(old, graph).translate(validated)
             is_safe = occur_in(now, graph.valid) | occur_in(now, graph.train)
             graph = with_inherited(graph, hashed(old, validated[~is_safe]))
-        return without_twins_given_away(inheriting(graph, [old]))
+        return inheriting(graph, [old])
 
     def match(self, plan: Plan) -> Inheritance:
         """Find the old row, if any, of each row of the planned run."""
